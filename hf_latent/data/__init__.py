@@ -1,0 +1,1 @@
+"""Users' files and generated tasks, as rows of prompt, steps and completion."""

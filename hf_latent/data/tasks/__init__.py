@@ -1,0 +1,47 @@
+"""Generated tasks: rows of prompt, steps and completion that need no download.
+
+A question belongs to one split by a hash of its text, so no seed or size can put a held-out question in training.
+"""
+
+import hashlib
+import random
+from collections.abc import Callable
+from typing import Any
+
+from .chain import draw_chain
+from .graph import draw_graph
+from .sums import draw_sums
+
+TASKS: dict[str, Callable[[random.Random], dict[str, Any]]] = {
+    "chain": draw_chain,
+    "graph": draw_graph,
+    "sums": draw_sums,
+}
+SPLIT_SIZES = {"train": 200_000, "validation": 1_000, "test": 1_000}
+
+
+def split_of(prompt: str) -> str:
+    bucket = hashlib.sha256(prompt.encode()).digest()[0] % 16
+    return "test" if bucket < 2 else "validation" if bucket == 2 else "train"
+
+
+def generate_rows(task: str, split: str = "train", size: int | None = None, seed: int = 0) -> list[dict[str, Any]]:
+    """Draw rows of a task. Training rows may repeat; held-out rows are distinct."""
+    if task not in TASKS:
+        raise ValueError(f"there is no generated task {task!r}; choose from {', '.join(TASKS)}")
+    if split not in SPLIT_SIZES:
+        raise ValueError(f"task {task!r} has no split {split!r}; choose from {', '.join(SPLIT_SIZES)}")
+    size = SPLIT_SIZES[split] if size is None else size
+    rng = random.Random(f"{task}/{split}/{seed}")
+    rows: list[dict[str, Any]] = []
+    seen: set[str] = set()
+    misses = 0
+    while len(rows) < size:
+        row = TASKS[task](rng)
+        if split_of(row["prompt"]) == split and (split == "train" or row["prompt"] not in seen):
+            seen.add(row["prompt"])
+            rows.append(row)
+            misses = 0
+        elif (misses := misses + 1) > 10_000:
+            raise ValueError(f"task {task!r} has only about {len(rows)} distinct {split} questions, not {size}")
+    return rows
