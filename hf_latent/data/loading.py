@@ -1,20 +1,221 @@
-"""A JSON Lines file or a generated task, as a Dataset of prompt, steps and completion."""
+"""A file, a folder, a Hub id, a generated task or rows in memory, as a Dataset of prompt, steps and completion.
 
-import json
+Problems raise ValueError or OSError with the place, the cause and the remedy. What is skipped or assumed is logged
+as a warning on "hf_latent.data", on every load.
+"""
+
+import os
+import re
+import sys
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import asdict
+from itertools import chain, islice
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from .tasks import generate_rows
+from . import tasks
+from .reading.arrow import dataset_records
+from .reading.columns import OWN_COLUMNS, Options
+from .reading.files import SUFFIXES, file_records
+from .reading.records import LiveNotes, Notes, Record, brief
+from .reading.rows import RowReader
+from .reading.splits import Part, files_of, parse_split
+from .reading.storage import cached_dataset, digest, memory_dataset
+from .reading.streams import stream_rows
+
+if TYPE_CHECKING:
+    from datasets import Dataset, IterableDataset
+
+HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?", re.ASCII)
+FILE_SUFFIXES = (*SUFFIXES, ".gz", ".zip", ".zst", ".bz2", ".xz", ".xlsx", ".xls", ".pkl", ".yaml", ".xml")
 
 
-def load_examples(source: str | Path, split: str | None = None) -> Any:
-    if str(source).startswith("task:"):
-        name, _, count = (split or "train").rstrip("]").partition("[:")
-        return as_examples(generate_rows(str(source)[5:], name, int(count) if count else None))
-    return as_examples([json.loads(line) for line in Path(source).read_text().split("\n") if line])
+def load_examples(
+    source: str | os.PathLike[str],
+    split: str | None = None,
+    *,
+    config: str | None = None,
+    streaming: bool = False,
+    prompt_column: str | None = None,
+    steps_column: str | None = None,
+    completion_column: str | None = None,
+    steps: str = "prose",
+    step_separator: str | None = None,
+    revision: str | None = None,
+    token: str | bool | None = None,
+) -> "Dataset | IterableDataset":
+    """Load rows of `prompt` (text or messages), `steps` and `completion`, keeping other columns.
+
+    Args:
+        source: A file, a folder, a saved Dataset, a Hub id, or "task:NAME".
+        split: As in `datasets`: "test", "train[:10%]", "train+test". By default "train", or the only split.
+        config: A Hub data set's config, or a folder's subfolder.
+        streaming: Return an IterableDataset. A Hub data set is then not downloaded first.
+        prompt_column, steps_column, completion_column: For columns that are not recognised, or are ambiguous.
+        steps: "prose" drops the <<...>> annotations inside sentences; "equations" keeps only them.
+        step_separator: What a trace is split on, in place of blank lines or lines.
+        revision, token: For the Hub.
+
+    The name of the recognised shape is in `dataset.info.description`.
+    """
+    options = Options(prompt_column, steps_column, completion_column, steps, step_separator)
+    return _load(source, split, options, config, streaming, revision, token)
 
 
-def as_examples(rows: Any) -> Any:
-    from datasets import Dataset
+def load_prompts(
+    source: str | os.PathLike[str],
+    split: str | None = None,
+    *,
+    config: str | None = None,
+    streaming: bool = False,
+    revision: str | None = None,
+    token: str | bool | None = None,
+    **options: Any,
+) -> "Dataset | IterableDataset":
+    """As `load_examples`, but answers are optional, and a text file may hold one prompt a line.
 
-    return Dataset.from_list(rows) if isinstance(rows, list) else rows
+    `completion` is None in a row that has none, and a Dataset in which no row has one lacks the column.
+    """
+    return _load(source, split, Options(**options, needs_completion=False), config, streaming, revision, token)
+
+
+def _load(
+    source: Any, split: str | None, options: Options, config: str | None, streaming: bool, revision: Any, token: Any
+) -> Any:
+    if not isinstance(source, (str, os.PathLike)) or not os.fspath(source):
+        raise ValueError(f"source is {brief(source)}; give a path or a Hub id, or pass rows to as_examples")
+    name, parts = os.fspath(source), parse_split(split)
+    path = Path(name).expanduser()
+    if not name.startswith("task:") and not path.exists():
+        if not isinstance(source, str) or not HUB_ID.fullmatch(name) or name.lower().endswith(FILE_SUFFIXES):
+            raise FileNotFoundError(f"{name} does not exist (looked for {path.absolute()}); check the path")
+        return _from_hub(name, parts, options, name=config, streaming=streaming, revision=revision, token=token)
+    if revision is not None:
+        raise ValueError(f"revision is {revision!r}, but {name} is not on the Hub; leave revision out")
+    if config is not None and not (path := path / config).is_dir():
+        raise ValueError(f"config is {config!r}, but {name} has no such subfolder; leave config out")
+    dataset = _from_task(name, parts, options) if name.startswith("task:") else _from_path(path, parts, options)
+    # Local rows are already on disk, so their stream can be checked whole before training starts.
+    return dataset.to_iterable_dataset(num_shards=min(64, len(dataset))) if streaming else dataset
+
+
+def _from_path(path: Path, parts: list[Part], options: Options) -> "Dataset":
+    if not (path.is_file() or path.is_dir()):
+        raise ValueError(f"{path} is a pipe or a device, which cannot be read twice; save its rows to a file")
+    groups = files_of(path, parts, LiveNotes())
+
+    def whole(files: list[Path], notes: Notes) -> Iterator[Record]:
+        return chain.from_iterable(file_records(file, options, notes) for file in files)
+
+    def records(notes: Notes) -> Iterator[Record]:
+        for part, files in zip(parts, groups, strict=True):
+            size = sum(1 for _ in whole(files, Notes())) if part.needs_size else sys.maxsize
+            yield from islice(whole(files, notes), *part.bounds(size))
+
+    def identify() -> Any:
+        return [(part.start, part.stop, digest(files)) for part, files in zip(parts, groups, strict=True)]
+
+    return cached_dataset(records, path.absolute().name, options, identify)
+
+
+def _from_task(source: str, parts: list[Part], options: Options) -> "Dataset":
+    def records(notes: Notes) -> Iterator[Record]:
+        for part in parts:
+            split = part.name or "train"
+            start, stop = part.bounds(tasks.SPLIT_SIZES.get(split, 0))
+            rows = tasks.generate_rows(source.removeprefix("task:"), split, stop)
+            yield from _numbered(rows[start:], f"{source}, row")
+
+    code = sorted(Path(tasks.__file__).parent.glob("*.py"))
+    return cached_dataset(records, source, options, lambda: [source, list(map(asdict, parts)), digest(code)])
+
+
+def _from_hub(source: str, parts: list[Part], options: Options, **hub: Any) -> Any:
+    import datasets
+
+    if hub["streaming"] and any(part.needs_size for part in parts):
+        raise ValueError("a stream has no known length, so % and negative slices cannot apply; use 'train[:1000]'")
+    try:
+        splits = datasets.load_dataset(source, **hub)
+    except (OSError, ValueError, RuntimeError) as error:
+        kind = next(kind for kind in (FileNotFoundError, OSError, ValueError, RuntimeError) if isinstance(error, kind))
+        raise (ValueError if kind is RuntimeError else kind)(
+            f"{source} is no local path, and the Hub did not give it ({' '.join(str(error).split())}); "
+            "check the name, config, token and connection"
+        ) from error
+    pieces = []
+    for part in parts:
+        name = part.name or (next(iter(splits)) if len(splits) == 1 else "train")
+        if name not in splits:
+            raise ValueError(f"{source} has no split {name!r}; choose from {', '.join(map(str, splits))}")
+        piece = splits[name]
+        if part.start or part.stop:
+            start, stop = part.bounds(sys.maxsize if hub["streaming"] else len(piece))
+            if start == stop:
+                raise ValueError(f"{source}: the slice of {name!r} has no rows; widen it")
+            piece = piece.skip(start) if start else piece
+            piece = piece.take(stop - start) if part.stop else piece
+        pieces.append(piece)
+    joined = datasets.concatenate_datasets(pieces) if len(pieces) > 1 else pieces[0]
+    return stream_rows(joined, source, options) if hub["streaming"] else _from_dataset(joined, source, options)
+
+
+def _from_dataset(dataset: "Dataset", name: str, options: Options) -> "Dataset":
+    def records(notes: Notes) -> Iterator[Record]:
+        return dataset_records(dataset, name)
+
+    if dataset.cache_files and dataset.format["type"] != "custom":
+        return cached_dataset(records, name, options, lambda: [dataset._fingerprint, dataset.cache_files])
+    return memory_dataset(records, name, options)
+
+
+def _numbered(rows: Iterable[Any], label: str) -> Iterator[Record]:
+    return ((f"{label} {number}", row) for number, row in enumerate(rows, 1))
+
+
+def as_example(row: Mapping[str, Any]) -> dict[str, Any]:
+    """One row of any supported shape as `prompt`, `steps` and `completion`, beside its other columns."""
+    rows = RowReader(Options(), LiveNotes()).read("the row", row)
+    if len(rows) != 1:
+        raise ValueError(f"the row gives {len(rows)} examples, not one; pass it in a list to as_examples")
+    return rows[0]
+
+
+def as_examples(rows: Any) -> "Dataset | IterableDataset":
+    """Rows of any supported shape as `load_examples` would give them. What already has that form is returned as is."""
+    from datasets import Dataset, IterableDataset
+
+    if isinstance(rows, IterableDataset):
+        return rows if _has_final_types(rows.features) else stream_rows(rows, "the stream", Options())
+    if isinstance(rows, Dataset):
+        return rows if _is_final(rows) else _from_dataset(rows, "the dataset", Options())
+    if isinstance(rows, Mapping):
+        raise ValueError(f"the rows are a mapping of {brief(list(rows))}; pass one split, or a list of rows")
+    if isinstance(rows, (str, bytes, os.PathLike)) or not isinstance(rows, Iterable):
+        raise ValueError(f"the rows are {brief(rows)}; pass a list or a Dataset, or read a file with load_examples")
+    listed = rows.to_dict("records") if hasattr(rows, "iterrows") else list(rows)
+    return memory_dataset(lambda notes: _numbered(listed, "row"), "the list", Options())
+
+
+def _has_final_types(features: Any) -> bool:
+    from datasets import Json, List, Value
+
+    texts = (Value("string"), Value("large_string"))
+    if not features or not set(OWN_COLUMNS) <= set(features):
+        return False
+    is_chat = features["prompt"] == List(Json()) and "conversation" in features
+    has_steps = getattr(features["steps"], "feature", None) in texts
+    return (is_chat or features["prompt"] in texts) and has_steps and features["completion"] in texts
+
+
+def _is_final(dataset: "Dataset") -> bool:
+    """The right types and nothing missing or empty; the slow path names the row where something is."""
+    import pyarrow.compute as pc
+
+    if dataset.format["type"] is not None or not len(dataset) or not _has_final_types(dataset.features):
+        return False
+    prompt, steps, completion = (dataset.data.column(name) for name in OWN_COLUMNS)
+    if any(column.null_count for column in (prompt, steps, completion, pc.list_flatten(steps))):
+        return False
+    texts = [completion] if hasattr(prompt.type, "value_type") else [prompt, completion]
+    return all(pc.min(pc.binary_length(column)).as_py() for column in texts)

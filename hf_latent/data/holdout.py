@@ -1,0 +1,71 @@
+"""Holds out part of a Dataset so that no conversation and no prompt is on both sides."""
+
+import random
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any
+
+from .reading.records import logger
+
+if TYPE_CHECKING:
+    from datasets import Dataset
+
+
+def split_examples(dataset: "Dataset", size: int | float, seed: int = 0) -> tuple["Dataset", "Dataset"]:
+    """Return (train, held_out), each in the original order. `size` is a number of rows, or a share of them.
+
+    Rows that share a conversation or a prompt move together, so the held-out size is met only where they allow it.
+    """
+    if not hasattr(dataset, "select"):
+        raise ValueError("only a Dataset can be split, not a stream or a list; give a separate held-out set")
+    total = len(dataset)
+    wanted = max(1, round(size * total)) if isinstance(size, float) and 0 < size < 1 else size
+    if not isinstance(wanted, int) or not 0 < wanted < total:
+        raise ValueError(f"size is {size!r} of {total} rows; give a share between 0 and 1, or fewer rows than that")
+    groups = _groups(dataset)
+    if len(groups) < 2:
+        raise ValueError(f"all {total} rows share one conversation or prompt; give a separate held-out set")
+    random.Random(seed).shuffle(groups)
+    held: set[int] = set()
+    for group in groups:
+        if len(held) + len(group) <= wanted:
+            held.update(group)
+    held = held or set(min(groups, key=len))
+    if abs(len(held) - wanted) > wanted / 10:
+        logger.warning("held out %d rows, not %d, to keep conversations and equal prompts together", len(held), wanted)
+    return dataset.select([row for row in range(total) if row not in held]), dataset.select(sorted(held))
+
+
+def _groups(dataset: "Dataset") -> list[list[int]]:
+    """Rows joined by any chain of shared conversations and prompts, by union-find."""
+    parent = list(range(len(dataset)))
+
+    def root(row: int) -> int:
+        while parent[row] != row:
+            parent[row] = parent[parent[row]]
+            row = parent[row]
+        return row
+
+    first: dict[tuple[str, str], int] = {}
+    for row, key in _keys(dataset):
+        parent[root(row)] = root(first.setdefault(key, row))
+    groups: dict[int, list[int]] = {}
+    for row in range(len(parent)):
+        groups.setdefault(root(row), []).append(row)
+    return list(groups.values())
+
+
+def _keys(dataset: "Dataset") -> Iterator[tuple[int, tuple[str, str]]]:
+    if "prompt" not in dataset.column_names:
+        raise ValueError(f"the columns are {dataset.column_names}, with no 'prompt'; pass them to as_examples first")
+    for name in ("prompt", "conversation"):
+        if name in dataset.column_names:
+            batches = dataset.select_columns(name).with_format(None).iter(1000)
+            for row, value in enumerate(value for batch in batches for value in batch[name]):
+                if value not in (None, ""):
+                    yield row, (name, _prompt_key(value) if name == "prompt" else str(value))
+
+
+def _prompt_key(prompt: Any) -> str:
+    """Spacing, case and message ids do not make a question new."""
+    text = prompt if isinstance(prompt, str) else " ".join(str(message.get("content")) for message in prompt)
+    return " ".join(text.casefold().split())

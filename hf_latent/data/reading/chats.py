@@ -1,0 +1,153 @@
+"""Chat messages: read from the usual dialects, cut into assistant turns, and stored so that Arrow cannot alter them.
+
+A stored message has `role` and `content`. Any other keys travel as JSON text under `extra_json`, and so do the tools:
+Arrow structs would merge different calls' arguments, and the `Json` feature of `datasets` rounds numbers.
+"""
+
+import hashlib
+import json
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from .fields import as_text, is_blank, parse_json, split_thinking
+from .records import Notes, brief
+
+Message = dict[str, Any]
+
+EXTRA = "extra_json"
+ROLES = {"human": "user", "gpt": "assistant", "model": "assistant", "bot": "assistant"}
+KNOWN_ROLES = ("system", "developer", "user", "assistant", "tool", "function", "ipython", "observation")
+REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
+
+
+@dataclass(frozen=True)
+class Turn:
+    message: Message
+    reasoning: str
+    trained: bool
+
+
+def read_turns(messages: Any) -> list[Turn]:
+    if not messages:
+        raise ValueError("the list of messages is empty; fill or remove the row")
+    turns = []
+    for number, message in enumerate(messages, 1):
+        try:
+            turns.append(_read_turn(message))
+        except ValueError as error:
+            raise ValueError(f"in message {number}, {error}") from None
+    return turns
+
+
+def _read_turn(message: Any) -> Turn:
+    if not isinstance(message, Mapping) or not (message.get("role") or message.get("from")):
+        raise ValueError(f"{brief(message)} has no role; write each message as {{'role': ..., 'content': ...}}")
+    rest = _expanded(message)
+    role = str(rest.pop("role", None) or rest.pop("from")).strip().lower()
+    role = ROLES.get(role, role)
+    if role not in KNOWN_ROLES:
+        raise ValueError(f"the role {brief(role)} is unknown; use one of {', '.join(KNOWN_ROLES)}")
+    if "function_call" in rest:
+        rest["tool_calls"] = [{"type": "function", "function": rest.pop("function_call")}]
+    if calls := _tool_calls(rest.pop("tool_calls", None)):
+        rest["tool_calls"] = calls
+    elif rest.keys().isdisjoint(("content", "value")):
+        raise ValueError("there is no 'content'; put the message's text there")
+    thought, content = _content(rest.pop("content") if "content" in rest else rest.pop("value", ""))
+    trained = rest.pop("weight", 1) != 0
+    traces = {thought.strip()}
+    if role == "assistant":
+        tagged, content = split_thinking(content)
+        traces |= {tagged, *(as_text(rest.pop(key), key).strip() for key in REASONING_KEYS if key in rest)}
+    if len(traces - {""}) > 1:
+        raise ValueError("there are two different traces, in <think> tags or reasoning fields; keep one")
+    return Turn({"role": role, "content": content, **rest}, max(traces), trained)
+
+
+def _content(content: Any) -> tuple[str, str]:
+    """The thinking and the text of a content, which may be a list of parts."""
+    if not isinstance(content, list):
+        return "", as_text(content, "content")
+    parts: dict[str, list[str]] = {"thinking": [], "text": []}
+    for part in content:
+        kind = part.get("type") if isinstance(part, Mapping) else None
+        if kind not in ("thinking", "text"):
+            raise ValueError(f"the part {brief(part)} is not text; only text can be trained on, so remove it")
+        parts[kind].append(as_text(part.get(kind), kind))
+    return "\n\n".join(parts["thinking"]), "".join(parts["text"])
+
+
+def _tool_calls(calls: Any) -> list[Any]:
+    """Calls with their arguments as dicts, which chat templates expect; OpenAI's format has them as JSON text."""
+    result = []
+    for call in _dicts(calls, "tool_calls"):
+        nested = isinstance(call.get("function"), Mapping)
+        function = dict(call["function"] if nested else call)
+        if isinstance(arguments := function.get("arguments"), str):
+            function["arguments"] = parse_json(arguments.strip() or "{}", "a tool call's 'arguments'")
+        result.append({**call, "function": function} if nested else function)
+    return result
+
+
+def _dicts(value: Any, what: str) -> list[Any]:
+    if isinstance(value, str) and value.strip():
+        value = parse_json(value, repr(what))
+    if is_blank(value):
+        return []
+    if isinstance(value, (list, tuple)):
+        items = [parse_json(item, repr(what)) if isinstance(item, str) else item for item in value]
+        if all(isinstance(item, Mapping) for item in items):
+            return items
+    raise ValueError(f"{what!r} holds {brief(value)}; store a list of objects there")
+
+
+def answered_turns(turns: list[Turn], start: int, where: str, notes: Notes) -> Iterator[int]:
+    """The indices, from `start`, of the assistant turns that can be rows. Every other one is noted."""
+    for index, turn in enumerate(turns[start:], start):
+        if turn.message["role"] != "assistant":
+            continue
+        if "tool_calls" in turn.message:
+            # Its text alone would teach the model to stop where it should call.
+            notes.add(where, "an assistant turn that calls a tool gives no row, and stays in later turns' history")
+        elif index == 0:
+            notes.add(where, "an assistant turn that opens a chat has no prompt and gives no row")
+        elif not turn.trained:
+            notes.add(where, "an assistant turn with weight 0 gives no row")
+        elif not turn.message["content"].strip():
+            raise ValueError(f"message {index + 1} is an assistant turn with no answer; fill or remove it")
+        else:
+            yield index
+
+
+def stored(message: Message) -> Message:
+    extra = {key: value for key, value in message.items() if key not in ("role", "content")}
+    return {"role": message["role"], "content": message["content"], **({EXTRA: to_json(extra)} if extra else {})}
+
+
+def stored_tools(tools: Any) -> str | None:
+    tools = _dicts(tools, "tools")
+    return to_json(tools) if tools else None
+
+
+def conversation_id(history: list[Message]) -> str:
+    """From the content, so that it is the same in every file, split and stream shard."""
+    return hashlib.sha256(to_json(history).encode()).hexdigest()[:16]
+
+
+def to_json(value: Any) -> str:
+    return json.dumps(value, ensure_ascii=False, default=str)
+
+
+def _expanded(message: Mapping[str, Any]) -> Message:
+    result = {key: value for key, value in message.items() if value is not None}
+    if EXTRA in result:
+        result.update(parse_json(result.pop(EXTRA), EXTRA))
+    return result
+
+
+def chat_inputs(row: Mapping[str, Any]) -> tuple[list[Message], list[Any] | None]:
+    """A row's messages and tools, exactly as `apply_chat_template` takes them. A text prompt is one user message."""
+    prompt = row["prompt"]
+    messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else list(map(_expanded, prompt))
+    return messages, _dicts(row.get("tools"), "tools") or None

@@ -1,0 +1,138 @@
+"""One cell as text or as a list of steps, whether it was stored as text, a number, a list or a list's text."""
+
+import ast
+import json
+import numbers
+import re
+from decimal import Decimal
+from typing import Any
+
+from .columns import Options
+from .records import TOO_DEEP, brief
+
+EQUATION = re.compile(r"<<(?:(?!<<|>>).)+>>")
+QUOTED = re.compile(r"""'(?:[^'\\\n]|\\.)*+'|"(?:[^"\\\n]|\\.)*+\"""")
+BLANK_LINE = re.compile(r"\n[^\S\n]*\n")
+
+
+def is_blank(value: Any) -> bool:
+    """Missing, or empty in the way of text or of pandas (NaN)."""
+    if isinstance(value, str):
+        return not value.strip()
+    return value is None or (isinstance(value, float) and value != value)
+
+
+def as_text(value: Any, column: str) -> str:
+    """Text unchanged; a number in plain digits, so that 72, 72.0 and 7.2e1 are all "72"."""
+    if isinstance(value, str):
+        return value
+    if isinstance(value, bool):
+        return json.dumps(value)
+    if not isinstance(value, (numbers.Real, Decimal)):
+        raise ValueError(f"{column!r} holds {brief(value)}, not text or a number; store it as text")
+    number = Decimal(getattr(value, "written", None) or str(value))
+    if not number.is_finite():
+        raise ValueError(f"{column!r} holds {value}, not a finite number; store it as text if it is meant")
+    if abs(number.adjusted()) > 400:
+        return str(number)
+    digits = f"{number:f}"
+    return digits.rstrip("0").removesuffix(".") if "." in digits else digits
+
+
+def parse_json(text: str, what: str) -> Any:
+    try:
+        return json.loads(text)
+    except RecursionError:
+        raise ValueError(TOO_DEEP) from None
+    except ValueError as error:
+        raise ValueError(f"{what} is not valid JSON ({error}); store it as JSON") from None
+
+
+def as_steps(value: Any, column: str, options: Options) -> list[str]:
+    if is_blank(value):
+        return []
+    if isinstance(value, str):
+        listed = _written_list(value.strip(), column)
+        if listed is None:
+            return split_steps(value, options.step_separator)
+        value = listed
+    if hasattr(value, "tolist"):
+        value = value.tolist()
+    items = value if isinstance(value, (list, tuple)) else [value]
+    return [step for item in items if (step := as_text(item, column).strip())]
+
+
+def _written_list(text: str, column: str) -> list[str] | None:
+    """A list of strings as JSON, Python or NumPy prints it into a cell; None for any other text."""
+    if not (text.startswith("[") and text.endswith("]")):
+        return None
+    between = QUOTED.sub("", text[1:-1]).replace(",", " ").split()
+    if between == ["..."] and QUOTED.search(text):
+        raise ValueError(f"{column!r} is a list that was printed with '...' for its middle; export it as JSON")
+    if between:
+        return None
+    try:
+        return json.loads(text)
+    except ValueError:
+        pass
+    try:
+        # One at a time: NumPy writes no commas, and Python would join the neighbours into one string.
+        return [ast.literal_eval(item) for item in QUOTED.findall(text)]
+    except (SyntaxError, ValueError):
+        raise ValueError(f"{column!r} is a list with a broken escape: {brief(text)}; export it as JSON") from None
+
+
+def split_steps(trace: str, separator: str | None) -> list[str]:
+    """Split on the separator; else into bare <<...>> items; else on blank lines; else on lines."""
+    trace = trace.replace("\r\n", "\n").strip()
+    if separator:
+        parts = trace.split(separator)
+    elif only_equations(trace):
+        return EQUATION.findall(trace)
+    else:
+        parts = BLANK_LINE.split(trace)
+        if len(parts) == 1:
+            parts = trace.split("\n")
+    return [step for part in parts if (step := part.strip())]
+
+
+def only_equations(text: str) -> bool:
+    return text.startswith("<<") and not EQUATION.sub("", text).strip()
+
+
+def equations_of(steps: list[str]) -> list[str]:
+    return [equation for step in steps for equation in EQUATION.findall(step)]
+
+
+def without_annotations(step: str) -> str:
+    """Prose without its calculator annotations. A step that is only equations stays."""
+    if "<<" not in step or only_equations(step):
+        return step
+    return EQUATION.sub(_drop_annotation, step).strip()
+
+
+def _drop_annotation(match: re.Match[str]) -> str:
+    # Shifts and quotation marks, as in "a << 2 == b >> 1", are set off by spaces or hold no "=".
+    text = match[0]
+    return "" if "=" in text and not text[2].isspace() else text
+
+
+def split_final_answer(text: str) -> tuple[str, str] | None:
+    """The working and the answer of a text whose last line ends in "#### answer"."""
+    working, marker, answer = text.strip().rpartition("####")
+    if not marker or "\n" in answer.strip() or working.endswith("#") or answer.startswith(("\n", "\r")):
+        return None
+    return working, answer.strip()
+
+
+def split_thinking(text: str) -> tuple[str, str]:
+    """The reasoning and the answer. The opening tag may be missing, as when a chat template wrote it."""
+    thinking, closed, answer = text.partition("</think>")
+    if not closed:
+        if text.lstrip().startswith("<think>"):
+            raise ValueError("<think> is never closed, so the text has no answer; close it or remove the row")
+        return "", text
+    thinking = thinking.lstrip().removeprefix("<think>")
+    if "<think>" in thinking or "</think>" in answer:
+        raise ValueError("the <think> tags are not one block at the start; put all reasoning in one, before the answer")
+    return thinking.strip(), answer.lstrip()

@@ -1,0 +1,75 @@
+"""What every reader yields, the limits on it, and the notes that tell the user what was left out."""
+
+import logging
+from collections.abc import Mapping
+from typing import Any
+
+MAX_ROW_SIZE = 8_000_000
+MAX_NESTING = 32
+TOO_LARGE = f"the row is over the limit of {MAX_ROW_SIZE:,} characters; shorten or remove it"
+TOO_DEEP = f"the row is nested over the limit of {MAX_NESTING} levels; flatten or remove it"
+
+# Where the record stands ("train.csv, line 3"), and its columns.
+Record = tuple[str, Any]
+
+logger = logging.getLogger("hf_latent.data")
+
+
+class Notes:
+    """Counts what was skipped or assumed, to report each kind once with its first place."""
+
+    def __init__(self) -> None:
+        self._seen: dict[str, tuple[str, int]] = {}
+
+    def add(self, where: str, what: str) -> None:
+        first, count = self._seen.get(what, (where, 0))
+        self._seen[what] = (first, count + 1)
+
+    def lines(self) -> list[str]:
+        return [
+            f"{where}{f' and {count - 1:,} more' if count > 1 else ''}: {what}"
+            for what, (where, count) in self._seen.items()
+        ]
+
+
+class LiveNotes(Notes):
+    """For streams, which may never end: reports each kind when it first occurs."""
+
+    def add(self, where: str, what: str) -> None:
+        if what not in self._seen:
+            logger.warning("%s: %s", where, what)
+        super().add(where, what)
+
+
+def check_limits(record: Mapping[str, Any]) -> None:
+    """Refuse a record that is too large, too deep, or holds text that UTF-8 cannot store."""
+    size = 0
+    pending: list[tuple[Any, int]] = [(record, 1)]
+    while pending:
+        container, depth = pending.pop()
+        if depth > MAX_NESTING:
+            raise ValueError(TOO_DEEP)
+        for value in container if isinstance(container, (list, tuple)) else container.values():
+            if isinstance(value, str):
+                size += len(value)
+                if not value.isascii():
+                    _check_unicode(value)
+            else:
+                size += 1
+                if isinstance(value, (list, tuple, dict)):
+                    pending.append((value, depth + 1))
+        if size > MAX_ROW_SIZE:
+            raise ValueError(TOO_LARGE)
+
+
+def _check_unicode(text: str) -> None:
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        raise ValueError(f"{text[error.start]!a} is half of a character, as in a cut emoji; remove it") from None
+
+
+def brief(value: Any) -> str:
+    """A value short enough, and escaped, for a one-line message."""
+    text = repr(value)
+    return text if len(text) <= 60 else text[:57] + "..."

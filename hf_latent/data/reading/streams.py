@@ -1,0 +1,61 @@
+"""An IterableDataset of any shape as one of rows. It stays lazy and keeps its shards."""
+
+from typing import TYPE_CHECKING, Any
+
+from .arrow import label_name, restore
+from .columns import Options
+from .records import LiveNotes
+from .rows import RowReader
+
+if TYPE_CHECKING:
+    from datasets import IterableDataset
+
+PEEK = 100
+
+
+class BatchReader:
+    """The function that `map` calls; a class, so that it can be sent to data-loader workers."""
+
+    def __init__(self, name: str, options: Options, features: Any) -> None:
+        self.name, self.features = name, features or {}
+        self.types = {field.name: field.type for field in features.arrow_schema} if features else {}
+        self.reader = RowReader(options, LiveNotes())
+        self.columns: list[str] = []
+
+    def rows(self, record: dict[str, Any], index: int) -> list[dict[str, Any]]:
+        record = dict(record)
+        for name in self.types.keys() & record.keys():
+            record[name] = label_name(restore(record[name], self.types[name], parse_json=False), self.features[name])
+        return self.reader.read(f"{self.name}, row {index + 1}", record)
+
+    def __call__(self, batch: dict[str, list[Any]], indices: list[int]) -> dict[str, list[Any]]:
+        rows = self.rows({name: values[0] for name, values in batch.items()}, indices[0])
+        names = dict.fromkeys([*self.columns, *(name for row in rows for name in row)])
+        # `map` keeps any input column that is not returned, at its old length, so each is returned.
+        return {name: [row.get(name) for row in rows] for name in {**names, **batch}}
+
+
+def stream_rows(stream: "IterableDataset", name: str, options: Options) -> "IterableDataset":
+    """The first records are read at once, to refuse an unknown shape now and to type the columns."""
+    from datasets import Features, Json, List, Value
+
+    stream = stream.with_format(None)
+    convert = BatchReader(name, options, stream.features)
+    head = list(stream.take(PEEK))
+    rows = [row for index, record in enumerate(head) for row in convert.rows(record, index)]
+    if not rows:
+        raise ValueError(f"{name}: there are no rows among its first {PEEK} records; check the source and the split")
+    convert.columns = list(dict.fromkeys(column for row in rows for column in row))
+    is_chat = not isinstance(rows[0]["prompt"], str)
+    types = {"prompt": List(Json()) if is_chat else Value("string"), "steps": List(Value("string"))}
+    types |= dict.fromkeys(["completion", *(["conversation", "tools"] if is_chat else [])], Value("string"))
+    for column in convert.columns:
+        # An untyped column may hold anything later on.
+        known = convert.features.get(column) or convert.features.get(column.removeprefix("source_")) or Json()
+        types.setdefault(column, Value("string") if hasattr(known, "int2str") else known)
+    consumed = [column for column in dict.fromkeys(key for record in head for key in record) if column not in types]
+    result = stream.map(
+        convert, batched=True, batch_size=1, with_indices=True, remove_columns=consumed, features=Features(types)
+    )
+    result.info.description = convert.reader.shape
+    return result

@@ -1,0 +1,95 @@
+"""Records from CSV and its relatives. Every cell is text, as typed but for the spaces around it.
+
+The header is the first line that names known columns, which also settles the delimiter.
+"""
+
+import csv
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from .columns import Options, listing
+from .records import MAX_ROW_SIZE, Notes, Record
+
+DELIMITERS = ",\t;|"
+TOTAL = re.compile(r"(grand |sub)?totals?:?|sum", re.IGNORECASE)
+
+
+@dataclass(frozen=True)
+class Header:
+    line: int
+    delimiter: str
+    cells: list[str]
+    roles: int
+
+
+def find_header(head: list[tuple[int, str]], options: Options) -> Header | None:
+    """The likeliest header among a file's first lines; None if they are all empty."""
+    candidates = []
+    for number, line in head:
+        for delimiter in DELIMITERS:
+            # No header is this long, and csv would raise on a field over its default limit.
+            cells = [cell.strip() for cell in next(csv.reader([line[:100_000]], _dialect(delimiter, strict=False)))]
+            if any(cells):
+                candidates.append(Header(number, delimiter, cells, options.roles_among(cells)))
+    return max(candidates, key=lambda header: (header.roles, -header.line, len(header.cells)), default=None)
+
+
+def _dialect(delimiter: str, strict: bool) -> type[csv.Dialect]:
+    return type("Table", (csv.excel,), {"delimiter": delimiter, "skipinitialspace": True, "strict": strict})
+
+
+def table_records(lines: Iterator[tuple[int, str]], name: str, header: Header, notes: Notes) -> Iterator[Record]:
+    for number, line in lines:
+        if number == header.line:
+            break
+        if line.strip(DELIMITERS + ' \n"') and not line.startswith("sep="):
+            notes.add(f"{name}, line {number}", "skipped, as it stands above the header")
+    named = [cell for cell in header.cells if cell]
+    if len(set(named)) < len(named):
+        raise ValueError(f"{name}, line {header.line}: the header {listing(named)} repeats a name; rename one")
+    where, first, width = "", "", None
+    for place, cells in _rows(lines, name, header):
+        if [cell.lstrip("\ufeff") for cell in cells] == header.cells:
+            notes.add(place, "skipped, as it repeats the header")
+            continue
+        where, first, width = place, next(filter(None, cells)), width or len(cells)
+        _check_width(cells, width, header, where)
+        columns = enumerate(zip(header.cells, cells, strict=False), 1)
+        yield where, {column or f"column_{index}": cell for index, (column, cell) in columns if column or cell}
+    if TOTAL.fullmatch(first):
+        raise ValueError(f"{where}: the last row starts with {first!r}, like a row of totals; remove it")
+
+
+def _rows(lines: Iterator[tuple[int, str]], name: str, header: Header) -> Iterator[tuple[str, list[str]]]:
+    # The limit is the process's own, so it is only ever raised.
+    csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_SIZE))
+    reader = csv.reader((line for _, line in lines), _dialect(header.delimiter, strict=True))
+    start = header.line + 1
+    try:
+        for raw in reader:
+            cells = [cell.strip(" ") for cell in raw]
+            if "".join(cells).strip():
+                yield f"{name}, line {start}", cells
+            start = header.line + reader.line_num + 1
+    except csv.Error as error:
+        cause = str(error).replace("\t", "\\t")
+        raise ValueError(
+            f"{name}, line {start}: a quoted cell does not close where it should ({cause}); "
+            "put the whole cell in quotes and double the quotes inside it"
+        ) from None
+
+
+def _check_width(cells: list[str], width: int, header: Header, where: str) -> None:
+    """An unquoted delimiter shifts every later cell, so rows may differ from the header only all alike."""
+    size = len(header.cells)
+    if any(cells[size:]) or any(header.cells[len(cells) :]):
+        other = f"the header on line {header.line} has {size}"
+    elif len(cells) != width:
+        other = f"the rows above have {width}"
+    else:
+        return
+    raise ValueError(
+        f"{where}: this row has {len(cells)} cells, but {other}; "
+        f"give every row all its cells, and quote any cell that contains {header.delimiter!r}"
+    )
