@@ -1,0 +1,188 @@
+"""Rows of text to rows of ids, in the one format that training and the stock tokenizer calls share."""
+
+import hashlib
+import json
+import logging
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from . import as_examples, chat_inputs
+
+logger = logging.getLogger(__name__)
+
+STEP_SEPARATOR = "\n"
+# A stream's share of long rows is judged only once it has given this many.
+STREAM_SAMPLE = 200
+
+
+class Encoder:
+    """Encodes for one tokenizer and `LatentConfig`."""
+
+    def __init__(self, tokenizer: Any, config: Any) -> None:
+        self.tokenizer = tokenizer
+        self.is_chat = config.prompt_format == "chat"
+        self.cue, self.cue_ids = config.cue or "", list(config.cue_ids or [])
+        self.think_open_ids = list(config.think_open_ids or [])
+        self.think_close_ids = list(config.think_close_ids or [])
+        self.latent_positions = config.num_latent_steps + 2 if config.num_latent_steps else 0
+        self.separator_ids = self._ids([STEP_SEPARATOR])[0]
+
+    def _ids(self, texts: list[str], special: bool = False) -> list[list[int]]:
+        if not texts:
+            return []
+        options = {"add_special_tokens": special, "return_attention_mask": False, "verbose": False}
+        return self.tokenizer(texts, **options)["input_ids"]
+
+    def prompt_text(self, row: Mapping[str, Any]) -> str:
+        if isinstance(row["prompt"], str) and not self.is_chat:
+            return row["prompt"]
+        is_text = isinstance(row["prompt"], str)
+        messages, tools = ([{"role": "user", "content": row["prompt"]}], None) if is_text else chat_inputs(row)
+        return self.tokenizer.apply_chat_template(messages, tools=tools, add_generation_prompt=True, tokenize=False)
+
+    def prompt_ids(self, rows: Sequence[Mapping[str, Any]]) -> list[list[int]]:
+        """Exactly `tokenizer(prompt)`, or `apply_chat_template(messages, add_generation_prompt=True)`."""
+        return self._prompts(rows)[1]
+
+    def _prompts(self, rows: Sequence[Mapping[str, Any]]) -> tuple[list[str], list[list[int]]]:
+        texts = [self.prompt_text(row) for row in rows]
+        ids = self._ids(texts, special=not self.is_chat and all(isinstance(row["prompt"], str) for row in rows))
+        if not all(ids):
+            raise ValueError(f"the prompt {texts[ids.index([])]!r} has no tokens; remove that row")
+        return texts, ids
+
+    def chain_ids(self, steps: list[list[int]]) -> list[list[int]]:
+        """Each step with the line breaks that set it apart from the prompt, the next step and the cue."""
+        pieces = [step + self.separator_ids for step in steps]
+        if pieces and self.cue[:1].isspace():
+            pieces[-1] = steps[-1]
+        if pieces and not self.is_chat:
+            pieces[0] = self.separator_ids + pieces[0]
+        return pieces
+
+    def __call__(self, columns: Mapping[str, list[Any]]) -> dict[str, list[Any]]:
+        """Encode a batch of columns."""
+        names = [name for name in ("prompt", "tools") if name in columns]
+        rows = [
+            dict(zip(names, values, strict=True)) for values in zip(*(columns[name] for name in names), strict=True)
+        ]
+        texts, prompts = self._prompts(rows)
+        if self.think_close_ids and any(text.rstrip().endswith("</think>") for text in texts):
+            raise ValueError(
+                "the chat template closes the think block in the prompt, so generation would use no latents; "
+                "use a template that leaves thinking on"
+            )
+        flat = iter(self._ids([step for steps in columns["steps"] for step in steps]))
+        steps = [[next(flat) for _ in row] for row in columns["steps"]]
+        answers = self._ids(
+            [
+                answer if (self.cue or text)[-1:].isspace() or answer[:1].isspace() else f" {answer}"
+                for text, answer in zip(texts, columns["completion"], strict=True)
+            ]
+        )
+        lengths = [
+            len(prompt) + len(self.cue_ids) + len(answer) + 1
+            + len(self.think_open_ids) + max(self.latent_positions, sum(map(len, self.chain_ids(chain))))
+            for prompt, chain, answer in zip(prompts, steps, answers, strict=True)
+        ]  # fmt: skip
+        offsets = [self._leading_whitespace(answer) for answer in answers]
+        return {
+            "prompt_ids": prompts,
+            "step_ids": steps,
+            "answer_ids": answers,
+            "answer_offset": offsets,
+            "length": lengths,
+        }
+
+    def _leading_whitespace(self, answer: list[int]) -> int:
+        """How many tokens come before the first that says anything. Some tokenizers split the space from a digit."""
+        return next((i for i, token in enumerate(answer) if self.tokenizer.decode([token]).strip()), 0)
+
+    def fingerprint(self) -> str:
+        from datasets.fingerprint import Hasher
+
+        backend = getattr(self.tokenizer, "backend_tokenizer", None)
+        # Padding and truncation are left behind by whichever call came last.
+        rules = (
+            json.loads(backend.to_str()) | {"padding": None, "truncation": None}
+            if backend
+            else Hasher.hash(self.tokenizer)
+        )
+        settings = {name: value for name, value in vars(self).items() if name != "tokenizer"}
+        described = [rules, self.tokenizer.chat_template, self.tokenizer.special_tokens_map, settings]
+        with open(__file__, "rb") as source:  # noqa: PTH123
+            return hashlib.sha256(json.dumps(described, sort_keys=True).encode() + source.read()).hexdigest()
+
+
+def tokenize(dataset: Any, encoder: Encoder) -> Any:
+    """Add the columns of ids to a `Dataset` of examples. A dataset on disk caches the result."""
+    from datasets import Features, List, Value
+
+    ids, number = List(Value("int32")), Value("int32")
+    added = {"prompt_ids": ids, "step_ids": List(ids), "answer_ids": ids, "answer_offset": number, "length": number}
+    kept = {name: kind for name, kind in dataset.features.items() if name in ("prompt", "tools", "completion")}
+    return dataset.map(
+        encoder,
+        batched=True,
+        remove_columns=[name for name in dataset.column_names if name not in kept],
+        features=Features(kept | added),
+        new_fingerprint=hashlib.sha256((dataset._fingerprint + encoder.fingerprint()).encode()).hexdigest()[:32],
+        desc="Tokenizing",
+    )
+
+
+def check_lengths(lengths: Sequence[int] | np.ndarray, max_length: int, max_dropped_ratio: float) -> int:
+    """Count and report the rows over `max_length`, and refuse to lose too many."""
+    ordered = np.sort(lengths)
+    dropped, allowed = int((ordered > max_length).sum()), min(int(max_dropped_ratio * len(ordered)), len(ordered) - 1)
+    message = f"{dropped:,} of {len(ordered):,} rows ({dropped / len(ordered):.1%}) are over max_length={max_length}"
+    if dropped > allowed:
+        raise ValueError(
+            f"{message}. Set max_length to {ordered[-1 - allowed]} or more ({ordered[-1]} keeps every row), within "
+            "the model's position limit, or allow the loss with max_dropped_ratio"
+        )
+    if dropped:
+        logger.warning("%s, and were dropped; the longest has %d tokens", message, ordered[-1])
+    return dropped
+
+
+def encode_examples(rows: Any, encoder: Encoder, max_length: int, max_dropped_ratio: float) -> tuple[Any, int]:
+    """Any rows to a dataset of ids that fit `max_length`, and how many were dropped."""
+    dataset = as_examples(rows)
+    if not hasattr(dataset, "__len__"):
+        return EncodedStream(dataset, encoder, max_length, max_dropped_ratio), 0
+    if not len(dataset):
+        raise ValueError("the dataset has no rows")
+    dataset = tokenize(dataset, encoder)
+    lengths = dataset.with_format("numpy")["length"][:]
+    dropped = check_lengths(lengths, max_length, max_dropped_ratio)
+    return (dataset.select(np.flatnonzero(lengths <= max_length)) if dropped else dataset), dropped
+
+
+class EncodedStream(torch.utils.data.IterableDataset):
+    """Encodes a stream as it is read. Long rows are reported each time the count of rows doubles, and at the end."""
+
+    def __init__(self, rows: Any, encoder: Encoder, max_length: int, max_dropped_ratio: float) -> None:
+        self.rows, self.encoder, self.max_length, self.max_dropped_ratio = rows, encoder, max_length, max_dropped_ratio
+
+    def set_epoch(self, epoch: int) -> None:
+        if hasattr(self.rows, "set_epoch"):
+            self.rows.set_epoch(epoch)
+
+    def __iter__(self) -> Iterator[dict[str, Any]]:
+        lengths, next_check = [], STREAM_SAMPLE
+        for row in self.rows:
+            encoded = {name: values[0] for name, values in self.encoder({k: [v] for k, v in row.items()}).items()}
+            lengths.append(encoded["length"])
+            if len(lengths) == next_check:
+                check_lengths(lengths, self.max_length, self.max_dropped_ratio)
+                next_check *= 2
+            if encoded["length"] <= self.max_length:
+                yield {**row, **encoded}
+            elif len(lengths) < STREAM_SAMPLE:
+                logger.warning("dropped row %d: %d tokens, over max_length", len(lengths), encoded["length"])
+        if lengths:
+            check_lengths(lengths, self.max_length, self.max_dropped_ratio)

@@ -1,0 +1,1 @@
+"""Model cards, exports and importers."""

@@ -1,0 +1,121 @@
+"""The model card and `results.json` of a run. Every figure in them was logged by that run."""
+
+import functools
+import os
+import platform
+import re
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from huggingface_hub import ModelCard, ModelCardData
+from huggingface_hub.repocard_data import EvalResult
+from jinja2 import Environment, StrictUndefined
+
+from ..model.publishing import CARD, stamp
+from ..model.weights import find_file
+
+RESULTS = "results.json"
+MODEL_SETTINGS = ("reasoning", "num_latent_steps", "latent_iterations", "cue", "exit_layers", "pmps_options")
+RUN_SETTINGS = (
+    "learning_rate",
+    "warmup_steps",
+    "weight_decay",
+    "max_grad_norm",
+    "max_length",
+    "mixed_precision",
+    "seed",
+)
+
+
+def hardware(device: torch.device | str = "cpu") -> str:
+    if torch.device(device).type == "cuda":
+        return torch.cuda.get_device_name(device)
+    info = Path("/proc/cpuinfo")
+    found = re.search(r"model name\s*: (.+)", info.read_text()) if info.exists() else None
+    return f"{found[1] if found else platform.machine()}, {torch.get_num_threads()} of {os.cpu_count()} cores"
+
+
+@functools.cache
+def _licence(base: str, revision: str | None, token: str | None) -> str | None:
+    try:
+        path = find_file(base, CARD, {"revision": revision, "token": token})
+        return ModelCard.load(path, ignore_metadata_errors=True).data.get("license") if path else None
+    except Exception:  # A card must never be the reason that a checkpoint is not saved.
+        return None
+
+
+def describe_model(model: Any, name: str, token: str | None = None) -> dict[str, Any]:
+    config = model.config
+    base = config.base_model_name_or_path
+    is_local = base is not None and Path(base).is_absolute()
+    return {
+        "name": name,
+        # A local path means nothing to a reader, and may be private.
+        "base_model": Path(base).name if is_local else base,
+        "base_is_on_hub": base is not None and not is_local,
+        "license": base and _licence(base, config.base_revision, token),
+        "model_type": config.text_config.model_type,
+        "is_chat": config.prompt_format == "chat",
+        "settings": {key: getattr(config, key) for key in MODEL_SETTINGS} | {"lora": config.adapter_config},
+        "calibration": config.calibration,
+        "data": {},
+        "metrics": {},
+        "versions": {"transformers": transformers.__version__, "torch": str(torch.__version__)},
+    }
+
+
+def describe_run(trainer: Any) -> dict[str, Any]:
+    args, state = trainer.args, trainer.state
+    name = trainer.hub_model_id or args.hub_model_id or Path(args.output_dir).resolve().name
+    run = describe_model(trainer.model, name, args.hub_token)
+    run["settings"] |= {f"{term}_weight": weight for term, weight in trainer.objective.weights.items()}
+    run["settings"] |= {key: getattr(args, key) for key in RUN_SETTINGS}
+    run["settings"] |= {
+        "updates": state.global_step,
+        "global_batch": args.train_batch_size * args.gradient_accumulation_steps * args.world_size,
+        "hardware": f"{args.world_size} × {hardware(args.device)}" if args.world_size > 1 else hardware(args.device),
+    }
+    # Only what was measured on the weights being saved: after load_best_model_at_end, those of the best step.
+    restored = args.load_best_model_at_end and state.best_model_checkpoint and not trainer.is_in_train
+    steps = (state.best_global_step if restored else state.global_step,)
+    ends = [index for index, entry in enumerate(state.log_history) if "train_runtime" in entry]
+    for index, entry in enumerate(state.log_history):
+        if entry["step"] in steps or (restored and ends and index > ends[-1]):
+            run["metrics"] |= {
+                key: value for key, value in entry.items() if re.match(r"loss/|.+_(loss|accuracy|rows)$", key)
+            }
+    run["metrics"].pop("train_loss", None)
+    run["data"] = trainer.data_summary
+    return run
+
+
+def _text(value: Any) -> str:
+    """Any value as literal Markdown text on one line."""
+    text = f"{value:.4g}" if isinstance(value, float) else " ".join(str(value).split())
+    return re.sub(r"[^\w .,:/=%×'(){}+-]|(?<![^\W_])_", lambda found: f"&#{ord(found[0])};", text)
+
+
+def _python(text: str) -> str:
+    return ascii(text).replace("`", r"\x60")
+
+
+def render_card(run: dict[str, Any]) -> str:
+    accuracy, dataset = run["metrics"].get("eval_accuracy"), run["data"].get("name") or "held-out rows"
+    metadata = ModelCardData(
+        library_name="transformers",
+        pipeline_tag="text-generation",
+        tags=["hf_latent", "latent-reasoning", "custom_code"],
+        base_model=run["base_model"] if run["base_is_on_hub"] else None,
+        license=run["license"],
+        datasets=[dataset] if run["data"].get("is_on_hub") else None,
+        model_name=run["name"],
+        eval_results=None
+        if accuracy is None
+        else [EvalResult("text-generation", dataset, dataset, "accuracy", accuracy)],
+    )
+    environment = Environment(undefined=StrictUndefined, trim_blocks=True, lstrip_blocks=True)
+    environment.filters |= {"text": _text, "python": _python}
+    template = environment.from_string(Path(__file__).with_name("card.md.jinja").read_text(encoding="utf-8"))
+    return stamp(template.render(metadata=metadata.to_yaml(), **run))

@@ -1,0 +1,76 @@
+"""LoRA on the backbone: inject it, describe it for the config, and fold it in. Only this file needs peft."""
+
+import copy
+import dataclasses
+from types import ModuleType
+from typing import Any
+
+import torch
+from transformers import PreTrainedModel
+
+from .backbone import input_device
+
+# These only choose the starting weights, which a checkpoint replaces, or describe where the config came from.
+UNSAVED_FIELDS = ("init_lora_weights", "inference_mode", "task_type", "peft_type", "peft_version", "revision")
+
+
+def _peft() -> ModuleType:
+    # Inside `try`, the remote-code import check lets a merged checkpoint load without peft.
+    try:
+        import peft
+    except ImportError as error:
+        raise ImportError("this model has LoRA adapters, which need peft; run: pip install peft") from error
+    return peft
+
+
+def describe(peft_config: Any) -> dict[str, Any]:
+    """The JSON form of a `LoraConfig`. Defaults are left out, so that other versions of peft can read it."""
+    if not isinstance(peft_config, _peft().LoraConfig):
+        raise ValueError(f"peft_config is a {type(peft_config).__name__}, but only LoraConfig is supported")
+    if peft_config.layer_replication or getattr(peft_config, "alora_invocation_tokens", None):
+        raise ValueError("layer_replication and alora_invocation_tokens cannot be used with latents; leave them out")
+    defaults, settings = _peft().LoraConfig(), {}
+    for name in (field.name for field in dataclasses.fields(peft_config)):
+        value = getattr(peft_config, name)
+        if name in (*UNSAVED_FIELDS, "base_model_name_or_path") or name.endswith("_config"):
+            continue
+        if name in ("r", "lora_alpha") or value != getattr(defaults, name):
+            settings[name] = sorted(value) if isinstance(value, set) else value
+    return settings
+
+
+def inject(backbone: PreTrainedModel, peft_config: Any) -> None:
+    """Add adapters from a `LoraConfig` or its JSON form. They are the only trainable weights, and stay in fp32."""
+    config = _peft().LoraConfig(**peft_config) if isinstance(peft_config, dict) else copy.deepcopy(peft_config)
+    _peft().inject_adapter_in_model(config, backbone)
+    for module in backbone.modules():
+        for name, weight in module.named_parameters(recurse=False):
+            if weight.requires_grad and weight.is_meta:
+                # Beside offloaded weights, peft leaves the adapters without data.
+                filled = torch.zeros_like(weight, dtype=torch.float32, device=input_device(backbone))
+                setattr(module, name, torch.nn.Parameter(filled))
+            elif weight.requires_grad:
+                weight.data = weight.data.float()
+
+
+def merge(backbone: PreTrainedModel) -> None:
+    if getattr(backbone, "is_quantized", False) or any(weight.is_meta for weight in backbone.parameters()):
+        raise ValueError("adapters cannot be merged into a quantized or offloaded base; load it whole and unquantized")
+    wrappers = (_peft().tuners.tuners_utils.BaseTunerLayer, _peft().utils.other.AuxiliaryTrainingWrapper)
+    ends = (backbone.get_input_embeddings(), backbone.get_output_embeddings())
+    if getattr(backbone.config, "tie_word_embeddings", False) and any(isinstance(end, wrappers) for end in ends):
+        raise ValueError("an adapter on tied embeddings cannot be merged: it would change both; keep the adapters")
+
+    def unwrap(parent: torch.nn.Module) -> None:
+        for name, child in list(parent.named_children()):
+            if not isinstance(child, wrappers):
+                unwrap(child)
+            elif hasattr(child, "unload_and_optionally_merge_module"):
+                setattr(parent, name, child.unload_and_optionally_merge_module(True, False, None))
+            else:
+                child.merge()
+                setattr(parent, name, child.get_base_layer())
+
+    unwrap(backbone)
+    del backbone.peft_config
+    backbone.requires_grad_(True)

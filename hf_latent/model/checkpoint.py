@@ -1,0 +1,149 @@
+"""`save_pretrained`, `from_pretrained` and `push_to_hub`, for the small form and the self-contained form."""
+
+import copy
+import tempfile
+from pathlib import Path
+from typing import Any, Self
+
+from torch import Tensor
+from transformers import AutoTokenizer, GenerationConfig, PreTrainedModel
+from transformers.integrations.accelerate import load_offloaded_parameter
+
+from .configuration_latent import LatentConfig
+from .loading import HUB_OPTIONS, load_backbone, load_base, pin_revision, take
+from .publishing import CARD, upload
+from .saving import choose_form, write_checkpoint
+from .weights import copy_weights, find_file, fingerprint, read_weights, stored_name
+
+OWN_MODULES = ("backbone", "exit_gates", "exit_maps", "thinker", "halt_head", "pmps")
+ADAPTER_PREFIX = "adapters."
+# The Auto classes and `pipeline` pass these along, and nothing here needs them.
+PASSED_ALONG = ("trust_remote_code", "adapter_kwargs", "code_revision", "name_or_path", "_from_auto", "_from_pipeline")
+
+
+class CheckpointMixin(PreTrainedModel):
+    def stored_weights(
+        self, state_dict: dict[str, Tensor] | None = None
+    ) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
+        """The base model's weights and the added ones, under their stored names. Tied weights appear once."""
+        every = {name for name, _ in self.named_parameters(remove_duplicate=False)}
+        tied = every - {name for name, _ in self.named_parameters()}
+        base, added = {}, {}
+        for name, tensor in (self.state_dict() if state_dict is None else state_dict).items():
+            if name in tied or not name.startswith(OWN_MODULES):
+                continue
+            if stored_name(name) in self.base_names:
+                base[stored_name(name)] = load_offloaded_parameter(self, name) if tensor.is_meta else tensor
+            else:
+                added[ADAPTER_PREFIX + name.removeprefix("backbone.") if name.startswith("backbone.") else name] = (
+                    tensor
+                )
+        return base, added
+
+    def note_base(self, is_on_hub: bool) -> None:
+        """Record that the backbone's weights are now exactly those of the named base."""
+        self.base_is_on_hub = is_on_hub
+        if not getattr(self.backbone, "is_quantized", False):
+            self.config.base_fingerprint = fingerprint(self.stored_weights()[0].values())
+
+    def base_fingerprint(self) -> int:
+        config = self.config
+        if config.base_fingerprint is None:
+            hub = {"revision": config.base_revision, "subfolder": config.base_subfolder}
+            base = load_base(config.base_model_name_or_path, hub, {"dtype": self.backbone.dtype})
+            config.base_fingerprint = fingerprint({w.data_ptr(): w for w in base.state_dict().values()}.values())
+        return config.base_fingerprint
+
+    def save_pretrained(
+        self,
+        save_directory: str | Path,
+        include_backbone: bool | None = None,
+        *,
+        is_main_process: bool = True,
+        state_dict: dict[str, Tensor] | None = None,
+        max_shard_size: int | str = "50GB",
+        safe_serialization: bool = True,
+        push_to_hub: bool = False,
+        repo_id: str | None = None,
+        **hub: Any,
+    ) -> None:
+        """Without `include_backbone`, the form is small when the base is on the Hub and has not changed."""
+        if not safe_serialization or (hub and not push_to_hub):
+            raise ValueError(
+                f"save_pretrained writes only safetensors, and does not take {', '.join(hub) or 'safe_serialization=False'}"
+            )
+        if self.is_sharded and state_dict is None:
+            raise ValueError("this model is sharded; call trainer.save_model() on every rank")
+        if not is_main_process:
+            return
+        folder = Path(save_directory)
+        base, added = self.stored_weights(state_dict)
+        whole = choose_form(self, base, include_backbone)
+        if str(folder.resolve()) == self.config.base_model_name_or_path:
+            raise ValueError(f"{folder} holds this model's base, which saving would replace; choose another folder")
+        write_checkpoint(self, folder, base | added if whole else added, whole, max_shard_size)
+        if push_to_hub:
+            upload(folder, repo_id or folder.resolve().name, **hub)
+
+    def push_to_hub(
+        self, repo_id: str, include_backbone: bool | None = None, *, max_shard_size: int | str = "50GB", **hub: Any
+    ) -> Any:
+        """`hub` takes `token`, `private`, `revision`, `subfolder`, `commit_message` and `create_pr`."""
+        if include_backbone is False and Path(str(self.config.base_model_name_or_path)).is_absolute():
+            raise ValueError("the base model is a local folder, which others cannot load; pass include_backbone=True")
+        with tempfile.TemporaryDirectory() as folder:
+            self.save_pretrained(folder, include_backbone, max_shard_size=max_shard_size)
+            return upload(Path(folder), repo_id, **hub)
+
+    @classmethod
+    def from_pretrained(
+        cls, pretrained_model_name_or_path: str | Path, *, config: LatentConfig | None = None, **options: Any
+    ) -> Self:
+        """`options` takes the Hub's options, overrides of the config, and options for loading the backbone."""
+        source = str(pretrained_model_name_or_path)
+        hub = pin_revision(source, take(options, HUB_OPTIONS))
+        take(options, PASSED_ALONG)
+        dtype = options.pop("dtype", None) or options.pop("torch_dtype", None) or "auto"
+        generation_config = options.pop("generation_config", None)
+        config, options = _read_config(source, config, hub, options)
+        stored_dtype = config.text_config.dtype or config.dtype
+        weights = read_weights(source, hub)
+        backbone = load_backbone(
+            source, config, weights, hub, {"dtype": stored_dtype if dtype == "auto" else dtype, **options}
+        )
+
+        model = cls(config, backbone)
+        copy_weights(source, weights, model.stored_weights()[1])
+        if not config.includes_backbone:
+            base, expected = str(config.base_model_name_or_path), config.base_fingerprint
+            model.note_base(is_on_hub=not Path(base).is_dir())
+            # A base on the Hub is pinned by its revision.
+            if (
+                not model.base_is_on_hub
+                and backbone.dtype == stored_dtype
+                and expected not in (None, config.base_fingerprint)
+            ):
+                raise ValueError(f"the weights in {base} are not those that {source} was trained on")
+        model.name_or_path = config.name_or_path = source
+        model.generation_config = generation_config or GenerationConfig.from_pretrained(source, **hub)
+        if find_file(source, "tokenizer_config.json", hub):
+            model.tokenizer = AutoTokenizer.from_pretrained(source, config=config, trust_remote_code=False, **hub)
+        if card := find_file(source, CARD, hub):
+            model.model_card = Path(card).read_text(encoding="utf-8", errors="replace")
+        return model.eval()
+
+
+def _read_config(
+    source: str, config: LatentConfig | None, hub: dict[str, Any], options: dict[str, Any]
+) -> tuple[LatentConfig, dict[str, Any]]:
+    if config is not None:
+        return copy.deepcopy(config), options
+    stored, _ = LatentConfig.get_config_dict(source, **hub)
+    if stored.get("model_type") != LatentConfig.model_type:
+        found = (
+            f"a {stored['model_type']} model; wrap it with from_backbone"
+            if "model_type" in stored
+            else "no config.json"
+        )
+        raise ValueError(f"{source} is not an hf_latent checkpoint: it holds {found}")
+    return LatentConfig.from_dict(stored, return_unused_kwargs=True, **options)

@@ -1,0 +1,122 @@
+"""`LatentConfig`: the only stored source of how a checkpoint thinks, exits and finds its base model."""
+
+from typing import Any
+
+import transformers
+
+# Checked before any other import: an older Transformers names its cache differently and gives wrong logits.
+if tuple(int(part) for part in transformers.__version__.split(".")[:2]) < (5, 27):
+    raise ImportError(
+        f"hf_latent needs transformers 5.27 or newer, but {transformers.__version__} is installed; "
+        "run: pip install -U 'transformers>=5.27,<6'"
+    )
+
+from transformers import AutoConfig, PreTrainedConfig
+from transformers.configuration_utils import SubConfigSpec
+
+FORMAT_VERSION = 1
+DEFAULT_CUE = "The answer is:"
+CHOICES = {
+    "reasoning": ("latent", "explicit"),
+    "early_exit": ("off", "skip", "verified"),
+    "prompt_format": (None, "text", "chat"),
+}
+
+
+def check_settings(**settings: Any) -> None:
+    """Refuse a bad value of a setting that the config and `generate` share."""
+    for name, value in settings.items():
+        if name in CHOICES and value not in CHOICES[name]:
+            raise ValueError(f"{name} is {value!r}, but must be one of {CHOICES[name]}")
+        if (
+            name.endswith("_threshold")
+            and value is not None
+            and not (isinstance(value, int | float) and 0 <= value <= 1)
+        ):
+            raise ValueError(f"{name} is {value!r}, but must be a confidence between 0 and 1")
+    steps, iterations = settings["num_latent_steps"], settings["latent_iterations"]
+    if type(steps) is not int or steps < 0:
+        raise ValueError(f"num_latent_steps is {steps!r}, but must be a whole number, 0 or more")
+    if iterations is not None and (type(iterations) is not int or iterations < 1):
+        raise ValueError(f"latent_iterations is {iterations!r}, but must be 1 or more, or None for sequential latents")
+    if iterations is not None and settings["halt_threshold"] is not None:
+        raise ValueError("halting needs sequential latents; set halt_threshold or latent_iterations to None")
+
+
+class LatentConfig(PreTrainedConfig):
+    """The backbone's config as `text_config`, and the settings that docs/reference.md describes."""
+
+    model_type = "hf_latent"
+    sub_configs_defaults = {"text_config": SubConfigSpec(config_class=AutoConfig, model_type="gpt2")}
+
+    text_config: Any = None
+    num_latent_steps: int = 6
+    latent_iterations: int | None = None
+    reasoning: str = "latent"
+    pmps_options: dict[str, Any] | None = None
+    exit_layers: list[int] | None = None
+    early_exit: str = "off"
+    exit_threshold: float = 0.85
+    halt_threshold: float | None = None
+    calibration: dict[str, Any] | None = None
+
+    prompt_format: str | None = None
+    cue: str | None = None
+    cue_ids: list[int] | None = None
+    # A thinking model's tags. The opener is empty when the chat template opens the block itself.
+    think_open_ids: list[int] | None = None
+    think_close_ids: list[int] | None = None
+
+    format_version: int = FORMAT_VERSION
+    includes_backbone: bool = True
+    adapter_config: dict[str, Any] | None = None
+    base_model_name_or_path: str | None = None
+    base_revision: str | None = None
+    base_subfolder: str = ""
+    base_fingerprint: int | None = None
+
+    def __post_init__(self, **kwargs: Any) -> None:
+        if self.format_version > FORMAT_VERSION:
+            raise ValueError(
+                f"this checkpoint has format_version {self.format_version}, but this code reads up to "
+                f"{FORMAT_VERSION}; upgrade hf_latent"
+            )
+        super().__post_init__(**kwargs)
+        depth = self.get_text_config().num_hidden_layers
+        if self.exit_layers is None:
+            self.exit_layers = [layer for k in (1, 2, 3) if 0 <= (layer := round(depth * k / 4) - 1) < depth - 1]
+        self.exit_layers = sorted(set(self.exit_layers))
+        if self.cue is None and self.cue_ids is None and self.num_latent_steps:
+            self.cue = DEFAULT_CUE
+        self.pmps_options = dict(self.pmps_options or {})
+        # `transformers serve` looks this name up in transformers itself.
+        self.architectures = ["AutoModelForCausalLM"]
+        self.auto_map = {
+            "AutoConfig": "configuration_latent.LatentConfig",
+            "AutoModel": "modeling_latent.LatentForCausalLM",
+            "AutoModelForCausalLM": "modeling_latent.LatentForCausalLM",
+        }
+        self.check()
+
+    def check(self) -> None:
+        names = (*CHOICES, "num_latent_steps", "latent_iterations", "exit_threshold", "halt_threshold")
+        check_settings(**{name: getattr(self, name) for name in names})
+        last = self.get_text_config().num_hidden_layers - 1
+        for layer in self.exit_layers or ():
+            if not 0 <= layer < last:
+                raise ValueError(
+                    f"exit_layers has {layer}, but this model's layers are 0–{last}, and the last cannot be an exit"
+                )
+
+    def get_text_config(self, decoder: bool | None = None, encoder: bool | None = None) -> PreTrainedConfig:
+        return self.text_config.get_text_config(decoder=decoder, encoder=encoder)
+
+    @property
+    def position_limit(self) -> int | None:
+        """How many positions the prompt, latents, cue and answer may take together."""
+        text = self.get_text_config()
+        rope = getattr(text, "rope_parameters", None) or {}
+        if rope.get("rope_type") == "longrope":
+            # Past this length the rotation changes, and keys that are already cached become wrong.
+            return rope["original_max_position_embeddings"]
+        return getattr(text, "max_position_embeddings", None)

@@ -1,0 +1,72 @@
+"""The small fp32 modules that decide when to stop: exit gates, their maps, and the halting head."""
+
+import torch
+from torch import Tensor, nn
+
+# sigmoid(-2) is 0.12, so a gate or halting head that has not been trained never fires.
+CLOSED_BIAS = -2.0
+
+
+def rms_norm(states: Tensor) -> Tensor:
+    return nn.functional.rms_norm(states.float(), states.shape[-1:], eps=1e-6)
+
+
+class Float32Linear(nn.Linear):
+    """Computes in fp32 under any autocast, and on the device of its input."""
+
+    def forward(self, input: Tensor) -> Tensor:
+        x = input.float()
+        with torch.autocast(x.device.type, enabled=False):
+            return nn.functional.linear(x, self.weight.to(x), None if self.bias is None else self.bias.to(x))
+
+
+def _closed_linear(size: int) -> Float32Linear:
+    linear = Float32Linear(size, 1)
+    nn.init.zeros_(linear.weight)
+    nn.init.constant_(linear.bias, CLOSED_BIAS)
+    return linear
+
+
+class ExitGate(nn.Module):
+    """Says how sure it is that a token needs no more layers."""
+
+    def __init__(self, hidden_size: int, threshold: float = 0.85) -> None:
+        super().__init__()
+        self.gate_proj = _closed_linear(hidden_size)
+        self.threshold = threshold
+
+    def forward(self, x: Tensor, exit_mask: Tensor | None = None) -> tuple[Tensor, Tensor, Tensor]:
+        """`x` `[..., D]` and the tokens that have left `[...]`, to `x`, the grown mask and the confidence `[...]`."""
+        confidence = self.confidence(x)
+        fires = confidence > self.threshold
+        return x, fires if exit_mask is None else fires | exit_mask.bool(), confidence
+
+    def confidence(self, x: Tensor) -> Tensor:
+        return self.gate_proj(x).squeeze(-1).sigmoid()
+
+    def auxiliary_loss(self, confidence: Tensor) -> Tensor:
+        """The decisiveness loss: lowest when every confidence is 0 or 1."""
+        return -(confidence - 0.5).abs().mean()
+
+
+class ExitMap(nn.Linear):
+    """`x + Wx`: stands in for the layers that an exited token skips."""
+
+    def __init__(self, hidden_size: int) -> None:
+        super().__init__(hidden_size, hidden_size, bias=False)
+        nn.init.zeros_(self.weight)
+
+    def forward(self, input: Tensor) -> Tensor:
+        return input + super().forward(input.to(self.weight)).to(input)
+
+
+class HaltHead(nn.Module):
+    """Latent states `[..., D]` to the logit `[...]` of "the answer is ready"."""
+
+    def __init__(self, hidden_size: int, width: int = 128) -> None:
+        super().__init__()
+        self.hidden = Float32Linear(hidden_size, width)
+        self.ready = _closed_linear(width)
+
+    def forward(self, states: Tensor) -> Tensor:
+        return self.ready(nn.functional.gelu(self.hidden(rms_norm(states)))).squeeze(-1)

@@ -1,0 +1,201 @@
+"""Stock `generate`, with latents and exits. Every option either works or is refused here by name."""
+
+from dataclasses import dataclass, fields
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import GenerationConfig, GenerationMixin
+from transformers.utils import ModelOutput, logging
+
+from .backbone import has_only_attention
+from .configuration_latent import LatentConfig, check_settings
+from .decoding import Decoding, Settings
+
+logger = logging.get_logger("transformers.hf_latent")
+
+# Each of these would bypass the latents or the gates, or report on only some of the passes.
+REFUSED_ARGUMENTS = ("inputs_embeds", "position_ids", "cache", "past_key_values", "assistant_model", "custom_generate")
+REFUSED_OPTIONS = (
+    "assistant_early_exit",
+    "constraints",
+    "dola_layers",
+    "force_words_ids",
+    "output_attentions",
+    "output_hidden_states",
+    "penalty_alpha",
+    "prefill_chunk_size",
+    "prompt_lookup_num_tokens",
+    "token_healing",
+    "use_mtp",
+)
+ONLY_VALUES = {"use_cache": True, "cache_implementation": "dynamic", "guidance_scale": 1, "num_beam_groups": 1}
+
+
+@dataclass
+class LatentGenerateOutput(ModelOutput):
+    """The stock outputs, plus `latent_states` `[B, N, D]`, `latent_counts` `[B]` and `exit_depths` `[B, new]`."""
+
+    sequences: Tensor | None = None
+    sequences_scores: Tensor | None = None
+    scores: tuple[Tensor, ...] | None = None
+    logits: tuple[Tensor, ...] | None = None
+    beam_indices: Tensor | None = None
+    attentions: Any = None
+    hidden_states: Any = None
+    cache: Any = None
+    latent_states: Tensor | None = None
+    latent_counts: Tensor | None = None
+    exit_depths: Tensor | None = None
+
+
+class LatentGenerationMixin(GenerationMixin):
+    @torch.no_grad()
+    def generate(
+        self, inputs: Tensor | None = None, generation_config: GenerationConfig | None = None, **kwargs: Any
+    ) -> Any:
+        """Stock `generate`, plus the fields of `Settings`. Their defaults come from the config."""
+        settings = _pop_settings(self.config, kwargs)
+        ids, mask = kwargs.pop("input_ids", inputs), kwargs.get("attention_mask")
+        if mask is not None and mask.ndim == 2 and bool((mask[:, 1:] < mask[:, :-1]).any() or not mask[:, -1].all()):
+            raise ValueError("a prompt is empty or padded on the right; set tokenizer.padding_side = 'left'")
+        if (types := kwargs.pop("token_type_ids", None)) is not None and bool(types.any()):
+            raise ValueError("token_type_ids is not supported; leave it out")
+        if ids is not None and settings.reasoning == "latent" and _thinking_is_closed(self.config, ids):
+            settings.reasoning = "explicit"
+        is_plain = self.thinker is None and not self.config.cue
+        if (settings.reasoning == "explicit" or is_plain) and settings.early_exit == "off":
+            output = self.backbone.generate(ids, generation_config, **kwargs)
+            return output if isinstance(output, Tensor) else self._without_latents(output, ids)
+
+        options = self._options(generation_config, kwargs)
+        self._check_request(ids, settings, options, kwargs)
+        prompt_length, shown = ids.shape[1], 0
+        if settings.reasoning == "latent" and self.config.think_close_ids:
+            ids, shown = _with_thinking_tags(self.config, ids, kwargs), len(self.config.cue_ids)
+        eos_ids = [] if options.eos_token_id is None else torch.tensor(options.eos_token_id).view(-1).tolist()
+        decoding = Decoding(self, settings, shown, options.max_new_tokens or options.max_length, eos_ids)
+        output = super().generate(ids, generation_config, decoding=decoding, **kwargs)
+        return output if isinstance(output, Tensor) else _with_latents(output, decoding, prompt_length, ids.shape[1])
+
+    def _options(self, generation_config: GenerationConfig | None, kwargs: dict[str, Any]) -> GenerationConfig:
+        options, _ = self._prepare_generation_config(generation_config)
+        for name, value in kwargs.items():
+            if hasattr(options, name):
+                setattr(options, name, value)
+        return options
+
+    def _check_request(
+        self, ids: Tensor | None, settings: Settings, options: GenerationConfig, kwargs: dict[str, Any]
+    ) -> None:
+        refused = [name for name in REFUSED_ARGUMENTS if kwargs.get(name) is not None]
+        refused += [name for name in REFUSED_OPTIONS if getattr(options, name, None)]
+        for name, allowed in ONLY_VALUES.items():
+            if (value := getattr(options, name, None)) not in (None, allowed):
+                refused.append(f"{name}={value!r}")
+        if refused:
+            raise ValueError(
+                f"{', '.join(refused)} cannot be used with latents or exits; leave it out, or pass "
+                "reasoning='explicit' and early_exit='off'"
+            )
+        if ids is None or ids.ndim != 2 or not ids.numel():
+            raise ValueError("generate needs a prompt: input_ids of shape [batch, tokens], with at least one token")
+        if settings.reasoning == "latent" and self.config.cue and self.config.cue_ids is None:
+            raise ValueError("config.cue_ids is not set; pass a tokenizer to from_backbone, or train the model first")
+        if self.is_sharded and (settings.early_exit != "off" or settings.halt_threshold is not None):
+            raise ValueError(
+                "early_exit and halt_threshold cannot be used while the model is sharded, because every rank must "
+                "run the same layers; save the model and load it in one process"
+            )
+        if settings.early_exit != "off" and not has_only_attention(self.config):
+            raise ValueError(
+                f"early_exit needs attention in every layer, which {self.backbone.config.model_type} lacks"
+            )
+        if settings.early_exit == "verified" and max(len(ids), options.num_beams, options.num_return_sequences) > 1:
+            logger.warning_once("early_exit='verified' gains only on one sequence at a time; decoding at full depth")
+            settings.early_exit = "off"
+
+    def _without_latents(self, output: ModelOutput, ids: Tensor | None) -> LatentGenerateOutput:
+        tokens = output.sequences[:, 0 if ids is None else ids.shape[1] :]
+        return LatentGenerateOutput(
+            **output,
+            latent_states=self.embed(tokens[:, :0]),
+            latent_counts=tokens.new_zeros(len(tokens)),
+            exit_depths=torch.full_like(tokens, len(self.exit_gates)),
+        )
+
+    def init_continuous_batching(self, *args: Any, **kwargs: Any) -> Any:
+        raise ValueError("continuous batching bypasses generate and would skip the latents; turn it off")
+
+    generate_batch = continuous_batching_context_manager = init_continuous_batching
+
+
+def _pop_settings(config: LatentConfig, kwargs: dict[str, Any]) -> Settings:
+    values = {}
+    for name in (field.name for field in fields(Settings)):
+        default = getattr(config, name, None)
+        value = kwargs.pop(name, default)
+        # For these two, None is a choice: no halting, and sequential latents.
+        values[name] = default if value is None and name not in ("halt_threshold", "latent_iterations") else value
+    check_settings(**values)
+    if values["num_latent_steps"] and not config.num_latent_steps:
+        raise ValueError("num_latent_steps must be 0: this model was built with none, so it has no projection")
+    return Settings(**values)
+
+
+def _ends_with(row: list[int], tag: list[int], slack: int = 2) -> bool:
+    """Whether `tag` ends the row, but for a few tokens of whitespace."""
+    return any(row[: len(row) - skip][-len(tag) :] == tag for skip in range(slack + 1))
+
+
+def _thinking_is_closed(config: LatentConfig, ids: Tensor) -> bool:
+    if not config.think_close_ids:
+        return False
+    closed = {_ends_with(row, config.think_close_ids) for row in ids.tolist()}
+    if len(closed) > 1:
+        raise ValueError("some prompts close their think block and some do not; generate the two kinds separately")
+    return closed.pop()
+
+
+def _with_thinking_tags(config: LatentConfig, ids: Tensor, kwargs: dict[str, Any]) -> Tensor:
+    """Append the opener and the cue, and update the mask and streamer in `kwargs`, so that parsers see the tags."""
+    opener = config.think_open_ids or []
+    if opener and all(_ends_with(row, opener, slack=0) for row in ids.tolist()):
+        opener = []
+    tags = ids.new_tensor(opener + (config.cue_ids or []))
+    if kwargs.get("attention_mask") is not None:
+        kwargs["attention_mask"] = nn.functional.pad(kwargs["attention_mask"], (0, len(tags)), value=1)
+    if kwargs.get("streamer") is not None:
+        kwargs["streamer"] = _TagStreamer(kwargs["streamer"], ids.shape[1])
+    return torch.cat([ids, tags.expand(len(ids), -1)], dim=1)
+
+
+class _TagStreamer:
+    """Streams the tags as new tokens, although the stock loop takes them for part of the prompt."""
+
+    def __init__(self, streamer: Any, prompt_length: int) -> None:
+        self.streamer, self.prompt_length, self.end = streamer, prompt_length, streamer.end
+
+    def put(self, value: Tensor) -> None:
+        pieces = (
+            [value[:, : self.prompt_length], *value[:, self.prompt_length :].unbind(1)] if value.ndim == 2 else [value]
+        )
+        for piece in pieces:
+            self.streamer.put(piece)
+
+
+def _with_latents(output: ModelOutput, decoding: Decoding, prompt_length: int, fed_length: int) -> LatentGenerateOutput:
+    if decoding.verifier is not None:
+        decoding.verifier.roll_back()
+    tokens = output.sequences[:, fed_length:]
+    sources = torch.arange(len(tokens), device=tokens.device)[:, None].expand_as(tokens)
+    if "beam_indices" in output:
+        sources = output.beam_indices[:, : tokens.shape[1]].long().clamp(min=0)
+    depths = decoding.exit_depths(tokens, sources)
+    rows = sources[:, 0].to(decoding.latent_counts.device)
+    return LatentGenerateOutput(
+        **output,
+        latent_states=decoding.latent_states[rows],
+        latent_counts=decoding.latent_counts[rows],
+        exit_depths=nn.functional.pad(depths, (fed_length - prompt_length, 0), value=decoding.depth),
+    )

@@ -1,0 +1,118 @@
+"""The one hook in every decoder layer, and the passes that are built on it.
+
+A hook stands in for `layer.forward`. It runs the layer as usual, unless a *plan* is active for the current call:
+then the plan decides what the layer returns. The backbone's own loop, masks, norm and head are never rewritten.
+"""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from contextvars import ContextVar
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from transformers import Cache, PreTrainedModel
+
+
+class StopPass(Exception):
+    """Raised to leave a forward pass early."""
+
+
+class LayerCall(NamedTuple):
+    """One call of one layer, with every argument but the hidden states."""
+
+    hook: "LayerHook"
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+
+    @property
+    def layer(self) -> int:
+        return self.hook.index
+
+    @property
+    def cache(self) -> Cache:
+        # Families pass the cache under different names and positions.
+        return next(value for value in (*self.args, *self.kwargs.values()) if isinstance(value, Cache))
+
+    def with_cache(self, cache: Any) -> "LayerCall":
+        args = tuple(cache if isinstance(value, Cache) else value for value in self.args)
+        kwargs = {name: cache if isinstance(value, Cache) else value for name, value in self.kwargs.items()}
+        return LayerCall(self.hook, args, kwargs)
+
+    def run(self, states: Tensor) -> Tensor:
+        output = self.hook.forward(states, *self.args, **self.kwargs)
+        if isinstance(output, Tensor):
+            return output
+        self.hook.extra_outputs = len(output) - 1
+        return output[0]
+
+    def write_cache(self, states: Tensor) -> None:
+        """Run the layer only until it has cached its keys and values."""
+        with suppress(StopPass):
+            self.with_cache(_StopAfterUpdate(self.cache)).run(states)
+
+
+Plan = Callable[[LayerCall, Tensor], Tensor]
+_plan: ContextVar[Plan | None] = ContextVar("hf_latent_plan", default=None)
+
+
+class _StopAfterUpdate:
+    def __init__(self, cache: Cache) -> None:
+        self._cache = cache
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._cache, name)
+
+    def update(self, *args: Any, **kwargs: Any) -> None:
+        self._cache.update(*args, **kwargs)
+        raise StopPass
+
+
+class LayerHook:
+    def __init__(self, layer: nn.Module, index: int) -> None:
+        self.module = layer
+        self.forward: Callable[..., Any] = layer.forward
+        self.index = index
+        # Some families return a tuple. The probe that checks a backbone records its length.
+        self.extra_outputs: int | None = None
+
+    def __call__(self, hidden_states: Tensor, *args: Any, **kwargs: Any) -> Any:
+        plan = _plan.get()
+        if plan is None:
+            return self.forward(hidden_states, *args, **kwargs)
+        states = plan(LayerCall(self, args, kwargs), hidden_states)
+        return states if self.extra_outputs is None else (states, *[None] * self.extra_outputs)
+
+
+def install_hooks(layers: nn.ModuleList) -> None:
+    for index, layer in enumerate(layers):
+        if not isinstance(layer.forward, LayerHook):
+            layer.forward = LayerHook(layer, index)
+
+
+@contextmanager
+def following(plan: Plan | None) -> Iterator[None]:
+    token = _plan.set(plan)
+    try:
+        yield
+    finally:
+        _plan.reset(token)
+
+
+class Recorder:
+    """A plan that runs every layer and keeps its raw output."""
+
+    def __init__(self) -> None:
+        self.outputs: list[Tensor] = []
+
+    def __call__(self, call: LayerCall, states: Tensor) -> Tensor:
+        self.outputs.append(call.run(states))
+        return self.outputs[-1]
+
+
+def readout(backbone: PreTrainedModel, states: Tensor) -> Tensor:
+    """Raw layer outputs `[..., D]` to logits `[..., V]`, through the family's own norm, head, scaling and caps."""
+    tokens = states.reshape(-1, 1, states.shape[-1])
+    with following(lambda call, _: tokens):
+        logits = backbone(inputs_embeds=torch.zeros_like(tokens), use_cache=False, return_dict=True).logits
+    return logits.view(*states.shape[:-1], logits.shape[-1])

@@ -1,0 +1,188 @@
+"""`LatentForCausalLM`: a causal LM, whole and unchanged, with the modules that let it think in latents and exit."""
+
+import copy
+import dataclasses
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, Self
+
+import torch
+from torch import Tensor, nn
+from transformers import AutoModelForCausalLM, AutoTokenizer, GenerationConfig, PreTrainedModel
+
+from .adapters import describe, inject, merge
+from .backbone import decoder_layers, hook_backbone, input_device
+from .checkpoint import CheckpointMixin
+from .configuration_latent import LatentConfig
+from .decoding import Decoding
+from .gates import ExitGate, ExitMap, HaltHead
+from .generation import LatentGenerationMixin
+from .layers import readout
+from .loading import HUB_OPTIONS, LOAD_OPTIONS, load_base, pin_revision, take
+from .pmps import PMPSLatentSupervisor
+from .prompts import adopt_tokenizer
+from .thinking import Thinker
+
+
+class LatentForCausalLM(CheckpointMixin, LatentGenerationMixin):
+    config_class = LatentConfig
+    supports_gradient_checkpointing = True
+    _supports_sdpa = _supports_flash_attn = _supports_flex_attn = True
+
+    def __init__(self, config: LatentConfig, backbone: PreTrainedModel | None = None) -> None:
+        """With no `backbone`, builds one with random weights."""
+        config.check()
+        backbone = AutoModelForCausalLM.from_config(config.text_config) if backbone is None else backbone
+        hook_backbone(backbone)
+        super().__init__(config)
+        config.text_config = backbone.config
+        self.backbone = backbone
+        self.generation_config = backbone.generation_config
+        self.tokenizer: Any = None
+        self.model_card: str | None = None
+        self.base_is_on_hub = self.is_sharded = self.checkpoints_layers = False
+        self.base_names = frozenset(self.state_dict())
+
+        with torch.no_grad():
+            ids = torch.linspace(0, config.get_text_config().vocab_size - 1, 512, device=self.device)
+            embeds = self.embed(ids.long()).float()
+        size, thinks = embeds.shape[-1], config.num_latent_steps > 0
+        with self.device:
+            self.exit_gates = nn.ModuleList(ExitGate(size, config.exit_threshold) for _ in decoder_layers(backbone))
+            self.exit_maps = nn.ModuleDict({str(layer): ExitMap(size) for layer in config.exit_layers or ()})
+            self.thinker = Thinker(size, float(embeds.std())) if thinks else None
+            self.halt_head = HaltHead(size) if thinks else None
+            self.pmps = PMPSLatentSupervisor(size, **(config.pmps_options or {})) if thinks else None
+        if config.adapter_config is not None:
+            inject(backbone, config.adapter_config)
+        if hasattr(backbone, "hf_device_map"):
+            self.hf_device_map = backbone.hf_device_map
+        self.post_init()
+        self.train(backbone.training)
+
+    @classmethod
+    def from_backbone(cls, name_or_model: str | Path | PreTrainedModel, tokenizer: Any = None, **config: Any) -> Self:
+        """Wrap a causal LM. `config` takes `LatentConfig`'s fields and, with a name, the options for loading it."""
+        named = isinstance(name_or_model, str | Path)
+        hub, options = (take(config, HUB_OPTIONS), take(config, LOAD_OPTIONS)) if named else ({}, {})
+        if unknown := config.keys() - {field.name for field in dataclasses.fields(LatentConfig)}:
+            raise TypeError(f"from_backbone got {', '.join(sorted(unknown))}, which LatentConfig does not have")
+        backbone: Any = name_or_model
+        name = str(name_or_model) if named else backbone.name_or_path
+        is_local = bool(name) and Path(name).is_dir()
+        if named:
+            hub = pin_revision(name, hub)
+            backbone = load_base(name, hub, {"dtype": torch.float32, **options})
+            tokenizer = (
+                AutoTokenizer.from_pretrained(name, trust_remote_code=False, **hub) if tokenizer is None else tokenizer
+            )
+        elif hasattr(backbone, "peft_config"):
+            raise ValueError("this backbone already has adapters; merge them first, or give peft_config to the trainer")
+        revision = hub.get("revision")
+        base = {
+            "base_model_name_or_path": str(Path(name).resolve()) if is_local else name or None,
+            "base_revision": None if is_local or revision is None else str(getattr(revision, "resolved", revision)),
+            "base_subfolder": hub.get("subfolder", ""),
+        }
+        # A copy, because building the outer config resets the attention implementation of the inner one.
+        model = cls(LatentConfig(text_config=copy.deepcopy(backbone.config), **{**base, **config}), backbone)
+        known = backbone.generation_config
+        model.generation_config = GenerationConfig(
+            do_sample=False,
+            bos_token_id=known.bos_token_id,
+            eos_token_id=known.eos_token_id,
+            pad_token_id=known.pad_token_id,
+        )
+        if named:
+            model.note_base(is_on_hub=not is_local)
+        if tokenizer is not None:
+            model.set_tokenizer(tokenizer)
+        return model
+
+    def forward(
+        self,
+        input_ids: Tensor | None = None,
+        attention_mask: Tensor | None = None,
+        cache: Any = None,
+        objective: Callable[[Self, dict[str, Any]], Any] | None = None,
+        decoding: Decoding | None = None,
+        **kwargs: Any,
+    ) -> Any:
+        """The backbone's forward. With `objective`, runs `objective(self, kwargs)` inside DDP's and FSDP's wrappers."""
+        if objective is not None:
+            given = {"input_ids": input_ids, "attention_mask": attention_mask}
+            return objective(self, {name: value for name, value in given.items() if value is not None} | kwargs)
+        if decoding is not None and input_ids is not None:
+            return decoding.step(input_ids, attention_mask, cache)
+        if cache is not None:
+            kwargs["cache"] = cache
+        return self.backbone(input_ids=input_ids, attention_mask=attention_mask, **kwargs)
+
+    def embed(self, ids: Tensor) -> Tensor:
+        return self.backbone.get_input_embeddings()(ids)
+
+    def readout(self, states: Tensor) -> Tensor:
+        """Raw outputs of a decoder layer `[..., D]` to logits `[..., V]`. The only route to logits."""
+        return readout(self.backbone, states)
+
+    def set_tokenizer(self, tokenizer: Any) -> None:
+        """Keep a copy of `tokenizer` that pads and renders prompts as training does. It is saved with the model."""
+        self.tokenizer = adopt_tokenizer(self.config, self.generation_config, tokenizer)
+
+    def add_adapters(self, peft_config: Any) -> None:
+        """Put LoRA on the backbone, and freeze its own weights."""
+        settings = describe(peft_config)
+        if self.config.adapter_config is None:
+            inject(self.backbone, peft_config)
+            self.config.adapter_config = settings
+            self.train(self.training)
+        elif settings != self.config.adapter_config:
+            raise ValueError(
+                f"this model already has adapters ({self.config.adapter_config}); leave peft_config out to train "
+                "them further, or call merge_adapters() first"
+            )
+
+    def merge_adapters(self) -> Self:
+        """Fold LoRA into the backbone: faster to run, and needs no peft."""
+        if self.config.adapter_config is not None:
+            merge(self.backbone)
+            self.config.adapter_config = None
+        return self
+
+    def add_adapter(self, *args: Any, **kwargs: Any) -> None:
+        raise ValueError("add_adapter and load_adapter would also adapt the gates; use add_adapters(peft_config)")
+
+    load_adapter = add_adapter
+
+    def activation_checkpointing_enable(self, *args: Any, **kwargs: Any) -> None:
+        # The stock version drops the cache, and the latents would lose the prompt. The trainer reads this flag.
+        self.checkpoints_layers = True
+
+    def activation_checkpointing_disable(self) -> None:
+        self.checkpoints_layers = False
+
+    gradient_checkpointing_enable = activation_checkpointing_enable
+    gradient_checkpointing_disable = activation_checkpointing_disable
+
+    def init_weights(self) -> None:
+        """Nothing to do: each module initialises itself, and the backbone's weights must stay."""
+
+    def get_input_embeddings(self) -> nn.Module:
+        return self.backbone.get_input_embeddings()
+
+    def get_output_embeddings(self) -> nn.Module:
+        return self.backbone.get_output_embeddings()
+
+    @property
+    def device(self) -> torch.device:
+        return input_device(self.backbone)
+
+    @property
+    def generation_config(self) -> GenerationConfig:
+        """Shared with the backbone, which generates the explicit answers."""
+        return self.backbone.generation_config
+
+    @generation_config.setter
+    def generation_config(self, value: GenerationConfig) -> None:
+        if "backbone" in self._modules:
+            self.backbone.generation_config = value

@@ -1,0 +1,197 @@
+"""PMPS, prototype-mediated process supervision (Li et al., arXiv 2609.09928).
+
+Latents and chain tokens are each assigned to prototypes, matched through those assignments, and trained to predict
+one another's. Everything runs in fp32, Sinkhorn in the log domain, and padding never enters a sum.
+"""
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from .gates import Float32Linear
+
+# Finite, so that a row with nothing valid gives no NaN in either direction.
+MASKED = -1e30
+DIRECTIONS = ("cot_to_latent", "latent_to_cot", "both")
+
+
+class _SumOverRanks(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: object, values: Tensor) -> Tensor:
+        total = values.clone(memory_format=torch.contiguous_format)
+        dist.all_reduce(total)
+        return total
+
+    @staticmethod
+    def backward(ctx: object, *grads: Tensor) -> Tensor:
+        return _SumOverRanks.forward(ctx, grads[0])
+
+
+def _total(values: Tensor, across_ranks: bool) -> Tensor:
+    return _SumOverRanks.apply(values) if across_ranks else values
+
+
+class TokenNorm(nn.BatchNorm1d):
+    """BatchNorm over any number of tokens, also none or one, and optionally over all ranks."""
+
+    def forward(self, input: Tensor, across_ranks: bool = False) -> Tensor:
+        assert self.running_mean is not None and self.running_var is not None
+        mean, variance = self.running_mean.float(), self.running_var.float()
+        if self.training:
+            sums = _total(torch.cat([input.sum(0), input.new_full((1,), len(input))]), across_ranks)
+            count = sums[-1].detach()
+            mean = sums[:-1] / count.clamp(min=1)
+            variance = _total((input - mean).square().sum(0), across_ranks) / count.clamp(min=1)
+            with torch.no_grad():
+                rate = (self.momentum * (count > 1)).to(self.running_mean)
+                self.running_mean.lerp_(mean.to(rate), rate)
+                self.running_var.lerp_((variance * count / (count - 1).clamp(min=1)).to(rate), rate)
+        return (input - mean) * (variance + self.eps).rsqrt() * self.weight.float() + self.bias.float()
+
+
+class PMPSLatentSupervisor(nn.Module):
+    """The PMPS loss, usable alone. Set `across_ranks` to let its sums span every distributed rank."""
+
+    def __init__(
+        self,
+        hidden_dim: int,
+        feat_dim: int = 128,
+        hidden_mlp: int = 512,
+        num_prototypes: int = 24,
+        temperature: float = 0.1,
+        match_temperature: float = 0.3,
+        epsilon: float = 0.05,
+        sinkhorn_iterations: int = 3,
+        sinkhorn_scope: str = "batch",
+        direction: str = "cot_to_latent",
+        use_projector: bool = True,
+        position_bias_strength: float = 0.0,
+    ) -> None:
+        super().__init__()
+        if sinkhorn_scope not in ("batch", "sample"):
+            raise ValueError(f"sinkhorn_scope is {sinkhorn_scope!r}, but must be 'batch' or 'sample'")
+        if direction not in DIRECTIONS:
+            raise ValueError(f"direction is {direction!r}, but must be one of {DIRECTIONS}")
+        if min(temperature, match_temperature, epsilon, sinkhorn_iterations, num_prototypes) <= 0:
+            raise ValueError("the temperatures, epsilon, sinkhorn_iterations and num_prototypes must be above 0")
+        self.temperature, self.match_temperature, self.epsilon = temperature, match_temperature, epsilon
+        self.sinkhorn_iterations, self.sinkhorn_scope = sinkhorn_iterations, sinkhorn_scope
+        self.direction, self.position_bias_strength = direction, position_bias_strength
+        self.across_ranks = False
+        self.projector = None
+        if use_projector:
+            self.projector = nn.Sequential(
+                Float32Linear(hidden_dim, hidden_mlp),
+                TokenNorm(hidden_mlp),
+                nn.ReLU(),
+                Float32Linear(hidden_mlp, feat_dim),
+            )
+        self.prototypes = nn.Linear(feat_dim if use_projector else hidden_dim, num_prototypes, bias=False)
+
+    def forward(
+        self,
+        latent_hidden: Tensor,
+        cot_hidden: Tensor,
+        latent_mask: Tensor | None = None,
+        cot_mask: Tensor | None = None,
+        position_bias_strength_override: float | None = None,
+    ) -> tuple[Tensor, dict[str, Tensor]]:
+        """States `[B, Nl, D]` and `[B, Nc, D]` with masks `[B, Nl]` and `[B, Nc]`, to the loss and its statistics."""
+        latent_mask, cot_mask = _valid_masks(latent_hidden, cot_hidden, latent_mask, cot_mask)
+        strength = position_bias_strength_override
+        strength = self.position_bias_strength if strength is None else strength
+        with torch.autocast(latent_hidden.device.type, enabled=False):
+            # The default direction sends no gradient into the chain, so no graph is kept for it.
+            with torch.set_grad_enabled(torch.is_grad_enabled() and self.direction != "cot_to_latent"):
+                cot_scores = self.scores(cot_hidden, cot_mask)
+            latent_scores = self.scores(latent_hidden, latent_mask)
+            latent_codes, cot_codes = self.codes(latent_scores, latent_mask), self.codes(cot_scores, cot_mask)
+            to_latent, to_cot = self.match(latent_codes, cot_codes, latent_mask, cot_mask, strength)
+            c2l = self._mean(self._cross_entropy(cot_codes, to_latent, latent_scores), cot_mask)
+            l2c = self._mean(self._cross_entropy(latent_codes, to_cot.mT, cot_scores), latent_mask)
+            stats = {
+                "pmps_loss": (c2l + l2c) / 2,
+                "pmps_loss_c2l": c2l,
+                "pmps_loss_l2c": l2c,
+                "code_entropy_latent": self._mean(torch.special.entr(latent_codes).sum(-1), latent_mask),
+                "code_entropy_cot": self._mean(torch.special.entr(cot_codes).sum(-1), cot_mask),
+                "match_entropy_c2l": self._mean(torch.special.entr(to_latent).sum(-1), cot_mask),
+                "match_order_correlation": self._mean(
+                    _order_correlation(to_latent, latent_mask, cot_mask), cot_mask.sum(1) > 2
+                ),
+            }
+        loss = {"cot_to_latent": c2l, "latent_to_cot": l2c, "both": stats["pmps_loss"]}[self.direction]
+        return loss, {name: value.detach() for name, value in stats.items()}
+
+    def scores(self, hidden: Tensor, mask: Tensor) -> Tensor:
+        """Cosines `[B, T, K]` between the valid tokens and the prototypes; 0 elsewhere."""
+        tokens = hidden[mask].float()
+        if self.projector is not None:
+            widen, norm, activation, narrow = self.projector
+            tokens = narrow(activation(norm(widen(tokens), self.across_ranks)))
+        cosines = F.normalize(tokens, dim=-1) @ F.normalize(self.prototypes.weight.float(), dim=-1).T
+        return cosines.new_zeros(*mask.shape, cosines.shape[-1]).index_put((mask,), cosines)
+
+    @torch.no_grad()
+    def codes(self, scores: Tensor, mask: Tensor) -> Tensor:
+        """Sinkhorn assignments `[B, T, K]`, each valid token's summing to 1."""
+        log_codes = scores / self.epsilon
+        for _ in range(self.sinkhorn_iterations):
+            columns = log_codes.masked_fill(~mask[..., None], MASKED).logsumexp(1, keepdim=True).clamp(min=MASKED)
+            if self.sinkhorn_scope == "batch":
+                columns = columns.logsumexp(0, keepdim=True)
+                if self.across_ranks:
+                    parts = [torch.empty_like(columns) for _ in range(dist.get_world_size())]
+                    dist.all_gather(parts, columns)
+                    columns = torch.stack(parts).logsumexp(0)
+            log_codes = (log_codes - columns).log_softmax(-1)
+        return log_codes.exp() * mask[..., None]
+
+    def match(
+        self, latent_codes: Tensor, cot_codes: Tensor, latent_mask: Tensor, cot_mask: Tensor, strength: float = 0.0
+    ) -> tuple[Tensor, Tensor]:
+        """Weights `[B, Nc, Nl]`: each chain token's over the latents, and each latent's over the chain tokens."""
+        distance = (_unit_ranks(cot_mask)[:, :, None] - _unit_ranks(latent_mask)[:, None, :]).square()
+        bias = strength * distance * (cot_mask.sum(1) > 1)[:, None, None]
+        match = cot_codes @ latent_codes.mT / self.match_temperature - bias
+        return (
+            match.masked_fill(~latent_mask[:, None, :], MASKED).softmax(2),
+            match.masked_fill(~cot_mask[:, :, None], MASKED).softmax(1),
+        )
+
+    def _cross_entropy(self, codes: Tensor, weights: Tensor, scores: Tensor) -> Tensor:
+        mixture = weights @ (scores / self.temperature).softmax(-1)
+        return -(codes * mixture.clamp(min=1e-12).log()).sum(-1)
+
+    def _mean(self, values: Tensor, mask: Tensor) -> Tensor:
+        total, count = _total(torch.stack([(values * mask).sum(), mask.sum().float()]), self.across_ranks)
+        return total / count.detach().clamp(min=1)
+
+
+def _valid_masks(
+    latents: Tensor, cot: Tensor, latent_mask: Tensor | None, cot_mask: Tensor | None
+) -> tuple[Tensor, Tensor]:
+    """Boolean masks in which a row that lacks either side has no valid token at all."""
+    masks = []
+    for name, hidden, mask in (("latent", latents, latent_mask), ("cot", cot, cot_mask)):
+        if hidden.ndim != 3 or (len(hidden), hidden.shape[-1]) != (len(latents), latents.shape[-1]):
+            raise ValueError(f"{name}_hidden has shape {list(hidden.shape)}, but both must be [B, tokens, D]")
+        if mask is not None and mask.shape != hidden.shape[:2]:
+            raise ValueError(f"{name}_mask has shape {list(mask.shape)}, but must be {list(hidden.shape[:2])}")
+        masks.append(hidden.new_ones(hidden.shape[:2], dtype=torch.bool) if mask is None else mask.bool())
+    rows = masks[0].any(1, keepdim=True) & masks[1].any(1, keepdim=True)
+    return masks[0] & rows, masks[1] & rows
+
+
+def _unit_ranks(mask: Tensor) -> Tensor:
+    return (mask.cumsum(1) - 1) / (mask.sum(1, keepdim=True) - 1).clamp(min=1)
+
+
+def _order_correlation(to_latent: Tensor, latent_mask: Tensor, cot_mask: Tensor) -> Tensor:
+    """Per row, Pearson's r between a chain token's rank and the mean rank of the latents that it matches."""
+    pairs = torch.stack([cot_mask.cumsum(1).float(), (to_latent * latent_mask.cumsum(1)[:, None]).sum(-1)])
+    means = (pairs * cot_mask).sum(-1, keepdim=True) / cot_mask.sum(-1, keepdim=True).clamp(min=1)
+    position, matched = (pairs - means) * cot_mask
+    spread = position.norm(dim=-1) * matched.norm(dim=-1)
+    return (position * matched).sum(-1) / spread.clamp(min=1e-8) * (matched.norm(dim=-1) > 1e-5)

@@ -1,0 +1,91 @@
+"""Reading and checking weights. A missing, misshapen or truncated weight is an error that names it."""
+
+import json
+import re
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError
+from safetensors.torch import load_file
+from torch import Tensor
+from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME, cached_file
+
+
+def stored_name(name: str) -> str:
+    """A weight's name in a checkpoint: the same whether or not an adapter wraps its module."""
+    return re.sub(r"\.(base_layer|original_module)(?=\.)", "", name)
+
+
+def fingerprint(tensors: Iterable[Tensor]) -> int:
+    """An exact sum of the weights' bits. It does not depend on their device, names or order."""
+    total = 0
+    for tensor in tensors:
+        if tensor.is_floating_point() and tensor.element_size() > 1:
+            bits = tensor.detach().reshape(-1).view(torch.int16 if tensor.element_size() == 2 else torch.int32)
+            total += sum(int(part.sum(dtype=torch.int64)) for part in bits.split(1 << 20))
+    return total % 2**53
+
+
+def find_file(source: str, name: str, hub: Mapping[str, Any]) -> str | None:
+    return cached_file(source, name, _raise_exceptions_for_missing_entries=False, **hub)
+
+
+def read_weights(source: str, hub: Mapping[str, Any] | None = None) -> dict[str, Tensor]:
+    """Every tensor of a checkpoint, memory-mapped."""
+    names = [SAFE_WEIGHTS_NAME]
+    if not find_file(source, SAFE_WEIGHTS_NAME, hub or {}) and (
+        index := find_file(source, SAFE_WEIGHTS_INDEX_NAME, hub or {})
+    ):
+        names = sorted(set(json.loads(Path(index).read_text())["weight_map"].values()))
+    weights = {}
+    for name in names:
+        path = find_file(source, name, hub or {})
+        if path is None:
+            raise OSError(f"{source} has no {name}; copy or download the checkpoint again")
+        try:
+            weights.update(load_file(path))
+        except SafetensorError as error:
+            raise OSError(f"{path} {_damage(Path(path))}; copy or download it again") from error
+    return weights
+
+
+def _damage(path: Path) -> str:
+    size = path.stat().st_size
+    with path.open("rb") as file:
+        header_size = int.from_bytes(file.read(8), "little")
+        try:
+            header = json.loads(file.read(min(header_size, size, 100_000_000)))
+            ends = {name: entry["data_offsets"][1] for name, entry in header.items() if name != "__metadata__"}
+        except (ValueError, LookupError, TypeError, AttributeError):
+            return "is truncated, or is not a safetensors file"
+    cut = [name for name, end in ends.items() if 8 + header_size + end > size]
+    return f"is truncated, and lacks {_some(cut)}" if cut else "is damaged"
+
+
+def check_weights(source: str, missing: Iterable[str], unexpected: Iterable[str], misshapen: Iterable[Any]) -> None:
+    """`misshapen` holds a name, the stored shape and the expected one."""
+    shapes = [f"{name} ({list(found)}, not {list(wanted)})" for name, found, wanted in misshapen]
+    faults = {
+        "lacks": list(missing),
+        "has the wrong shape for": shapes,
+        "has no place in the model for": list(unexpected),
+    }
+    if any(faults.values()):
+        listed = "; ".join(f"{fault} {_some(names)}" for fault, names in faults.items() if names)
+        raise ValueError(f"{source} {listed}. Its weights do not match its config")
+
+
+def copy_weights(source: str, weights: Mapping[str, Tensor], targets: Mapping[str, Tensor]) -> None:
+    """Fill every one of `targets`, or change nothing."""
+    shapes = [(name, weights[name].shape, targets[name].shape) for name in weights.keys() & targets.keys()]
+    misshapen = [entry for entry in shapes if entry[1] != entry[2]]
+    check_weights(source, targets.keys() - weights.keys(), weights.keys() - targets.keys(), misshapen)
+    with torch.no_grad():
+        for name, target in targets.items():
+            target.copy_(weights[name])
+
+
+def _some(names: list[str], shown: int = 5) -> str:
+    return ", ".join(sorted(names)[:shown]) + (f" and {len(names) - shown} more" if len(names) > shown else "")

@@ -1,0 +1,7 @@
+"""Training: a row goes through the collator and one forward into named loss terms, which the trainer weighs."""
+
+from .arguments import LatentTrainingArguments
+from .passes import LatentStates
+from .trainer import LatentTrainer
+
+__all__ = ["LatentStates", "LatentTrainer", "LatentTrainingArguments"]

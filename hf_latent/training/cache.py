@@ -1,0 +1,65 @@
+"""A differentiable cache that appends in place, so that a latent step neither copies the past nor keeps a copy."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import DynamicCache, PreTrainedConfig
+from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
+
+
+class _Buffer:
+    """Storage `[B, H, capacity, d]`, shared by forks of a cache. What has been filled is never written again."""
+
+    def __init__(self, like: Tensor, capacity: int) -> None:
+        self.storage = like.new_empty(*like.shape[:-2], capacity, like.shape[-1])
+        self.filled = 0
+
+    def append(self, states: Tensor) -> Tensor:
+        start, self.filled = self.filled, self.filled + states.shape[-2]
+        self.storage[..., start : self.filled, :] = states
+        # `.data` has a version counter of its own, so later appends do not invalidate what autograd has saved.
+        return self.storage[..., : self.filled, :].data
+
+
+class _Append(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, past: Tensor, new: Tensor, buffer: _Buffer) -> Tensor:
+        ctx.sizes = [past.shape[-2], new.shape[-2]]
+        if not buffer.filled:
+            buffer.append(past)
+        return buffer.append(new)
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
+        return *grads[0].split(ctx.sizes, dim=-2), None
+
+
+class AppendLayer(DynamicLayer):
+    """The first fork to continue takes the `room` after the prompt. Any other gets a copy."""
+
+    def __init__(self, room: int) -> None:
+        super().__init__()
+        self.room = room
+        self.buffers: tuple[_Buffer, ...] = ()
+
+    def update(self, key_states: Tensor, value_states: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
+        past = self.get_seq_length()
+        length = past + key_states.shape[-2]
+        if not self.is_initialized:
+            self.keys, self.values = key_states[..., :0, :], value_states[..., :0, :]
+            self.is_initialized = True
+        if not self.buffers or self.buffers[0].filled != past or self.buffers[0].storage.shape[-2] < length:
+            capacity = length if past else length + self.room
+            self.buffers = _Buffer(key_states, capacity), _Buffer(value_states, capacity)
+        self.keys = _Append.apply(self.keys, key_states, self.buffers[0])
+        self.values = _Append.apply(self.values, value_states, self.buffers[1])
+        return self.keys, self.values
+
+
+def training_cache(config: PreTrainedConfig, room: int) -> DynamicCache:
+    """A sliding layer keeps its whole past here; the backbone's mask still applies the window."""
+    cache = DynamicCache(config=config)
+    if all(type(layer) in (DynamicLayer, DynamicSlidingWindowLayer) for layer in cache.layers):
+        cache.layers = [AppendLayer(room) for _ in cache.layers]
+    return cache

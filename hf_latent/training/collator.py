@@ -1,0 +1,105 @@
+"""Encoded rows to one batch of tensors. Prompts are padded on the left, and everything after them on the right.
+
+    shared    prompt without its last token
+    teacher   last prompt token | steps               | cue answer
+    student   last prompt token | start z1 ... zN end | cue answer
+
+Each branch feeds the prompt's last token itself, so that it owns the state which predicts its first token.
+"""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ..data.encoding import Encoder
+
+IGNORED = -100
+# A token this light changes a step target by less than fp32 can show.
+LIGHTEST_TARGET = 1e-9
+
+
+def pad(rows: list[list[Any]], value: float, left: bool = False) -> Tensor:
+    width = max(1, *map(len, rows))
+    array = np.full((len(rows), width), value, dtype=np.float32 if isinstance(value, float) else np.int64)
+    for line, row in zip(array, rows, strict=True):
+        line[slice(width - len(row), None) if left else slice(len(row))] = row
+    return torch.from_numpy(array)
+
+
+def mask_of(rows: list[list[int]], left: bool = False) -> Tensor:
+    return pad([[1] * len(row) for row in rows], 0, left)
+
+
+@dataclass
+class Collator:
+    encoder: Encoder
+    eos_id: int
+    num_latent_steps: int
+    writes_chains: bool
+    drop_last_step: bool
+    step_decay: float
+
+    def __call__(self, rows: list[dict[str, Any]]) -> dict[str, Tensor]:
+        prompts = [row["prompt_ids"] + self.encoder.think_open_ids for row in rows]
+        heads, answers = [prompt[:-1] for prompt in prompts], [row["answer_ids"] for row in rows]
+        batch = {
+            "prompt_ids": pad(heads, self.eos_id, left=True),
+            "prompt_mask": mask_of(heads, left=True),
+            "step_counts": torch.tensor([len(row["step_ids"]) for row in rows]),
+            "answer_offset": torch.tensor([row["answer_offset"] for row in rows]),
+            **self._written(rows, [prompt[-1] for prompt in prompts]),
+        }
+        if self.num_latent_steps:
+            width = max(map(len, answers))
+            batch["answer_ids"], batch["answer_mask"] = (
+                pad(answers, self.eos_id)[:, :width],
+                mask_of(answers)[:, :width],
+            )
+            batch["answer_labels"] = pad([[*answer, self.eos_id] for answer in answers], IGNORED)
+            batch |= self._step_targets(rows)
+        return batch
+
+    def _written(self, rows: list[dict[str, Any]], last_tokens: list[int]) -> dict[str, Tensor]:
+        """The teacher's branch. In a model without latents it is the only one, and serves rows without steps too."""
+        cue, inputs, labels, plain_labels, step_indices, anchors = self.encoder.cue_ids, [], [], [], [], []
+        for row, last in zip(rows, last_tokens, strict=True):
+            steps = row["step_ids"] if self.writes_chains else []
+            pieces = self.encoder.chain_ids(steps[:-1] if self.drop_last_step else steps)
+            chain, answer = [token for piece in pieces for token in piece], row["answer_ids"]
+            inputs.append([last, *chain, *cue, *answer] if steps or not self.num_latent_steps else [last])
+            labels.append([*chain, *cue, *answer, self.eos_id] if steps else [])
+            plain_labels.append([] if steps else [IGNORED] * len(cue) + [*answer, self.eos_id])
+            step_indices.append([index for index, piece in enumerate(pieces) for _ in piece])
+            anchors.append(len(chain) + len(cue) + row["answer_offset"] if steps else 0)
+        ids = pad(inputs, self.eos_id)
+
+        def aligned(lists: list[list[int]]) -> Tensor:
+            return pad([*lists, [IGNORED] * ids.shape[1]], IGNORED)[:-1]
+
+        written = {
+            "teacher_ids": ids,
+            "teacher_mask": mask_of(inputs),
+            "teacher_labels": aligned(labels),
+            "teacher_anchor": torch.tensor(anchors),
+            "chain_steps": pad(step_indices, -1)[:, : ids.shape[1] - 1],
+        }
+        return written if self.num_latent_steps else written | {"answer_labels": aligned(plain_labels)}
+
+    def _step_targets(self, rows: list[dict[str, Any]]) -> dict[str, Tensor]:
+        """Each latent's bag of tokens `[B, N, K]`, with weights that sum to 1, or to 0 for a spare latent."""
+        bags: list[list[int]] = []
+        for row in rows:
+            steps, first = row["step_ids"], len(bags)
+            bags += [[] for _ in range(self.num_latent_steps)]
+            for index, step in enumerate(steps):
+                bags[first + index * min(self.num_latent_steps, len(steps)) // len(steps)] += step
+        decay = self.step_decay ** torch.arange(max(1, *map(len, bags)), dtype=torch.float64)
+        kept = int((decay > LIGHTEST_TARGET).sum())
+        bags = [bag[::-1][:kept] for bag in bags]
+        weights = mask_of(bags) * decay[:kept].float()
+        weights /= weights.sum(1, keepdim=True).clamp(min=1)
+        shape = (len(rows), self.num_latent_steps, -1)
+        return {"target_ids": pad(bags, 0).view(shape), "target_weights": weights.view(shape)}

@@ -1,0 +1,138 @@
+"""One batch through the model: the prompt once, then the student and the teacher, into a `LatentStates`."""
+
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor, nn
+
+from ..model import LatentForCausalLM
+from ..model.thinking import Stream, join, think
+from .cache import training_cache
+from .collator import IGNORED
+from .layer_pass import LayerPass
+
+
+@dataclass
+class Branch:
+    """Each layer's raw outputs `[B, T, D]` at the positions that predict `labels` `[B, T]`, -100 where nothing is."""
+
+    layers: list[Tensor]
+    labels: Tensor
+
+
+@dataclass
+class LatentStates:
+    """What every loss term reads. A field is None when the model has no latents, or no term needs its branch."""
+
+    batch: dict[str, Tensor]
+    progress: float  # the share of the updates that are done
+    latent_states: Tensor | None = None  # [B, N, D], after the final norm
+    latent_mask: Tensor | None = None  # [B, N]
+    chain_states: Tensor | None = None  # [B, C, D], the teacher's, after the final norm
+    chain_mask: Tensor | None = None  # [B, C]
+    chain_ids: Tensor | None = None  # [B, C]
+    chain_steps: Tensor | None = None  # [B, C], each token's step from 0, and -1 on padding
+    student_states: Tensor | None = None  # [B, layers, D], where the answer's first real token is predicted
+    teacher_states: Tensor | None = None  # [B, layers, D], likewise; not detached
+    distill_mask: Tensor | None = None  # [B], the rows that have steps, and so a teacher
+    latent_outputs: Tensor | None = None  # [B, N, D], the last layer's raw outputs, for `readout`
+    branches: dict[str, Branch] = field(default_factory=dict)  # "answer", "teacher" and "early"
+    prompt_states: Tensor | None = None  # [B, P - 1, D]
+
+
+def early_labels(batch: dict[str, Tensor], latents: int) -> Tensor:
+    """The answer's labels on the rows that `latents` steps are enough for."""
+    steps = batch["step_counts"][:, None]
+    return batch["answer_labels"].masked_fill((steps == 0) | (steps > latents), IGNORED)
+
+
+def run_passes(
+    model: LatentForCausalLM,
+    batch: dict[str, Tensor],
+    progress: float = 0.0,
+    *,
+    student: bool = True,
+    teacher: bool = True,
+    early: int | None = None,
+) -> LatentStates:
+    """With `early`, the student also answers after that many latents."""
+    states, config = LatentStates(batch, progress), model.config
+    student = student and model.thinker is not None
+    room = config.num_latent_steps + len(config.cue_ids or ()) + batch["answer_labels"].shape[1] + 2 if student else 0
+    stream, mask = Stream(model.backbone, training_cache(config, room)), batch["prompt_mask"]
+    valid = None if mask.all() else mask
+    states.prompt_states = stream.feed(model.embed(batch["prompt_ids"]), valid, _plan(model, valid))
+    if student:
+        _student(model, stream.fork(), states, early)
+    if teacher or model.thinker is None:
+        _teacher(model, stream, states)
+    return states
+
+
+def _plan(model: LatentForCausalLM, valid: Tensor | None = None) -> LayerPass:
+    return LayerPass(model.checkpoints_layers and model.training and torch.is_grad_enabled(), valid)
+
+
+def _at(layers: list[Tensor], positions: Tensor) -> Tensor:
+    rows = torch.arange(len(positions), device=positions.device)
+    return torch.stack([layer.to(positions.device)[rows, positions] for layer in layers], dim=1)
+
+
+def _teacher(model: LatentForCausalLM, stream: Stream, states: LatentStates) -> None:
+    batch = states.batch
+    plan = _plan(model, batch["teacher_mask"])
+    hidden = stream.feed(model.embed(batch["teacher_ids"]), batch["teacher_mask"], plan)
+    states.branches["teacher"] = Branch(plan.outputs, batch["teacher_labels"])
+    if model.thinker is None:
+        states.branches["answer"] = Branch(plan.outputs, batch["answer_labels"])
+    chain = slice(1, 1 + batch["chain_steps"].shape[1])
+    states.chain_states, states.chain_ids = hidden[:, chain], batch["teacher_ids"][:, chain]
+    states.chain_steps, states.chain_mask = batch["chain_steps"], batch["chain_steps"] >= 0
+    states.teacher_states, states.distill_mask = _at(plan.outputs, batch["teacher_anchor"]), batch["step_counts"] > 0
+
+
+def _student(model: LatentForCausalLM, stream: Stream, states: LatentStates, early: int | None) -> None:
+    assert model.thinker is not None
+    batch, config = states.batch, model.config
+    plans: list[LayerPass] = []
+    forks: list[Stream] = []
+
+    def next_plan() -> LayerPass:
+        plans.append(_plan(model))
+        return plans[-1]
+
+    def fork_early(count: int, state: Tensor) -> bool:
+        if count == early:
+            forks.append(stream.fork())
+        return False
+
+    opening = model.embed(batch["teacher_ids"][:, :1])
+    thought = think(
+        model.thinker,
+        stream,
+        opening,
+        config.num_latent_steps,
+        config.latent_iterations,
+        should_stop=fork_early,
+        plan=next_plan,
+    )
+    cue, answer = model.embed(batch["teacher_ids"].new_tensor(config.cue_ids or [])), model.embed(batch["answer_ids"])
+    tail = join(opening, model.thinker.end, cue, answer)
+
+    def answer_after(stream: Stream, pending: Tensor, labels: Tensor) -> tuple[Tensor, Tensor, Branch]:
+        embeds = torch.cat([pending, tail], dim=1)
+        valid = nn.functional.pad(batch["answer_mask"], (embeds.shape[1] - answer.shape[1], 0), value=1)
+        plan, latents = _plan(model, valid), slice(pending.shape[1])
+        hidden = stream.feed(embeds, valid, plan)
+        branch = Branch([layer[:, -labels.shape[1] :] for layer in plan.outputs], labels)
+        return hidden[:, latents], plan.outputs[-1][:, latents], branch
+
+    hidden, outputs, states.branches["answer"] = answer_after(stream, thought.pending, batch["answer_labels"])
+    fed = [plan.outputs[-1] for plan in plans[1 : 1 + thought.states.shape[1]]]
+    states.latent_states = torch.cat([thought.states, hidden], dim=1)
+    states.latent_outputs = torch.cat([*fed, outputs], dim=1)
+    states.latent_mask = hidden.new_ones(states.latent_states.shape[:2], dtype=torch.bool)
+    states.student_states = _at(states.branches["answer"].layers, batch["answer_offset"])
+    if early is not None:
+        # Every row goes through, so that every rank makes the same passes.
+        states.branches["early"] = answer_after(forks[0], opening[:, :0], early_labels(batch, early))[2]

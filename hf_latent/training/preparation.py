@@ -1,0 +1,88 @@
+"""Fitting a model to a training run: its adapters, prompt format, way of reasoning and generation settings."""
+
+import logging
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+from transformers import PreTrainedConfig
+
+from ..data.tiny import TINY, tiny_backbone
+from ..model import LatentConfig, LatentForCausalLM
+from ..model.configuration_latent import DEFAULT_CUE
+from .objective import Objective
+
+logger = logging.getLogger(__name__)
+
+# How many rows decide the prompt format and whether there are chains.
+SAMPLE_ROWS = 1000
+STREAM_NEW_TOKENS = 256
+
+
+def open_model(name: str | Path, **options: Any) -> LatentForCausalLM:
+    """A latent checkpoint, a base model to wrap, or "tiny" for the random model of the generated tasks."""
+    if name == TINY and not Path(name).exists():
+        return LatentForCausalLM.from_backbone(*tiny_backbone(), **options)
+    hub = {key: options[key] for key in ("revision", "token", "subfolder") if key in options}
+    is_latent = PreTrainedConfig.get_config_dict(name, **hub)[0].get("model_type") == LatentConfig.model_type
+    return (LatentForCausalLM.from_pretrained if is_latent else LatentForCausalLM.from_backbone)(name, **options)
+
+
+def as_latent_model(model: Any, tokenizer: Any, peft_config: Any) -> LatentForCausalLM:
+    if isinstance(model, str | Path):
+        model = open_model(model)
+    elif not isinstance(model, LatentForCausalLM):
+        model = LatentForCausalLM.from_backbone(model)
+    if tokenizer is None and model.tokenizer is None:
+        raise ValueError("there is no tokenizer; pass processing_class, or give one to from_backbone")
+    if peft_config is not None:
+        model.add_adapters(peft_config)
+    elif getattr(model.backbone, "is_quantized", False) and model.config.adapter_config is None:
+        raise ValueError("a quantized base cannot be trained itself; pass peft_config")
+    return model
+
+
+def fit_to_run(model: LatentForCausalLM, tokenizer: Any, objective: Objective, examples: Any) -> None:
+    config, rows = model.config, [] if examples is None else list(islice(examples, SAMPLE_ROWS))
+    if rows:
+        is_chat = not isinstance(rows[0]["prompt"], str)
+        config.prompt_format = config.prompt_format or ("chat" if is_chat else "text")
+        has_steps = any(row["steps"] for row in rows) or (hasattr(examples, "__len__") and any(examples["steps"]))
+        _choose_reasoning(config, objective, has_steps)
+    model.set_tokenizer(model.tokenizer if tokenizer is None else tokenizer)
+    objective.prepare(model)
+
+
+def _choose_reasoning(config: LatentConfig, objective: Objective, has_steps: bool) -> None:
+    """The checkpoint answers, by default, in the way that this run trains."""
+    writes_chains = "teacher" in objective.weights and has_steps
+    if writes_chains and (not config.num_latent_steps or "answer" not in objective.weights):
+        config.reasoning = "explicit"
+        if config.cue is None and config.cue_ids is None:
+            config.cue = DEFAULT_CUE
+    elif "answer" in objective.weights:
+        if config.reasoning == "explicit":
+            logger.warning("this run trains direct answers, so config.reasoning becomes 'latent'")
+        config.reasoning = "latent"
+    elif objective.weights.keys() & {"teacher", "distill", "pmps", "step_target"} and not has_steps:
+        raise ValueError("answer_weight is 0 and no row has steps, so there is nothing to learn from")
+
+
+def forget_calibration(config: LatentConfig) -> None:
+    if config.calibration is not None:
+        logger.warning("training voids the calibration, so exits and halting are now off; calibrate again afterwards")
+        config.calibration, config.early_exit, config.halt_threshold = None, "off", None
+
+
+def fitting_new_tokens(encoded: Any, writes_chains: bool) -> int:
+    """A limit on generated tokens that leaves room beyond the longest training target."""
+    if not hasattr(encoded, "__len__"):
+        return STREAM_NEW_TOKENS
+    import pyarrow.compute as pc
+
+    table = encoded.select_columns(["length", "prompt_ids", "answer_ids"]).with_format("arrow")[:]
+    if writes_chains:
+        longest = pc.max(pc.subtract(table["length"], pc.list_value_length(table["prompt_ids"]))).as_py()
+    else:
+        longest = pc.max(pc.list_value_length(table["answer_ids"])).as_py()
+    return longest + 8
