@@ -29,7 +29,9 @@ def split_examples(dataset: "Dataset", size: int | float, seed: int = 0) -> tupl
     for group in groups:
         if len(held) + len(group) <= wanted:
             held.update(group)
-    held = held or set(min(groups, key=len))
+    if not held:
+        smallest = min(groups, key=len)
+        held.update(smallest)
     if abs(len(held) - wanted) > wanted / 10:
         logger.warning("held out %d rows, not %d, to keep conversations and equal prompts together", len(held), wanted)
     return dataset.select([row for row in range(total) if row not in held]), dataset.select(sorted(held))

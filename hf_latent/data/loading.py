@@ -193,7 +193,8 @@ def as_examples(rows: Any) -> "Dataset | IterableDataset":
         raise ValueError(f"the rows are a mapping of {brief(list(rows))}; pass one split, or a list of rows")
     if isinstance(rows, (str, bytes, os.PathLike)) or not isinstance(rows, Iterable):
         raise ValueError(f"the rows are {brief(rows)}; pass a list or a Dataset, or read a file with load_examples")
-    listed = rows.to_dict("records") if hasattr(rows, "iterrows") else list(rows)
+    frame: Any = rows
+    listed = frame.to_dict("records") if hasattr(frame, "iterrows") else list(rows)
     return memory_dataset(lambda notes: _numbered(listed, "row"), "the list", Options())
 
 

@@ -55,6 +55,8 @@ def _read_turn(message: Any) -> Turn:
     elif rest.keys().isdisjoint(("content", "value")):
         raise ValueError("there is no 'content'; put the message's text there")
     thought, content = _content(rest.pop("content") if "content" in rest else rest.pop("value", ""))
+    if role == "user" and not content.strip():
+        raise ValueError("the user's text is empty; fill or remove it")
     trained = rest.pop("weight", 1) != 0
     traces = {thought.strip()}
     if role == "assistant":

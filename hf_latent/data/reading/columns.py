@@ -43,7 +43,7 @@ class Options:
         """2 if these names are enough for an example, 1 if they hold a prompt or an answer, else 0."""
         found = set(map(plain, names))
         prompts = (plain(self.prompt_column),) if self.prompt_column else PROMPT_NAMES + CHAT_NAMES
-        answers = COMPLETION_NAMES + LESSER_COMPLETION_NAMES + CHAT_NAMES
+        answers: tuple[str, ...] = COMPLETION_NAMES + LESSER_COMPLETION_NAMES + CHAT_NAMES
         if self.completion_column:
             answers = (plain(self.completion_column),)
         return (not found.isdisjoint(prompts)) + (not found.isdisjoint(answers))

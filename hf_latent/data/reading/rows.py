@@ -24,6 +24,7 @@ class RowReader:
         self.options, self.notes = options, notes
         self.shape = ""
         self._layouts: dict[tuple[str, ...], Layout] = {}
+        self._roles: dict[str, tuple[str, str]] = {}
         self._first: dict[str, tuple[bool, str]] = {}
         self._had_steps = self._has_steps = False
 
@@ -72,10 +73,23 @@ class RowReader:
         keys = tuple(record)
         if keys not in self._layouts:
             layout = self._layouts[keys] = find_layout(record, self.options)
+            self._keep_roles(layout, where)
             context = [name for name in layout.others if plain(name) in CONTEXT_NAMES]
             if context and not (self.options.prompt_column or layout.own):
                 self.notes.add(where, f"the prompt is {layout.prompt!r} alone; the model won't see {listing(context)}")
         return self._layouts[keys]
+
+    def _keep_roles(self, layout: Layout, where: str) -> None:
+        """A row that lacks `answer` must not have its `target` or `solution` promoted in silence."""
+        roles = {layout.prompt: "prompt", layout.steps: "steps", layout.completion: "completion"}
+        for name in filter(None, [*roles, *layout.others]):
+            role = roles.get(name, "extra")
+            earlier, first = self._roles.setdefault(name, (role, where))
+            if role != earlier:
+                raise ValueError(
+                    f"{name!r} would be the {role} column here, but is the {earlier} column at {first}; "
+                    "give every row the same columns, or name them"
+                )
 
     def _agree(self, claim: str, holds: bool, where: str, remedy: str) -> None:
         expected, first = self._first.setdefault(claim, (holds, where))

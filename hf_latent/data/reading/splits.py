@@ -110,7 +110,7 @@ def _pick(folder: Path, sources: list[Path], name: str | None, notes: Notes) -> 
     names = {source: source.relative_to(folder).as_posix() for source in sources}
     labels = {source: _splits_in(names[source]) for source in sources}
     present = set().union(*labels.values())
-    wanted = name.lower() if name else min(present) if len(present) == 1 else "train"
+    wanted = name.lower() if name else min(present) if len(present) == 1 and all(labels.values()) else "train"
     chosen = [
         source
         for source in sources
@@ -119,8 +119,11 @@ def _pick(folder: Path, sources: list[Path], name: str | None, notes: Notes) -> 
     ]
     if not present and not chosen and wanted == "train":
         chosen = sources
+        if len(sources) > 1 and len({(source.parent, suffix_of(source)) for source in sources}) == 1:
+            notes.add(str(folder), f"no file is named for a split, so {listing(names.values())} are read as one")
+            return sources
     if not chosen:
-        raise ValueError(f"{folder} has no split {wanted!r} among {listing(names.values())}; name one with split")
+        raise ValueError(f"{folder} has no split {wanted!r} among {listing(names.values())}; give a split or a file")
     # Shards differ only in their numbers. Anything else may be the same rows twice, as with GSM8K's Socratic files.
     if len({re.sub(r"\d+(-of-\d+(-[0-9a-f]+)?)?", "", names[source]) for source in chosen}) > 1:
         raise ValueError(

@@ -128,8 +128,9 @@ class ColumnTypes:
         self.as_text: set[str] = set()
 
     def batch(self, rows: list[Row]) -> Any:
+        is_chat = isinstance(rows[0]["prompt"], list)
         for name in dict.fromkeys(name for row in rows for name in row):
-            self.types.setdefault(name, pa.null())
+            self.types.setdefault(name, pa.string() if is_chat and name == "tools" else pa.null())
         return pa.record_batch({name: self._array(name, [row.get(name) for row in rows]) for name in self.types})
 
     def _array(self, name: str, values: list[Any]) -> Any:

@@ -1,4 +1,7 @@
-"""An IterableDataset of any shape as one of rows. It stays lazy and keeps its shards."""
+"""An IterableDataset of any shape as one of rows. It stays lazy and keeps its shards.
+
+Its `features` are None only if the source's are and it has columns to keep, whose later values cannot be foreseen.
+"""
 
 from typing import TYPE_CHECKING, Any
 
@@ -21,6 +24,7 @@ class BatchReader:
         self.types = {field.name: field.type for field in features.arrow_schema} if features else {}
         self.reader = RowReader(options, LiveNotes())
         self.columns: list[str] = []
+        self.consumed: list[str] = []
 
     def rows(self, record: dict[str, Any], index: int) -> list[dict[str, Any]]:
         record = dict(record)
@@ -30,15 +34,14 @@ class BatchReader:
 
     def __call__(self, batch: dict[str, list[Any]], indices: list[int]) -> dict[str, list[Any]]:
         rows = self.rows({name: values[0] for name, values in batch.items()}, indices[0])
-        names = dict.fromkeys([*self.columns, *(name for row in rows for name in row)])
-        # `map` keeps any input column that is not returned, at its old length, so each is returned.
-        return {name: [row.get(name) for row in rows] for name in {**names, **batch}}
+        # `map` keeps, at its old length, any input column that is neither removed nor returned.
+        unremoved = [name for name in batch if name not in self.consumed]
+        names = dict.fromkeys([*self.columns, *(name for row in rows for name in row), *unremoved])
+        return {name: [row.get(name) for row in rows] for name in names}
 
 
 def stream_rows(stream: "IterableDataset", name: str, options: Options) -> "IterableDataset":
     """The first records are read at once, to refuse an unknown shape now and to type the columns."""
-    from datasets import Features, Json, List, Value
-
     stream = stream.with_format(None)
     convert = BatchReader(name, options, stream.features)
     head = list(stream.take(PEEK))
@@ -46,16 +49,25 @@ def stream_rows(stream: "IterableDataset", name: str, options: Options) -> "Iter
     if not rows:
         raise ValueError(f"{name}: there are no rows among its first {PEEK} records; check the source and the split")
     convert.columns = list(dict.fromkeys(column for row in rows for column in row))
-    is_chat = not isinstance(rows[0]["prompt"], str)
-    types = {"prompt": List(Json()) if is_chat else Value("string"), "steps": List(Value("string"))}
-    types |= dict.fromkeys(["completion", *(["conversation", "tools"] if is_chat else [])], Value("string"))
-    for column in convert.columns:
-        # An untyped column may hold anything later on.
-        known = convert.features.get(column) or convert.features.get(column.removeprefix("source_")) or Json()
-        types.setdefault(column, Value("string") if hasattr(known, "int2str") else known)
-    consumed = [column for column in dict.fromkeys(key for record in head for key in record) if column not in types]
+    features = _features(convert.columns, convert.features, is_chat=not isinstance(rows[0]["prompt"], str))
+    kept = features or convert.columns
+    convert.consumed = [key for key in dict.fromkeys(key for record in head for key in record) if key not in kept]
     result = stream.map(
-        convert, batched=True, batch_size=1, with_indices=True, remove_columns=consumed, features=Features(types)
+        convert, batched=True, batch_size=1, with_indices=True, remove_columns=convert.consumed, features=features
     )
     result.info.description = convert.reader.shape
     return result
+
+
+def _features(columns: list[str], source: Any, is_chat: bool) -> Any:
+    from datasets import Features, Json, List, Value
+
+    types = {"prompt": List(Json()) if is_chat else Value("string"), "steps": List(Value("string"))}
+    types |= dict.fromkeys(["completion", *(["conversation", "tools"] if is_chat else [])], Value("string"))
+    for column in columns:
+        if column not in types:
+            known = source.get(column) or source.get(column.removeprefix("source_"))
+            if known is None:
+                return None
+            types[column] = Value("string") if hasattr(known, "int2str") else known
+    return Features(types)

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from .columns import Options, listing
-from .records import MAX_ROW_SIZE, Notes, Record
+from .records import MAX_ROW_SIZE, TOO_LARGE, Notes, Record
 
 DELIMITERS = ",\t;|"
 TOTAL = re.compile(r"(grand |sub)?totals?:?|sum", re.IGNORECASE)
@@ -74,6 +74,8 @@ def _rows(lines: Iterator[tuple[int, str]], name: str, header: Header) -> Iterat
             start = header.line + reader.line_num + 1
     except csv.Error as error:
         cause = str(error).replace("\t", "\\t")
+        if "field limit" in cause:
+            raise ValueError(f"{name}, line {start}: a quote is never closed, or {TOO_LARGE}") from None
         raise ValueError(
             f"{name}, line {start}: a quoted cell does not close where it should ({cause}); "
             "put the whole cell in quotes and double the quotes inside it"
