@@ -100,6 +100,9 @@ class LatentGenerationMixin(GenerationMixin):
             )
         if ids is None or ids.ndim != 2 or not ids.numel():
             raise ValueError("generate needs a prompt: input_ids of shape [batch, tokens], with at least one token")
+        ends_in_padding = options.pad_token_id is not None and bool((ids[:, -1] == options.pad_token_id).any())
+        if ends_in_padding and len(ids) > 1 and kwargs.get("attention_mask") is None:
+            raise ValueError("a prompt seems padded on the right; pad on the left, and pass attention_mask")
         if settings.reasoning == "latent" and self.config.cue and self.config.cue_ids is None:
             raise ValueError("config.cue_ids is not set; pass a tokenizer to from_backbone, or train the model first")
         if self.is_sharded and (settings.early_exit != "off" or settings.halt_threshold is not None):

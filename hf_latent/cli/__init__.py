@@ -1,0 +1,50 @@
+"""The `hf-latent` command. Each verb parses its options, calls the library and prints."""
+
+import logging
+import os
+import sys
+from importlib import import_module
+from importlib.metadata import version
+
+from .terminal import plain
+
+VERBS = {
+    "demo": "train a tiny latent reasoner and a control, with no download",
+    "data": "show how a file or Hub dataset is understood",
+    "train": "train a model from flags or a recipe",
+    "eval": "score a checkpoint, and test whether its latents matter",
+    "generate": "answer questions",
+    "inspect": "show what the latents and exits do, as a page",
+    "calibrate": "choose exit and halting thresholds for a tolerance",
+    "export": "write a self-contained or plain checkpoint, or import CODI's",
+}
+USAGE = "\n".join(
+    [
+        "usage: hf-latent VERB [options]\n\nTeach a language model to reason without writing its reasoning out.\n",
+        *(f"  {verb:<10} {summary}" for verb, summary in VERBS.items()),
+        "\nStart with `hf-latent demo`. `hf-latent VERB --help` has examples. HF_LATENT_DEBUG=1 shows tracebacks.",
+    ]
+)
+
+
+def main(argv: list[str] | None = None) -> int:
+    verb, *options = (sys.argv[1:] if argv is None else argv) or ["--help"]
+    if verb in ("-h", "--help", "--version"):
+        print(version("hf-latent") if verb == "--version" else USAGE)
+        return 0
+    try:
+        if verb not in VERBS:
+            raise ValueError(f"there is no verb {verb!r}; choose from {', '.join(VERBS)}")
+        logging.basicConfig(format="%(message)s")
+        import_module(f".{verb}", __name__).run(options)
+    except KeyboardInterrupt:
+        print("hf-latent: interrupted", file=sys.stderr)
+        return 130
+    except Exception as error:
+        if os.environ.get("HF_LATENT_DEBUG"):
+            raise
+        expected = isinstance(error, ValueError | OSError | ImportError | FloatingPointError)
+        message = str(error) if expected else f"{type(error).__name__}: {error} (HF_LATENT_DEBUG=1 shows where)"
+        print(f"hf-latent: error: {plain(' '.join(message.split()))}", file=sys.stderr)
+        return 1
+    return 0

@@ -1,0 +1,153 @@
+"""Train a model on rows of question, steps and answer.
+
+  hf-latent train --model_name_or_path distilbert/distilgpt2 --dataset_name train.jsonl --use_peft --output_dir out
+  hf-latent train --config recipes/gsm8k-distilgpt2.yaml --max_steps 20
+  accelerate launch --config_file recipes/accelerate/ddp.yaml -m hf_latent train --config recipe.yaml
+
+The baselines are settings:
+  answer only      --num_latent_steps 0 --teacher_weight 0
+  explicit chain   --num_latent_steps 0
+  plain CODI       --pmps_weight 0 --step_target_weight 0
+
+Every option of transformers.TrainingArguments works too; --help-all lists them.
+"""
+
+import argparse
+import dataclasses
+import json
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from peft import LoraConfig
+from transformers import BitsAndBytesConfig, TrainingArguments, set_seed
+
+from ..data import load_examples, split_examples
+from ..training import LatentTrainer, LatentTrainingArguments
+from ..training.preparation import open_model
+from .options import Parser, ReadOptions, given, option
+from .terminal import say
+
+COMMON_OPTIONS = (
+    "output_dir per_device_train_batch_size gradient_accumulation_steps learning_rate num_train_epochs max_steps "
+    "activation_checkpointing bf16 eval_strategy eval_steps save_steps logging_steps resume_from_checkpoint "
+    "push_to_hub hub_model_id seed"
+)
+
+
+@dataclass
+class ModelOptions:
+    model_name_or_path: str | None = option(None, "A causal LM, a latent checkpoint to train further, or `tiny`.")
+    model_revision: str | None = option(None, "Its branch, tag or commit.")
+    dtype: str | None = option(
+        None, "The base weights' type; float32 by default.", choices=["float32", "bfloat16", "float16"]
+    )
+    attn_implementation: str | None = option(None, "Such as sdpa or eager.")
+    load_in_4bit: bool = option(False, "Quantize the base with bitsandbytes (QLoRA).")
+    num_latent_steps: int | None = option(None, "6 by default. 0 gives a plain LM with exits.")
+    latent_iterations: int | None = option(None, "Refine all latents together this many times, not one by one.")
+    cue: str | None = option(None, "The text before the answer; `The answer is:` by default.")
+    prompt_format: str | None = option(None, "chat puts bare questions in the chat template.", choices=["text", "chat"])
+    exit_layers: list[int] | None = option(None, "The layers, from 0, after which a token may exit.")
+    pmps_options: str | None = option(None, "PMPSLatentSupervisor's options, as JSON.")
+    use_peft: bool = option(False, "Train LoRA adapters, not every weight.")
+    lora_r: int = option(128, "LoRA's rank.")
+    lora_alpha: int = option(32, "LoRA's scale.")
+    lora_dropout: float = option(0.0, "LoRA's dropout.")
+    lora_target_modules: list[str] | None = option(None, "By default every linear layer.")
+
+    def open(self, args: LatentTrainingArguments) -> Any:
+        options = given(
+            self,
+            "dtype",
+            "attn_implementation",
+            "num_latent_steps",
+            "latent_iterations",
+            "cue",
+            "prompt_format",
+            "exit_layers",
+        )
+        options |= {"revision": self.model_revision} if self.model_revision else {}
+        options |= {"token": args.hub_token} if args.hub_token else {}
+        if self.pmps_options:
+            try:
+                options["pmps_options"] = json.loads(self.pmps_options)
+            except ValueError as error:
+                raise ValueError(f"pmps_options is {self.pmps_options!r}, which is not JSON") from error
+        if self.load_in_4bit:
+            quantization = BitsAndBytesConfig(
+                load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_compute_dtype=self.dtype
+            )
+            options |= {"quantization_config": quantization, "device_map": args.device}
+        return open_model(str(self.model_name_or_path), **options)
+
+    def peft_config(self) -> LoraConfig | None:
+        targets = self.lora_target_modules or ["all-linear"]
+        modules = "all-linear" if targets == ["all-linear"] else targets
+        config = LoraConfig(
+            r=self.lora_r, lora_alpha=self.lora_alpha, lora_dropout=self.lora_dropout, target_modules=modules
+        )
+        return config if self.use_peft else None
+
+
+@dataclass
+class DataOptions:
+    dataset_name: str | None = option(None, "A file, folder, Hub id, or task:chain. `hf-latent data` previews it.")
+    dataset_train_split: str | None = option(None, "The split to train on, such as train or train[:1000].")
+    dataset_streaming: bool = option(False, "Stream the training rows. Needs --max_steps.")
+    dataset_test_split: str | None = option(None, "The split to evaluate on during training and at its end.")
+    eval_dataset_name: str | None = option(None, "Where the held-out rows are, if not in dataset_name.")
+    validation_size: float | None = option(None, "Or hold this many rows, or this share, out of the training rows.")
+
+    def load(self, reading: ReadOptions, seed: int) -> tuple[Any, Any]:
+        source, options = str(self.dataset_name), reading.for_loading()
+        train = load_examples(source, self.dataset_train_split, streaming=self.dataset_streaming, **options)
+        has_own_rows = self.eval_dataset_name or self.dataset_test_split
+        if self.validation_size and (has_own_rows or self.dataset_streaming):
+            raise ValueError(
+                "validation_size cannot go with dataset_streaming, dataset_test_split or eval_dataset_name"
+            )
+        if size := self.validation_size:
+            return split_examples(train, int(size) if size >= 1 else size, seed)
+        return train, load_examples(
+            self.eval_dataset_name or source, self.dataset_test_split, **options
+        ) if has_own_rows else None
+
+
+def parse(argv: list[str]) -> tuple[Any, ...]:
+    parser = Parser("train", __doc__, ModelOptions, DataOptions, ReadOptions, LatentTrainingArguments)
+    parser.add_argument("--help-all", action="help", help="Also list every option of TrainingArguments.")
+    if "--help-all" not in argv:
+        rare = {item.name for item in dataclasses.fields(TrainingArguments)} - set(COMMON_OPTIONS.split())
+        for action in parser._actions:
+            action.help = argparse.SUPPRESS if action.dest in rare else action.help
+    return parser.parse(argv)[1:]
+
+
+def build_trainer(argv: list[str]) -> LatentTrainer:
+    model, data, reading, args = parse(argv)
+    if not (model.model_name_or_path and data.dataset_name):
+        raise ValueError("train needs --model_name_or_path and --dataset_name, or a --config that has them")
+    if str(args.resume_from_checkpoint).lower() in ("true", "last"):
+        args.resume_from_checkpoint = True
+    with args.main_process_first(desc="reading the data"):
+        train, held_out = data.load(reading, args.seed)
+    set_seed(args.seed)
+    trainer = LatentTrainer(
+        model.open(args), args, train_dataset=train, eval_dataset=held_out, peft_config=model.peft_config()
+    )
+    source = Path(data.dataset_name)
+    is_on_hub = not source.exists() and not data.dataset_name.startswith("task:")
+    trainer.data_summary |= {"name": source.name if source.exists() else data.dataset_name, "is_on_hub": is_on_hub}
+    return trainer
+
+
+def run(argv: list[str]) -> None:
+    trainer = build_trainer(argv)
+    trainer.train()
+    if trainer.eval_dataset is not None:
+        trainer.evaluate()
+    trainer.save_model()
+    if trainer.is_world_process_zero():
+        say(f"Saved to {trainer.args.output_dir}. Next: hf-latent eval {trainer.args.output_dir} TEST_FILE")
+    trainer.accelerator.end_training()

@@ -1,0 +1,169 @@
+"""Tiny models of each family, rows, trainers, and references that share no code with the library's passes."""
+
+import functools
+import json
+import os
+import subprocess
+import sys
+import tempfile
+
+import torch
+from peft import LoraConfig
+from transformers import AutoConfig, AutoModelForCausalLM
+
+from hf_latent import LatentForCausalLM, LatentTrainer, LatentTrainingArguments
+from hf_latent.data.tasks import generate_rows
+from hf_latent.data.tiny import tiny_tokenizer
+
+GROUPED = {"num_key_value_heads": 2, "intermediate_size": 48}
+FAMILIES = {
+    "gpt2": {"attn_pdrop": 0.0, "resid_pdrop": 0.0, "embd_pdrop": 0.0},
+    "llama": GROUPED,
+    "qwen3": {**GROUPED, "head_dim": 8},
+    "mistral": {**GROUPED, "sliding_window": 4},
+    "gemma3_text": {
+        **GROUPED,
+        "head_dim": 8,
+        "sliding_window": 4,
+        "layer_types": ["sliding_attention", "full_attention"] * 2,
+        "final_logit_softcapping": 5.0,
+        "tie_word_embeddings": False,
+    },
+    "gpt_neox": {"intermediate_size": 48},
+    "phi3": GROUPED,
+    "mixtral": {**GROUPED, "num_local_experts": 2, "num_experts_per_tok": 2},
+}
+QUESTIONS = ["3 + 5 ?", "1 * 2 - 4 + 6 * 3 ?", "4", "2 - 6 * 5 ?"]
+tokenizer = functools.cache(tiny_tokenizer)
+
+
+def backbone(family="llama", seed=0, **overrides):
+    torch.manual_seed(seed)
+    shape = {"hidden_size": 32, "num_hidden_layers": 4, "num_attention_heads": 4, "max_position_embeddings": 128}
+    tokens = {"vocab_size": len(tokenizer()), "bos_token_id": 0, "eos_token_id": 1, "pad_token_id": None}
+    options = {**shape, **tokens, "initializer_range": 0.2, **FAMILIES.get(family, {}), **overrides}
+    return AutoModelForCausalLM.from_config(AutoConfig.for_model(family, **options)).eval()
+
+
+def latent_model(family="llama", seed=0, base=None, **config):
+    return LatentForCausalLM.from_backbone(
+        backbone(family, seed, **base or {}), tokenizer(), **{"num_latent_steps": 3, **config}
+    )
+
+
+@torch.no_grad()
+def scramble(*modules, std=0.3):
+    for module in modules:
+        for weight in module.parameters():
+            weight.normal_(std=std)
+
+
+def lora(**options):
+    return LoraConfig(**{"r": 4, "target_modules": "all-linear", **options})
+
+
+def with_random_lora(model):
+    model.add_adapters(lora())
+    scramble(*(module for name, module in model.named_modules() if name.endswith("lora_B")), std=0.05)
+    return model
+
+
+def encode(model, questions=QUESTIONS):
+    return model.tokenizer(questions, return_tensors="pt", padding=True)
+
+
+def generate(model, questions=QUESTIONS, tokens=6, **options):
+    """A fixed number of tokens, with their logits."""
+    fixed = {"max_new_tokens": tokens, "eos_token_id": None, "return_dict_in_generate": True, "output_logits": True}
+    return model.generate(**encode(model, questions), **{**fixed, **options})
+
+
+def logits_of(output):
+    return torch.stack(output.logits, dim=1)
+
+
+def uncached_thought(model, ids, steps=None):
+    """The embeddings up to the cue's end, and the latent states, from whole passes over one unpadded row."""
+    embeds, states = torch.cat([model.embed(ids), model.thinker.start[None]]), []
+    for _ in range(model.config.num_latent_steps if steps is None else steps):
+        embeds = torch.cat([embeds, model.thinker.projection(final_states(model, embeds)[-1:])])
+        states.append(final_states(model, embeds)[-1])
+    return torch.cat([embeds, model.thinker.end[None], model.embed(torch.tensor(model.config.cue_ids))]), states
+
+
+def final_states(model, embeds):
+    return model.backbone.base_model(inputs_embeds=embeds[None], use_cache=False).last_hidden_state[0]
+
+
+@torch.no_grad()
+def uncached_logits(model, question, tokens=6, steps=None):
+    embeds, _ = uncached_thought(model, encode(model, question).input_ids[0], steps)
+    logits = []
+    for _ in range(tokens):
+        logits.append(model.backbone(inputs_embeds=embeds[None], use_cache=False).logits[0, -1])
+        embeds = torch.cat([embeds, model.embed(logits[-1].argmax()[None])])
+    return torch.stack(logits)
+
+
+def uneven_rows(count=8):
+    """Rows that differ in prompt, chain and answer length. One has no steps, and one has a single step."""
+    rows = generate_rows("chain", size=count)
+    for index, row in enumerate(rows):
+        row["completion"] += " 4" * (index % 3)
+    rows[1]["steps"], rows[2]["steps"] = [], rows[2]["steps"][:1]
+    return rows
+
+
+def arguments(output_dir=None, **options):
+    defaults = {
+        "max_steps": 2,
+        "per_device_train_batch_size": 4,
+        "learning_rate": 1e-2,
+        "logging_steps": 1,
+        "save_strategy": "no",
+        "disable_tqdm": True,
+        "use_cpu": True,
+    }
+    folder = output_dir or tempfile.mkdtemp(dir=os.environ["HF_HOME"])
+    return LatentTrainingArguments(str(folder), **{**defaults, **options})
+
+
+def trainer_for(model, output_dir=None, rows=None, peft_config=None, extra_losses=None, eval_rows=None, **options):
+    return LatentTrainer(
+        model,
+        args=arguments(output_dir, **options),
+        train_dataset=uneven_rows() if rows is None else rows,
+        eval_dataset=eval_rows,
+        peft_config=peft_config,
+        extra_losses=extra_losses,
+    )
+
+
+def loss_and_gradients(trainer, batches=1):
+    """The logged terms and the gradients of one update over all the rows, in their order."""
+    rows = list(trainer.train_dataset)
+    size = len(rows) // batches
+    collated = [trainer.data_collator(rows[start : start + size]) for start in range(0, len(rows), size)]
+    collated, update = trainer.get_batch_samples(iter(collated), batches, torch.device("cpu"))
+    trainer.model.zero_grad()
+    trainer._logged.clear()
+    for batch in collated:
+        trainer.training_step(trainer.model, batch, update)
+    return dict(trainer._logged), {
+        name: w.grad.clone() for name, w in trainer.model.named_parameters() if w.requires_grad
+    }
+
+
+def assert_close(actual, expected, tolerance=1e-4):
+    torch.testing.assert_close(actual, expected, atol=tolerance, rtol=tolerance)
+
+
+def run_outside(script, *args, cwd, env=None, blocked=("hf_latent",)):
+    """Run `script` where the `blocked` packages cannot be imported, and return the JSON on its last line."""
+    prelude = f"import sys, json\nsys.modules.update(dict.fromkeys({list(blocked)}))\n"
+    command = [sys.executable, "-c", prelude + script, *map(str, args)]
+    done = subprocess.run(
+        command, cwd=cwd, env=env, capture_output=True, text=True, timeout=300, stdin=subprocess.DEVNULL
+    )
+    assert done.returncode == 0, done.stderr[-4000:]
+    return json.loads(done.stdout.splitlines()[-1])

@@ -1,0 +1,203 @@
+import pytest
+import torch
+from torch.utils.flop_counter import FlopCounterMode
+from transformers import LogitsProcessor, LogitsProcessorList, StoppingCriteria, StoppingCriteriaList
+
+from hf_latent import ExitGate
+from hf_latent.model.backbone import decoder_layers
+
+from ..helpers import (
+    FAMILIES,
+    QUESTIONS,
+    assert_close,
+    encode,
+    generate,
+    latent_model,
+    logits_of,
+    scramble,
+    uncached_logits,
+    uncached_thought,
+)
+
+each_family = pytest.mark.parametrize("family", FAMILIES)
+
+
+def with_random_gates(family, map_std=0.1, **config):
+    model = latent_model(family, **config)
+    scramble(model.exit_gates, std=0.5)
+    scramble(model.exit_maps, std=map_std)
+    return model
+
+
+@torch.no_grad()
+def masked_reference(model, question, tokens, threshold):
+    """Compute every layer on the whole text, and put each exited token's frozen state back after each."""
+    embeds, _ = uncached_thought(model, encode(model, question).input_ids[0])
+    layers, prefill, logits = decoder_layers(model.backbone), len(embeds), []
+    depths = None
+
+    def mask(index):
+        def hook(module, args, output):
+            states = torch.where((depths <= index)[:, None], args[0], output)
+            if index in model.config.exit_layers:
+                normed = states[0] / (states[0].square().mean(-1, keepdim=True) + 1e-6).sqrt()
+                fires = model.exit_gates[index](normed)[2] > threshold
+                depths[fires & (depths == len(layers)) & (torch.arange(len(depths)) >= prefill)] = index + 1
+            if index == len(layers) - 1:
+                for layer, exit_map in model.exit_maps.items():
+                    states = states + (depths == int(layer) + 1)[:, None] * (states @ exit_map.weight.T)
+            return states
+
+        return hook
+
+    handles = [layer.register_forward_hook(mask(index)) for index, layer in enumerate(layers)]
+    for _ in range(tokens):
+        depths = torch.full((len(embeds),), len(layers))
+        logits.append(model.backbone(inputs_embeds=embeds[None], use_cache=False).logits[0, -1])
+        embeds = torch.cat([embeds, model.embed(logits[-1].argmax()[None])])
+    for handle in handles:
+        handle.remove()
+    return torch.stack(logits), depths[prefill - 1 :]
+
+
+@each_family
+def test_skip_matches_a_reference_that_computes_everything_and_masks(family):
+    model = with_random_gates(family)
+    batch = generate(model, tokens=10, early_exit="skip", exit_threshold=0.7)
+    assert len(batch.exit_depths[:, 1:].unique()) > 1
+    for row, question in enumerate(QUESTIONS):
+        logits, depths = masked_reference(model, question, 10, 0.7)
+        alone = generate(model, question, 10, early_exit="skip", exit_threshold=0.7)
+        assert batch.exit_depths[row].tolist() == alone.exit_depths[0].tolist() == depths.tolist()
+        assert_close(logits_of(batch)[row], logits, 1e-3)
+        assert_close(logits_of(alone)[0], logits, 1e-3)
+
+
+@each_family
+def test_a_skipped_layer_computes_only_its_attention_inputs(family):
+    model = with_random_gates(family)
+
+    def count(**options):
+        with FlopCounterMode(display=False) as counter:
+            output = generate(model, QUESTIONS[1], **options)
+        return counter.get_total_flops(), output
+
+    (full, _), (skipped, output) = count(tokens=12), count(tokens=12, early_exit="skip", exit_threshold=0.5)
+    depths = output.exit_depths[0, 1:]
+    # At least the output projection and the feed-forward block's two matrices, less the exit's map and gates.
+    saved = (4 - depths).sum() * 2 * (32 * 32 + (0 if family == "mixtral" else 2 * 32 * 48))
+    assert (depths < 4).any()
+    assert full - skipped >= saved - (depths < 4).sum() * 2 * 32 * 32 - len(depths) * 3 * 2 * 32
+    assert full > skipped
+
+
+@each_family
+@pytest.mark.parametrize("options", [{}, {"do_sample": True, "top_k": 2}, {"reasoning": "explicit"}])
+def test_verified_matches_off_token_for_token(family, options, monkeypatch):
+    from hf_latent.model.exits import Verifier
+
+    model, outcomes, step = with_random_gates(family, map_std=0.01), set(), Verifier.step
+
+    def watched(self, token):
+        if self.expected is not None:
+            outcomes.add("kept" if token.item() == self.expected else "rejected")
+        return step(self, token)
+
+    monkeypatch.setattr(Verifier, "step", watched)
+    for question in QUESTIONS:
+        torch.manual_seed(1)
+        off = generate(model, question, 24, **options)
+        torch.manual_seed(1)
+        verified = generate(model, question, 24, early_exit="verified", exit_threshold=0.6, **options)
+        assert verified.sequences.tolist() == off.sequences.tolist()
+        assert_close(logits_of(verified), logits_of(off), 1e-3)
+        assert {layer.get_seq_length() for layer in verified.cache.layers} == {off.cache.get_seq_length()}
+    assert outcomes == {"kept", "rejected"}
+
+
+def test_processors_criteria_and_streamers_see_only_verified_tokens():
+    model = with_random_gates("llama", map_std=0.01)
+
+    def seen_with(**options):
+        seen = []
+
+        class Processor(LogitsProcessor):
+            def __call__(self, ids, scores):
+                seen.append(ids.tolist())
+                return scores
+
+        class Criterion(StoppingCriteria):
+            def __call__(self, ids, scores):
+                seen.append(ids.tolist())
+                return torch.tensor([ids.shape[1] > 25])
+
+        class Streamer:
+            def put(self, value):
+                seen.append(value.tolist())
+
+            def end(self):
+                seen.append("end")
+
+        watchers = {
+            "logits_processor": LogitsProcessorList([Processor()]),
+            "stopping_criteria": StoppingCriteriaList([Criterion()]),
+        }
+        generate(model, QUESTIONS[1], 30, streamer=Streamer(), repetition_penalty=1.3, **watchers, **options)
+        return seen
+
+    assert seen_with(early_exit="verified", exit_threshold=0.3) == seen_with()
+
+
+def test_verified_drafts_never_pass_the_position_limit():
+    model = with_random_gates("gpt2", base={"max_position_embeddings": 24})
+    room = 24 - encode(model, "4").input_ids.shape[1] - 5 - len(model.config.cue_ids) + 1
+    verified = generate(model, "4", room, early_exit="verified", exit_threshold=0.0)
+    assert verified.sequences.tolist() == generate(model, "4", room).sequences.tolist()
+
+
+def test_verified_says_so_when_a_batch_decodes_at_full_depth(monkeypatch):
+    from hf_latent.model.generation import logger
+
+    said = []
+    monkeypatch.setattr(logger, "warning_once", said.append)
+    model = with_random_gates("llama")
+    output = generate(model, early_exit="verified", exit_threshold=0.1)
+    assert output.sequences.tolist() == generate(model).sequences.tolist()
+    assert (output.exit_depths == 4).all()
+    assert len(said) == 1 and "full depth" in said[0]
+
+
+@each_family
+def test_rows_that_halt_at_different_steps_equal_their_solo_runs(family):
+    model = latent_model(family, num_latent_steps=5)
+    scramble(model.halt_head, std=0.1)
+    confidence = model.halt_head(generate(model).latent_states).sigmoid()[:, :-1]
+    first = confidence[:, 0].sort().values
+    threshold = float(first[1:3].mean().detach())
+    batch = generate(model, halt_threshold=threshold)
+    counts = [next((step + 1 for step, value in enumerate(row) if value > threshold), 5) for row in confidence]
+    assert batch.latent_counts.tolist() == counts and len(set(counts)) > 1
+    for row, question in enumerate(QUESTIONS):
+        alone = generate(model, question, halt_threshold=threshold)
+        assert_close(logits_of(batch)[row], uncached_logits(model, question, steps=counts[row]), 1e-3)
+        assert_close(logits_of(batch)[row], logits_of(alone)[0], 1e-3)
+        assert_close(batch.latent_states[row], alone.latent_states[0], 1e-3)
+        assert not batch.latent_states[row, counts[row] :].any()
+
+
+def test_an_uncalibrated_model_neither_exits_nor_halts():
+    model = with_random_gates("llama")
+    scramble(model.halt_head, std=3.0)
+    output = generate(model)
+    assert (output.exit_depths == 4).all() and (output.latent_counts == 3).all()
+
+
+def test_a_new_gate_never_fires_and_its_mask_only_grows():
+    x, before = torch.randn(2, 3, 8) * 100, torch.tensor([[True, False, False]] * 2)
+    gate = ExitGate(8)
+    same, mask, confidence = gate(x, before)
+    assert same is x and torch.equal(mask, before)
+    assert_close(confidence, torch.full((2, 3), 0.1192))
+    assert_close(gate.auxiliary_loss(torch.tensor([0.0, 0.75])), torch.tensor(-0.375))
+    gate.threshold = 0.1
+    assert gate(x, before)[1].all()
