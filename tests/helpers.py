@@ -3,6 +3,7 @@
 import functools
 import json
 import os
+import socket
 import subprocess
 import sys
 import tempfile
@@ -69,7 +70,7 @@ def with_random_lora(model):
 
 
 def encode(model, questions=QUESTIONS):
-    return model.tokenizer(questions, return_tensors="pt", padding=True)
+    return model.tokenizer(questions, return_tensors="pt", padding=True).to(model.device)
 
 
 def generate(model, questions=QUESTIONS, tokens=6, **options):
@@ -167,3 +168,9 @@ def run_outside(script, *args, cwd, env=None, blocked=("hf_latent",)):
     )
     assert done.returncode == 0, done.stderr[-4000:]
     return json.loads(done.stdout.splitlines()[-1])
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]

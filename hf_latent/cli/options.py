@@ -8,8 +8,11 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NoReturn
 
+import torch
 import yaml
 from transformers import HfArgumentParser
+
+from ..model import LatentForCausalLM
 
 
 def option(default: Any, help: str, **metadata: Any) -> Any:
@@ -44,7 +47,7 @@ class Parser(HfArgumentParser):
         extras = {key: recipe.pop(key, None) for key in structured}
         # Parsed as flags, so that `1e-4` is a number and a misspelt key is an error; kept as defaults, so flags win.
         self.set_defaults(**self._recipe_values(str(path), recipe))
-        namespace = vars(self.parse_args(argv)) | extras
+        namespace = vars(self.parse_intermixed_args(argv)) | extras
         groups = []
         for kind in self.dataclass_types:
             names = [item.name for item in dataclasses.fields(kind) if item.init and item.name in namespace]
@@ -95,6 +98,13 @@ def given(options: Any, *names: str) -> dict[str, Any]:
     return {name: value for name in names or vars(options) if (value := getattr(options, name)) is not None}
 
 
+def held_out(load: Any, source: str, split: str | None, preferred: str, **options: Any) -> Any:
+    """Without a split: the `preferred` one, else the only one of a file. Never `train` from among several."""
+    path = Path(source).expanduser()
+    is_single = path.is_file() or (path / "state.json").exists()
+    return load(source, split or (None if is_single else preferred), **options)
+
+
 @dataclass
 class ReadOptions:
     dataset_config: str | None = option(None, "The config of a Hub dataset, such as main for openai/gsm8k.")
@@ -118,10 +128,6 @@ class LoadOptions:
     subfolder: str | None = option(None, "The checkpoint's folder within the repo.")
 
     def load(self, checkpoint: str) -> Any:
-        import torch
-
-        from ..model import LatentForCausalLM
-
         if checkpoint.startswith((".", "/")) and not Path(checkpoint).is_dir():
             raise FileNotFoundError(f"there is no folder {checkpoint}")
         device = self.device or torch.accelerator.current_accelerator(check_available=True) or "cpu"
@@ -131,8 +137,6 @@ class LoadOptions:
 
     def load_fast(self, checkpoint: str) -> Any:
         """With the adapters merged, where that rounds nothing away."""
-        import torch
-
         model = self.load(checkpoint)
         is_whole = self.device != "auto" and not getattr(model.backbone, "is_quantized", False)
         is_tied = any(

@@ -28,9 +28,9 @@ class Encoder:
         self.think_open_ids = list(config.think_open_ids or [])
         self.think_close_ids = list(config.think_close_ids or [])
         self.latent_positions = config.num_latent_steps + 2 if config.num_latent_steps else 0
-        self.separator_ids = self._ids([STEP_SEPARATOR])[0]
+        self.separator_ids = self.text_ids([STEP_SEPARATOR])[0]
 
-    def _ids(self, texts: list[str], special: bool = False) -> list[list[int]]:
+    def text_ids(self, texts: list[str], special: bool = False) -> list[list[int]]:
         if not texts:
             return []
         options = {"add_special_tokens": special, "return_attention_mask": False, "verbose": False}
@@ -49,7 +49,7 @@ class Encoder:
 
     def _prompts(self, rows: Sequence[Mapping[str, Any]]) -> tuple[list[str], list[list[int]]]:
         texts = [self.prompt_text(row) for row in rows]
-        ids = self._ids(texts, special=not self.is_chat and all(isinstance(row["prompt"], str) for row in rows))
+        ids = self.text_ids(texts, special=not self.is_chat and all(isinstance(row["prompt"], str) for row in rows))
         if not all(ids):
             raise ValueError(f"the prompt {texts[ids.index([])]!r} has no tokens; remove that row")
         return texts, ids
@@ -75,9 +75,9 @@ class Encoder:
                 "the chat template closes the think block in the prompt, so generation would use no latents; "
                 "use a template that leaves thinking on"
             )
-        flat = iter(self._ids([step for steps in columns["steps"] for step in steps]))
+        flat = iter(self.text_ids([step for steps in columns["steps"] for step in steps]))
         steps = [[next(flat) for _ in row] for row in columns["steps"]]
-        answers = self._ids(
+        answers = self.text_ids(
             [
                 answer if (self.cue or text)[-1:].isspace() or answer[:1].isspace() else f" {answer}"
                 for text, answer in zip(texts, columns["completion"], strict=True)

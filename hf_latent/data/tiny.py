@@ -35,6 +35,7 @@ def tiny_backbone(**config: Any) -> tuple[LlamaForCausalLM, PreTrainedTokenizerF
         "num_hidden_layers": 2,
         "num_attention_heads": 4,
         "max_position_embeddings": 512,
+        "initializer_range": 0.05,
         "bos_token_id": tokenizer.bos_token_id,
         "eos_token_id": tokenizer.eos_token_id,
     }

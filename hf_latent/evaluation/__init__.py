@@ -1,6 +1,9 @@
 """Scoring answers, calibrating exits, and showing what the latents do."""
 
+from .calibration import calibrate
+from .controls import predict_controls
 from .predicting import Prediction, predict
 from .scoring import is_correct
+from .summary import summarize
 
-__all__ = ["Prediction", "is_correct", "predict"]
+__all__ = ["Prediction", "calibrate", "is_correct", "predict", "predict_controls", "summarize"]

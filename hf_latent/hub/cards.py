@@ -1,6 +1,7 @@
 """The model card and `results.json` of a run. Every figure in them was logged by that run."""
 
 import functools
+import json
 import os
 import platform
 import re
@@ -13,7 +14,9 @@ from huggingface_hub import ModelCard, ModelCardData
 from huggingface_hub.repocard_data import EvalResult
 from jinja2 import Environment, StrictUndefined
 
-from ..model.publishing import CARD, stamp
+from ..model import LatentConfig
+from ..model.publishing import CARD, stamp, write_card
+from ..model.saving import staged
 from ..model.weights import find_file
 
 RESULTS = "results.json"
@@ -89,6 +92,23 @@ def describe_run(trainer: Any) -> dict[str, Any]:
     run["metrics"].pop("train_loss", None)
     run["data"] = trainer.data_summary
     return run
+
+
+def write_results(folder: Path, run: dict[str, Any]) -> None:
+    """Write `results.json`, and the card unless someone has edited it."""
+    with staged(folder) as scratch:
+        (scratch / RESULTS).write_text(json.dumps(run, indent=2) + "\n")
+    write_card(folder, render_card(run))
+
+
+def store_calibration(folder: Path, calibration: Any) -> None:
+    """Put a `Calibration` in a local checkpoint's config and card. The weights are not touched."""
+    config = LatentConfig.from_pretrained(folder)
+    calibration.apply(config)
+    with staged(folder) as scratch:
+        config.to_json_file(scratch / "config.json")
+    if (folder / RESULTS).exists():
+        write_results(folder, json.loads((folder / RESULTS).read_text()) | {"calibration": config.calibration})
 
 
 def _text(value: Any) -> str:

@@ -17,9 +17,7 @@ from .publishing import write_card
 from .weights import fingerprint
 
 # A stale shard would shadow the new weights, and an adapter config would send AutoModel to the bare base.
-REPLACED_FILES = re.compile(
-    r"model(-\d+-of-\d+)?\.safetensors(\.index\.json)?|adapter_config\.json|chat_template\.jinja"
-)
+REPLACED_FILES = re.compile(r"model(-\d+-of-\d+)?\.safetensors(\.index\.json)?|adapter_config\.json")
 
 
 @contextmanager
@@ -32,9 +30,6 @@ def staged(folder: Path) -> Iterator[Path]:
         for file in files:
             (folder / file).parent.mkdir(exist_ok=True)
             (name / file).replace(folder / file)
-        for path in folder.iterdir():
-            if REPLACED_FILES.fullmatch(path.name) and Path(path.name) not in files:
-                path.unlink()
 
 
 def choose_form(model: PreTrainedModel, base: dict[str, Tensor], include_backbone: bool | None) -> bool:
@@ -76,5 +71,9 @@ def write_checkpoint(
         entry = Path(__file__).with_name("modeling_latent.py")
         for file in (entry, *map(Path, get_relative_import_files(entry))):
             shutil.copyfile(file, scratch / file.name)
+        written = {path.name for path in scratch.iterdir()}
+    for path in folder.iterdir():
+        if REPLACED_FILES.fullmatch(path.name) and path.name not in written:
+            path.unlink()
     if model.model_card is not None:
         write_card(folder, model.model_card)

@@ -44,11 +44,15 @@ def read_weights(source: str, hub: Mapping[str, Any] | None = None) -> dict[str,
         path = find_file(source, name, hub or {})
         if path is None:
             raise OSError(f"{source} has no {name}; copy or download the checkpoint again")
-        try:
-            weights.update(load_file(path))
-        except SafetensorError as error:
-            raise OSError(f"{path} {_damage(Path(path))}; copy or download it again") from error
+        weights.update(read_safetensors(path))
     return weights
+
+
+def read_safetensors(path: str | Path) -> dict[str, Tensor]:
+    try:
+        return load_file(path)
+    except SafetensorError as error:
+        raise OSError(f"{path} {_damage(Path(path))}; copy or download it again") from error
 
 
 def _damage(path: Path) -> str:

@@ -5,6 +5,7 @@
     student   last prompt token | start z1 ... zN end | cue answer
 
 Each branch feeds the prompt's last token itself, so that it owns the state which predicts its first token.
+A thinking model's opener follows that token in both.
 """
 
 from dataclasses import dataclass
@@ -43,7 +44,7 @@ class Collator:
     step_decay: float
 
     def __call__(self, rows: list[dict[str, Any]]) -> dict[str, Tensor]:
-        prompts = [row["prompt_ids"] + self.encoder.think_open_ids for row in rows]
+        prompts = [row["prompt_ids"] for row in rows]
         heads, answers = [prompt[:-1] for prompt in prompts], [row["answer_ids"] for row in rows]
         batch = {
             "prompt_ids": pad(heads, self.eos_id, left=True),
@@ -65,15 +66,16 @@ class Collator:
     def _written(self, rows: list[dict[str, Any]], last_tokens: list[int]) -> dict[str, Tensor]:
         """The teacher's branch. In a model without latents it is the only one, and serves rows without steps too."""
         cue, inputs, labels, plain_labels, step_indices, anchors = self.encoder.cue_ids, [], [], [], [], []
+        opener = self.encoder.think_open_ids
         for row, last in zip(rows, last_tokens, strict=True):
             steps = row["step_ids"] if self.writes_chains else []
             pieces = self.encoder.chain_ids(steps[:-1] if self.drop_last_step else steps)
             chain, answer = [token for piece in pieces for token in piece], row["answer_ids"]
-            inputs.append([last, *chain, *cue, *answer] if steps or not self.num_latent_steps else [last])
-            labels.append([*chain, *cue, *answer, self.eos_id] if steps else [])
-            plain_labels.append([] if steps else [IGNORED] * len(cue) + [*answer, self.eos_id])
+            inputs.append([last, *opener] + ([*chain, *cue, *answer] if steps or not self.num_latent_steps else []))
+            labels.append([*opener, *chain, *cue, *answer, self.eos_id] if steps else [])
+            plain_labels.append([] if steps else [IGNORED] * len(opener + cue) + [*answer, self.eos_id])
             step_indices.append([index for index, piece in enumerate(pieces) for _ in piece])
-            anchors.append(len(chain) + len(cue) + row["answer_offset"] if steps else 0)
+            anchors.append(len(opener + chain + cue) + row["answer_offset"] if steps else 0)
         ids = pad(inputs, self.eos_id)
 
         def aligned(lists: list[list[int]]) -> Tensor:
@@ -84,7 +86,7 @@ class Collator:
             "teacher_mask": mask_of(inputs),
             "teacher_labels": aligned(labels),
             "teacher_anchor": torch.tensor(anchors),
-            "chain_steps": pad(step_indices, -1)[:, : ids.shape[1] - 1],
+            "chain_steps": pad(step_indices, -1)[:, : ids.shape[1] - 1 - len(opener)],
         }
         return written if self.num_latent_steps else written | {"answer_labels": aligned(plain_labels)}
 

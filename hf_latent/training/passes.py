@@ -58,7 +58,8 @@ def run_passes(
     """With `early`, the student also answers after that many latents."""
     states, config = LatentStates(batch, progress), model.config
     student = student and model.thinker is not None
-    room = config.num_latent_steps + len(config.cue_ids or ()) + batch["answer_labels"].shape[1] + 2 if student else 0
+    room = _opening_length(model) + config.num_latent_steps + len(config.cue_ids or ()) + 1
+    room = room + batch["answer_labels"].shape[1] if student else 0
     stream, mask = Stream(model.backbone, training_cache(config, room)), batch["prompt_mask"]
     valid = None if mask.all() else mask
     states.prompt_states = stream.feed(model.embed(batch["prompt_ids"]), valid, _plan(model, valid))
@@ -73,6 +74,10 @@ def _plan(model: LatentForCausalLM, valid: Tensor | None = None) -> LayerPass:
     return LayerPass(model.checkpoints_layers and model.training and torch.is_grad_enabled(), valid)
 
 
+def _opening_length(model: LatentForCausalLM) -> int:
+    return 1 + len(model.config.think_open_ids or ())
+
+
 def _at(layers: list[Tensor], positions: Tensor) -> Tensor:
     rows = torch.arange(len(positions), device=positions.device)
     return torch.stack([layer.to(positions.device)[rows, positions] for layer in layers], dim=1)
@@ -85,7 +90,7 @@ def _teacher(model: LatentForCausalLM, stream: Stream, states: LatentStates) -> 
     states.branches["teacher"] = Branch(plan.outputs, batch["teacher_labels"])
     if model.thinker is None:
         states.branches["answer"] = Branch(plan.outputs, batch["answer_labels"])
-    chain = slice(1, 1 + batch["chain_steps"].shape[1])
+    chain = slice(_opening_length(model), _opening_length(model) + batch["chain_steps"].shape[1])
     states.chain_states, states.chain_ids = hidden[:, chain], batch["teacher_ids"][:, chain]
     states.chain_steps, states.chain_mask = batch["chain_steps"], batch["chain_steps"] >= 0
     states.teacher_states, states.distill_mask = _at(plan.outputs, batch["teacher_anchor"]), batch["step_counts"] > 0
@@ -106,7 +111,7 @@ def _student(model: LatentForCausalLM, stream: Stream, states: LatentStates, ear
             forks.append(stream.fork())
         return False
 
-    opening = model.embed(batch["teacher_ids"][:, :1])
+    opening = model.embed(batch["teacher_ids"][:, : _opening_length(model)])
     thought = think(
         model.thinker,
         stream,

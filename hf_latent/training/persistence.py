@@ -13,9 +13,9 @@ from torch.distributed.checkpoint.state_dict import StateDictOptions, get_optimi
 from transformers import Trainer
 from transformers.trainer import OPTIMIZER_NAME, SCHEDULER_NAME, TRAINER_STATE_NAME
 
-from ..hub.cards import RESULTS, describe_run, render_card
+from ..hub.cards import describe_run, render_card, write_results
 from ..model import LatentConfig
-from ..model.publishing import hub_errors, upload, write_card
+from ..model.publishing import hub_errors, upload
 from ..model.weights import copy_weights, read_weights
 from .sharding import gathered, reshard, shaped_like, whole
 
@@ -83,14 +83,14 @@ class PersistentTrainer(Trainer):
         if self.args.should_save:
             model.model_card = render_card(run := describe_run(self))
             model.save_pretrained(folder, state_dict=state)
-            (folder / RESULTS).write_text(json.dumps(run, indent=2) + "\n")
+            write_results(folder, run)
         self.accelerator.wait_for_everyone()
         if self.args.push_to_hub and not _internal_call:
             self.push_to_hub(commit_message="Model save")
 
     def create_model_card(self, **kwargs: Any) -> None:
         if self.args.should_save:
-            write_card(Path(self.args.output_dir), render_card(describe_run(self)))
+            write_results(Path(self.args.output_dir), describe_run(self))
 
     def _save_checkpoint(self, model: Any, trial: Any) -> None:
         folder = Path(self._get_output_dir(trial)) / f"checkpoint-{self.state.global_step}"

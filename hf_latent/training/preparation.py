@@ -5,6 +5,7 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
+from torch import nn
 from transformers import PreTrainedConfig
 
 from ..data.tiny import TINY, tiny_backbone
@@ -51,6 +52,18 @@ def fit_to_run(model: LatentForCausalLM, tokenizer: Any, objective: Objective, e
         _choose_reasoning(config, objective, has_steps)
     model.set_tokenizer(model.tokenizer if tokenizer is None else tokenizer)
     objective.prepare(model)
+    if objective.args.disable_dropout:
+        _disable_dropout(model.backbone)
+
+
+def _disable_dropout(backbone: nn.Module) -> None:
+    for name, module in backbone.named_modules():
+        if isinstance(module, nn.Dropout) and "lora_dropout" not in name:
+            module.p = 0.0
+        # Attention often keeps its rate as a number.
+        for key, value in vars(module).items():
+            if key.endswith("dropout") and isinstance(value, float):
+                setattr(module, key, 0.0)
 
 
 def _choose_reasoning(config: LatentConfig, objective: Objective, has_steps: bool) -> None:

@@ -17,6 +17,7 @@ from ..data import as_examples
 from ..data.encoding import Encoder, encode_examples
 from .arguments import LatentTrainingArguments
 from .collator import Collator
+from .muon import MuonWithAdamW
 from .objective import ExtraLosses, Objective, Update
 from .persistence import PersistentTrainer
 from .preparation import as_latent_model, fit_to_run, fitting_new_tokens, forget_calibration
@@ -108,6 +109,13 @@ class LatentTrainer(PersistentTrainer):
             return super().train(checkpoint, **kwargs)
         finally:
             self.model.eval()
+
+    def create_optimizer(self, model: Any = None) -> Any:
+        args = self.args
+        if args.use_muon and self.optimizer is None:
+            betas = (args.adam_beta1, args.adam_beta2)
+            self.optimizer = MuonWithAdamW(self.model, args.learning_rate, args.weight_decay, betas, args.adam_epsilon)
+        return super().create_optimizer(model)
 
     def _wrap_model(self, model: Any, training: bool = True, dataloader: Any = None) -> Any:
         if self.args.n_gpu > 1:

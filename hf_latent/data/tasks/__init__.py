@@ -6,16 +6,16 @@ A question belongs to one split by a hash of its text, so no seed or size can pu
 import hashlib
 import random
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from .chain import draw_chain
 from .graph import draw_graph
-from .sums import draw_sums
 
 TASKS: dict[str, Callable[[random.Random], dict[str, Any]]] = {
     "chain": draw_chain,
+    "chain3": partial(draw_chain, longest=3),
     "graph": draw_graph,
-    "sums": draw_sums,
 }
 SPLIT_SIZES = {"train": 200_000, "validation": 1_000, "test": 1_000}
 

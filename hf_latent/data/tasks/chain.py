@@ -8,10 +8,10 @@ MODULUS = 7
 OPERATIONS = {"+": operator.add, "-": operator.sub, "*": operator.mul}
 
 
-def draw_chain(rng: random.Random) -> dict[str, Any]:
+def draw_chain(rng: random.Random, longest: int = 5) -> dict[str, Any]:
     value = rng.randrange(MODULUS)
     prompt, steps = str(value), []
-    for _ in range(rng.randint(1, 5)):
+    for _ in range(rng.randint(1, longest)):
         # No operand is 0: a product with it would erase the steps before it.
         sign, operand = rng.choice("+-*"), rng.randrange(1, MODULUS)
         result = OPERATIONS[sign](value, operand) % MODULUS

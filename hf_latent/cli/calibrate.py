@@ -1,0 +1,65 @@
+"""Find the fastest exit and halting thresholds that change few answers, and store them in the checkpoint.
+
+  hf-latent calibrate out held_out.jsonl --tolerance 0.05 --confidence 0.95
+
+That reads: at most 5% of answers may change, with 95% confidence. The rows need only a prompt. They must not have
+been trained on, and must be like those that the model will get. Run it on the hardware that will serve the model.
+"""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from ..data import load_prompts
+from ..evaluation.calibration import Calibration, calibrate, describe
+from ..evaluation.scoring import load_scorer
+from ..hub.cards import store_calibration
+from .options import LoadOptions, Parser, ReadOptions, given, held_out, option
+from .terminal import say, show_table
+
+
+@dataclass
+class CalibrateOptions:
+    split: str | None = option(None, "By default validation, or the only split.")
+    tolerance: float = option(0.05, "The share of answers that may change.")
+    confidence: float = option(0.95, "How sure that bound must be.")
+    scorer: str | None = option(None, "module:function, from a new and an old answer to their likeness from 0 to 1.")
+    max_new_tokens: int | None = option(None, "The most tokens to write. By default the checkpoint's own limit.")
+    batch_size: int = option(16, "Questions per batch for the bound. The clock always uses 1.")
+    dry_run: bool = option(False, "Print the table, and leave the checkpoint as it is.")
+
+
+def show(calibration: Calibration) -> None:
+    rows = [
+        [
+            describe(trial.setting),
+            f"{trial.changed:.1%}",
+            "yes" if trial.holds else "no",
+            f"{trial.latents:.2f}",
+            f"{trial.depth:.2f}",
+            "" if trial.speedup is None else f"{trial.speedup:.2f}×",
+            "chosen" if trial is calibration.chosen else "",
+        ]
+        for trial in calibration.trials
+    ]
+    title = f"At most {calibration.tolerance:.1%} may change, with {calibration.confidence:.1%} confidence; {calibration.rows} rows"
+    show_table(title, ["setting", "changed", "bound holds", "latents", "depth", "speed", ""], rows)
+
+
+def run(argv: list[str]) -> None:
+    parser = Parser("calibrate", __doc__, CalibrateOptions, ReadOptions, LoadOptions)
+    parser.add_argument("checkpoint", help="A local checkpoint folder.")
+    parser.add_argument("source", help="Held-out prompts: a file, folder, Hub id or task:NAME.")
+    given_args, options, reading, loading = parser.parse(argv)
+    folder = Path(given_args.checkpoint, loading.subfolder or "")
+    if not options.dry_run and not folder.is_dir():
+        raise ValueError(
+            f"{folder} is not a local folder, so the choice could not be stored; download it, or pass --dry_run"
+        )
+    scorer = load_scorer(options.scorer)
+    rows = held_out(load_prompts, given_args.source, options.split, "validation", **reading.for_loading())
+    settings = given(options, "tolerance", "confidence", "batch_size", "max_new_tokens")
+    calibration = calibrate(loading.load_fast(given_args.checkpoint), rows, scorer=scorer, **settings)
+    show(calibration)
+    if not options.dry_run:
+        store_calibration(folder, calibration)
+        say(f"Stored in {folder}: {describe(calibration.chosen.setting)}.")

@@ -1,0 +1,80 @@
+"""Show how a source is understood, before you train on it.
+
+hf-latent data train.csv --test test.csv
+hf-latent data openai/gsm8k --dataset_config main --model_name_or_path HuggingFaceTB/SmolLM2-135M
+"""
+
+from dataclasses import dataclass
+from typing import Any
+
+from transformers import AutoConfig, AutoTokenizer, GenerationConfig
+
+from ..data import load_examples, load_prompts
+from ..data.encoding import Encoder
+from ..data.summary import PERCENTILES, as_the_model_sees, describe_examples
+from ..data.tiny import TINY, tiny_backbone
+from ..model import LatentConfig
+from ..model.prompts import adopt_tokenizer
+from .options import Parser, ReadOptions, held_out, option
+from .terminal import say, show_table
+
+DEFAULT_MODEL = "openai-community/gpt2"
+
+
+@dataclass
+class PreviewOptions:
+    split: str | None = option(None, "By default train, or the only split.")
+    test: str | None = option(None, "A test source, whose prompts are looked for among these rows.")
+    test_split: str | None = option(None, "By default test, or the only split.")
+    model_name_or_path: str | None = option(None, f"Whose tokenizer and template to use; {DEFAULT_MODEL} by default.")
+    examples: int = option(2, "How many rows to show.")
+
+
+def _encoder(name: str, is_chat: bool) -> Encoder:
+    config: Any
+    if name == TINY:
+        backbone, tokenizer = tiny_backbone()
+        config = backbone.config
+    else:
+        config = AutoConfig.from_pretrained(name, trust_remote_code=False)
+        tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+    config = config if isinstance(config, LatentConfig) else LatentConfig(text_config=config)
+    config.prompt_format = config.prompt_format or ("chat" if is_chat else "text")
+    return Encoder(adopt_tokenizer(config, GenerationConfig(), tokenizer), config)
+
+
+def run(argv: list[str]) -> None:
+    parser = Parser("data", __doc__, PreviewOptions, ReadOptions)
+    parser.add_argument("source", help="A file, folder, Hub id or task:NAME.")
+    given_args, options, reading = parser.parse(argv)
+    rows = load_examples(given_args.source, options.split, **reading.for_loading())
+    test = options.test and held_out(load_prompts, options.test, options.test_split, "test", **reading.for_loading())
+    name = options.model_name_or_path or (TINY if given_args.source.startswith("task:") else DEFAULT_MODEL)
+    is_chat = not isinstance(rows[0]["prompt"], str)
+    try:
+        encoder = _encoder(name, is_chat)
+    except OSError:
+        if options.model_name_or_path:
+            raise
+        say(f"{name} is out of reach, so the lengths are about one token per byte. Pass --model_name_or_path.")
+        encoder = _encoder(name := TINY, is_chat)
+    summary = describe_examples(rows, encoder, test)
+    lengths = summary.pop("lengths")
+    show_table(
+        given_args.source,
+        ["", "found"],
+        [
+            (key.replace("_", " ").replace("num latent steps", "num_latent_steps"), value)
+            for key, value in summary.items()
+            if value is not None
+        ],
+    )
+    show_table(
+        f"Lengths, with the tokenizer of {name}",
+        ["", *PERCENTILES],
+        [(key, *values) for key, values in lengths.items()],
+    )
+    for index in range(min(options.examples, len(rows))):
+        say(f"\nRow {index + 1}, as the model will see it")
+        for part, text in as_the_model_sees(rows[index], encoder).items():
+            say(f"  {part:<9}{text!r}")

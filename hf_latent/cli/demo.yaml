@@ -1,0 +1,18 @@
+# The demo's latent model: a tiny Llama, from random weights, on the chain task. Run on 2 CPU cores; global batch 64.
+model_name_or_path: tiny
+num_latent_steps: 6
+cue: "=>"
+
+dataset_name: task:chain
+dataset_train_split: train[:64000]
+
+output_dir: outputs/demo/model
+max_steps: 1000
+per_device_train_batch_size: 64
+use_muon: true
+learning_rate: 5e-3
+warmup_steps: 50
+adam_beta2: 0.98
+logging_steps: 100
+save_strategy: "no"
+seed: 0

@@ -1,0 +1,123 @@
+"""Score a checkpoint with latent and explicit reasoning, side by side.
+
+  hf-latent eval out test.jsonl
+  hf-latent eval out task:chain --split test --controls
+  hf-latent eval out --config recipes/eval/codi-sets.yaml
+
+A recipe's `sets` is a list. Each entry has a dataset_name, and may have a name, a split and any reading option.
+"""
+
+import dataclasses
+import json
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from ..data import load_examples
+from ..evaluation import predict, predict_controls, summarize
+from ..evaluation.scoring import load_scorer
+from ..hub.cards import RESULTS, hardware
+from .options import GenerateOptions, LoadOptions, Parser, ReadOptions, given, held_out, option
+from .terminal import say, show_table
+
+
+@dataclass
+class EvalOptions:
+    split: str | None = option(None, "Such as test or test[:100]. By default test, or the only split.")
+    max_rows: int | None = option(None, "Score only the first rows of each set.")
+    reasoning: str | None = option(None, "Only this way of reasoning.", choices=["latent", "explicit"])
+    controls: bool = option(False, "Also answer with no latents, fewer, another question's, and noise.")
+    scorer: str | None = option(None, "module:function, from an answer and its reference to a score from 0 to 1.")
+    batch_size: int = option(16, "Questions per batch. Use 1 to time single answers.")
+    output_dir: str | None = option(None, "For predictions.jsonl and results.json; by default under outputs/eval.")
+
+
+def _load_sets(entries: Any, options: EvalOptions, reading: ReadOptions) -> dict[str, list[dict[str, Any]]]:
+    known = {"name", "dataset_name", "split", *vars(reading)}
+    sets = {}
+    for entry in entries:
+        if not isinstance(entry, dict) or "dataset_name" not in entry or entry.keys() - known:
+            raise ValueError(
+                f"a set is {entry!r}, but needs dataset_name, and may have only {', '.join(sorted(known))}"
+            )
+        source, name = entry["dataset_name"], entry.get("name", entry["dataset_name"])
+        if name in sets:
+            raise ValueError(f"two sets are called {name}; give each a name")
+        own = dataclasses.replace(reading, **{key: entry[key] for key in vars(reading) if key in entry})
+        rows = held_out(load_examples, source, entry.get("split", options.split), "test", **own.for_loading())
+        sets[name] = list(rows.select(range(min(len(rows), options.max_rows or len(rows)))))
+    return sets
+
+
+def run(argv: list[str]) -> None:
+    parser = Parser("eval", __doc__, EvalOptions, GenerateOptions, ReadOptions, LoadOptions)
+    parser.add_argument("checkpoint", help="A folder or Hub id.")
+    parser.add_argument("sources", nargs="*", help="Files, folders, Hub ids or task:NAME.")
+    given_args, options, generating, reading, loading = parser.parse(argv, structured=("sets",))
+    entries = [{"dataset_name": source} for source in given_args.sources] or given_args.sets
+    if not entries or (options.max_rows is not None and options.max_rows < 1):
+        raise ValueError("eval needs at least one row: name a file after the checkpoint, or give a --config with sets")
+    folder = Path(options.output_dir or Path("outputs/eval") / Path(given_args.checkpoint).resolve().name)
+    if (folder / "config.json").exists():
+        raise ValueError(
+            f"{folder} holds a checkpoint, whose results.json would be replaced; choose another output_dir"
+        )
+    scorer, sets = load_scorer(options.scorer), _load_sets(entries, options, reading)
+    model, generation = loading.load_fast(given_args.checkpoint), given(generating) | {"do_sample": False}
+    modes = (
+        ["latent", "explicit"]
+        if model.thinker is not None and not options.reasoning
+        else [options.reasoning or model.config.reasoning]
+    )
+    folder.mkdir(parents=True, exist_ok=True)
+
+    results: dict[str, dict[str, Any]] = {}
+    lines = []
+    for name, rows in sets.items():
+        controls = predict_controls(model, rows, options.batch_size, **generation) if options.controls else {}
+        runs = {mode: predict(model, rows, options.batch_size, mode, reasoning=mode, **generation) for mode in modes}
+        for mode, predictions in (runs | controls).items():
+            scores = [float(scorer(one.answer, row["completion"])) for one, row in zip(predictions, rows, strict=True)]
+            results.setdefault(name, {})[mode] = summarize(predictions, scores)
+            for row, one, score in zip(rows, predictions, scores, strict=True):
+                line = {
+                    "set": name,
+                    "mode": mode,
+                    "prompt": row["prompt"],
+                    "reference": row["completion"],
+                    "score": score,
+                }
+                lines.append(json.dumps(line | vars(one)) + "\n")
+    settings = {
+        "batch_size": options.batch_size,
+        "scorer": options.scorer,
+        "hardware": hardware(model.device),
+        **generation,
+    }
+    (folder / "predictions.jsonl").write_text("".join(lines))
+    (folder / RESULTS).write_text(
+        json.dumps({"checkpoint": given_args.checkpoint, "settings": settings, "sets": results}, indent=2) + "\n"
+    )
+    _show(results)
+    say(f"Predictions and results.json are in {folder}")
+
+
+def _show(results: dict[str, dict[str, Any]]) -> None:
+    columns = ["set", "mode", "rows", "accuracy", "95% interval", "latents", "tokens", "depth", "ms", "cut off"]
+    rows = [
+        [
+            Path(name).name if Path(name).exists() else name,
+            mode,
+            result["rows"],
+            f"{result['accuracy']:.1%}",
+            "{:.1%}–{:.1%}".format(*result["interval"]),
+            *(f"{result[key]:.1f}" for key in ("latents", "written_tokens", "depth")),
+            f"{1000 * result['seconds']:.1f}",
+            result["cut_off"],
+        ]
+        for name, modes in results.items()
+        for mode, result in modes.items()
+    ]
+    show_table("Accuracy, and the mean cost of an answer", columns, rows)
+    if any(row[-1] for row in rows):
+        say("Answers that were cut off reached max_new_tokens or the position limit before they ended.")

@@ -1,0 +1,36 @@
+"""Answer questions with a checkpoint.
+
+hf-latent generate out "Tom has 3 bags of 4 pens. How many pens is that?"
+hf-latent generate out "3 + 5 * 2 ?" --reasoning explicit
+hf-latent generate out < questions.txt
+"""
+
+import sys
+from dataclasses import dataclass
+
+from ..evaluation import predict
+from .options import GenerateOptions, LoadOptions, Parser, given, option
+from .terminal import say
+
+
+@dataclass
+class AnswerOptions:
+    reasoning: str | None = option(None, "explicit writes the steps out.", choices=["latent", "explicit"])
+    temperature: float | None = option(None, "Sample at this temperature. By default the likeliest token is taken.")
+
+
+def run(argv: list[str]) -> None:
+    parser = Parser("generate", __doc__, AnswerOptions, GenerateOptions, LoadOptions)
+    parser.add_argument("checkpoint", help="A folder or Hub id.")
+    parser.add_argument("questions", nargs="*", help="By default, one per line of standard input.")
+    given_args, options, generating, loading = parser.parse(argv)
+    model = loading.load_fast(given_args.checkpoint)
+    generation = given(generating) | given(options, "reasoning")
+    generation |= {"do_sample": True, "temperature": options.temperature} if options.temperature else {}
+    if not given_args.questions and sys.stdin.isatty():
+        print("Type a question on each line. Ctrl-D ends.", file=sys.stderr)
+    for question in given_args.questions or filter(None, map(str.strip, sys.stdin)):
+        (one,) = predict(model, [question], **generation)
+        say(one.text.strip() if generation.get("reasoning", model.config.reasoning) == "explicit" else one.answer)
+        if one.cut_off:
+            print("(cut off before its end; raise --max_new_tokens)", file=sys.stderr)

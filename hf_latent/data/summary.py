@@ -1,0 +1,61 @@
+"""What a dataset holds, in the terms that decide how to train on it."""
+
+import json
+from collections import defaultdict
+from typing import Any
+
+import numpy as np
+
+from .encoding import Encoder, tokenize
+
+PERCENTILES = {"min": 0, "median": 50, "95%": 95, "max": 100}
+# Training takes one sequential pass per latent, and no published run that worked used more.
+MOST_SUGGESTED_LATENTS = 24
+
+
+def _key(prompt: Any) -> str:
+    return " ".join((prompt if isinstance(prompt, str) else json.dumps(prompt, sort_keys=True)).casefold().split())
+
+
+def describe_examples(examples: Any, encoder: Encoder, test: Any = None) -> dict[str, Any]:
+    """Counts, lengths in tokens, duplicates, the overlap with `test`, and a number of latents to start from."""
+    sizes: dict[str, list[int]] = defaultdict(list)
+    answers: dict[str, set[str]] = defaultdict(set)
+    for row in tokenize(examples, encoder):
+        answers[_key(row["prompt"])].add(row["completion"])
+        sizes["prompt tokens"].append(len(row["prompt_ids"]))
+        sizes["chain tokens"].append(sum(map(len, row["step_ids"])))
+        sizes["answer tokens"].append(len(row["answer_ids"]))
+        sizes["row tokens"].append(row["length"])
+        sizes["steps"].append(len(row["step_ids"]))
+    steps = [count for count in sizes["steps"] if count]
+    enough = int(np.percentile(steps, 95, method="higher")) if steps else 0
+    return {
+        "shape": examples.info.description,
+        "rows": len(examples),
+        "rows_without_steps": len(examples) - len(steps),
+        "repeated_prompts": len(examples) - len(answers),
+        "prompts_with_conflicting_answers": sum(len(given) > 1 for given in answers.values()),
+        "test_prompts_also_here": None if test is None else sum(_key(prompt) in answers for prompt in test["prompt"]),
+        "suggested_num_latent_steps": min(enough, MOST_SUGGESTED_LATENTS),
+        "lengths": {
+            name: np.percentile(values, list(PERCENTILES.values()), method="higher").tolist()
+            for name, values in sizes.items()
+        },
+    }
+
+
+def as_the_model_sees(row: dict[str, Any], encoder: Encoder) -> dict[str, str]:
+    """A row's ids, decoded again, for each way of answering."""
+    encoded = {name: values[0] for name, values in encoder({name: [value] for name, value in row.items()}).items()}
+    decode = encoder.tokenizer.decode
+    prompt, ending = (
+        decode(encoded["prompt_ids"] + encoder.think_open_ids),
+        decode(encoder.cue_ids + encoded["answer_ids"]),
+    )
+    chain = decode([token for piece in encoder.chain_ids(encoded["step_ids"]) for token in piece])
+    return {
+        "prompt": prompt,
+        "explicit": f"{chain}{ending}[end]" if chain else "(no steps)",
+        "latent": f"[latents]{ending}[end]",
+    }

@@ -1,0 +1,153 @@
+"""Choosing the fastest exit and halting thresholds that provably change few answers."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from statistics import median
+from typing import Any, NamedTuple
+
+from ..model import LatentForCausalLM
+from ..model.backbone import has_only_attention
+from .predicting import Prediction, predict
+from .risk import Verdict, learn_then_test, rows_needed
+from .scoring import Scorer, is_correct
+from .summary import costs
+
+THRESHOLDS = (0.99, 0.97, 0.95, 0.9, 0.85, 0.8, 0.7, 0.6, 0.5)
+VERIFIED_THRESHOLDS = (0.7, 0.5, 0.3)
+# A setting must beat the simpler one by this factor, so that the clock's noise cannot turn exits on.
+MIN_SPEEDUP = 1.03
+TIMED_ROWS, TIMED_REPEATS = 8, 3
+
+
+class Setting(NamedTuple):
+    early_exit: str = "off"
+    exit_threshold: float | None = None
+    halt_threshold: float | None = None
+
+
+@dataclass
+class Trial:
+    setting: Setting
+    changed: float  # the share of answers that differ from those with exits and halting off
+    holds: bool
+    latents: float
+    depth: float
+    speedup: float | None = None  # at batch 1; measured only where the bound holds
+
+
+@dataclass
+class Calibration:
+    tolerance: float
+    confidence: float
+    rows: int
+    trials: list[Trial]
+    chosen: Trial
+
+    def apply(self, config: Any) -> None:
+        """Make the choice the default of a `LatentConfig`."""
+        config.early_exit, threshold, config.halt_threshold = self.chosen.setting
+        config.exit_threshold = threshold or config.exit_threshold
+        config.calibration = {
+            **{name: getattr(self, name) for name in ("tolerance", "confidence", "rows")},
+            **self.chosen.setting._asdict(),
+            **{name: getattr(self.chosen, name) for name in ("changed", "speedup")},
+        }
+
+
+def calibrate(
+    model: LatentForCausalLM,
+    rows: Sequence[str | Mapping[str, Any]],
+    tolerance: float = 0.05,
+    confidence: float = 0.95,
+    scorer: Scorer = is_correct,
+    batch_size: int = 16,
+    **options: Any,
+) -> Calibration:
+    """With probability `confidence`, the choice changes at most `tolerance` of the answers to prompts like `rows`.
+
+    A change is 1 minus `scorer(new answer, old answer)`, under greedy decoding. `options` go to `generate`.
+    """
+    rows, config, options = list(rows), model.config, {**options, "do_sample": False}
+    can_exit = bool(config.exit_layers) and has_only_attention(config)
+    can_halt = config.reasoning == "latent" and config.num_latent_steps > 1 and config.latent_iterations is None
+    sequences = [
+        [
+            Setting("skip" if exits else "off", value if exits else None, value if halts else None)
+            for value in THRESHOLDS
+        ]
+        for exits, halts in ((False, True), (True, False), (True, True))
+        if (can_exit or not exits) and (can_halt or not halts)
+    ]
+    if not sequences:
+        raise ValueError("this model has neither exit layers nor sequential latents, so there is nothing to calibrate")
+    if len(rows) < (needed := rows_needed(tolerance, confidence, len(sequences))):
+        raise ValueError(
+            f"a tolerance of {tolerance:.3g} with confidence {confidence:.3g} needs at least {needed} rows, but there "
+            f"are {len(rows)}; give more rows, or loosen either"
+        )
+    answers: dict[Setting, list[Prediction]] = {}
+
+    def changes(setting: Setting) -> list[float]:
+        answers[setting] = predict(model, rows, batch_size, progress=describe(setting), **setting._asdict(), **options)
+        return [
+            1 - scorer(new.answer, old.answer) if new.text != old.text else 0.0
+            for new, old in zip(answers[setting], answers[Setting()], strict=True)
+        ]
+
+    changes(Setting())
+    verdicts = {Setting(): Verdict(0.0, 0.0, True)} | learn_then_test(sequences, changes, tolerance, confidence)
+    trials = [
+        Trial(setting, verdict.risk, verdict.holds, *(costs(answers[setting])[name] for name in ("latents", "depth")))
+        for setting, verdict in verdicts.items()
+    ]
+    # Of the halting thresholds that hold, the one with the fewest latents; the clock could only add noise to that.
+    halting = min(
+        (trial for trial in trials if trial.holds and trial.setting.early_exit == "off"),
+        key=lambda trial: trial.latents,
+    )
+    if can_exit:
+        # Verified exits change no answer, so they need no test of their own.
+        trials += [
+            Trial(
+                Setting("verified", value, halting.setting.halt_threshold),
+                halting.changed,
+                True,
+                halting.latents,
+                halting.depth,
+            )
+            for value in VERIFIED_THRESHOLDS
+        ]
+    _time(
+        model, rows[:: len(rows) // TIMED_ROWS or 1][:TIMED_ROWS], [trial for trial in trials if trial.holds], options
+    )
+    return Calibration(tolerance, confidence, len(rows), trials, _fastest(trials, halting, len(model.exit_gates)))
+
+
+def _time(model: LatentForCausalLM, rows: Sequence[Any], trials: list[Trial], options: dict[str, Any]) -> None:
+    """Interleaved, so that a busy moment slows every setting alike. Time is per token where the answers differ."""
+    runs: list[list[list[Prediction]]] = [[[] for _ in rows] for _ in trials]
+    for _ in range(TIMED_REPEATS):
+        for index, row in enumerate(rows):
+            for trial, results in zip(trials, runs, strict=True):
+                results[index] += predict(model, [row], 1, **trial.setting._asdict(), **options)
+    paces = [
+        sum(median(one.seconds for one in repeats) for repeats in results)
+        / sum(len(repeats[0].token_ids) for repeats in results)
+        for results in runs
+    ]
+    for trial, results, pace in zip(trials, runs, paces, strict=True):
+        trial.speedup = paces[0] / pace
+        if trial.setting.early_exit == "verified":
+            trial.depth = costs([repeats[0] for repeats in results])["depth"]
+
+
+def _fastest(trials: list[Trial], halting: Trial, full_depth: int) -> Trial:
+    best = halting if (halting.speedup or 0) > 1 else trials[0]
+    exits = [trial for trial in trials if trial.holds and trial.depth < full_depth]
+    fastest = max(exits, key=lambda trial: trial.speedup or 0, default=best)
+    return fastest if (fastest.speedup or 0) > MIN_SPEEDUP * (best.speedup or 0) else best
+
+
+def describe(setting: Setting) -> str:
+    exits = "exits off" if setting.early_exit == "off" else f"{setting.early_exit} at {setting.exit_threshold}"
+    return exits if setting.halt_threshold is None else f"{exits}, halt at {setting.halt_threshold}"

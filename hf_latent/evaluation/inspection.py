@@ -1,0 +1,137 @@
+"""What the latents and exits do on a few questions, as data, and as one self-contained page."""
+
+import copy
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import torch
+from jinja2 import Environment, StrictUndefined
+from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
+from transformers import DynamicCache
+
+from ..data.encoding import Encoder
+from ..model import LatentForCausalLM
+from ..model.backbone import has_only_attention
+from ..model.layers import Recorder
+from ..model.thinking import Stream, join
+from .predicting import predict
+
+TOP_TOKENS = 5
+# Usage has collapsed when it is spread like this share of the prototypes that the tokens could have used.
+COLLAPSE_SHARE = 0.2
+
+
+@dataclass
+class Question:
+    prompt: str
+    answer: str
+    reference: str | None
+    tokens: list[tuple[str, int]]  # each generated token, with its exit depth
+    latents_used: int
+    latents: list[list[tuple[str, float]]] = field(default_factory=list)  # top tokens, with their probabilities
+    chain: list[str] = field(default_factory=list)
+    chain_is_own: bool = False  # the model wrote it, since the row has no steps
+    match: list[list[float]] = field(default_factory=list)  # [latent][chain token]
+
+
+@dataclass
+class Inspection:
+    questions: list[Question]
+    depth: int
+    early_exit: str
+    halt_threshold: float | None
+    usage: dict[str, list[float]] = field(default_factory=dict)  # each prototype's share of the latents or tokens
+    warnings: list[str] = field(default_factory=list)
+
+    def to_html(self, title: str) -> str:
+        environment = Environment(autoescape=True, undefined=StrictUndefined, trim_blocks=True, lstrip_blocks=True)
+        page = environment.from_string(Path(__file__).with_name("inspection.html.jinja").read_text(encoding="utf-8"))
+        return page.render(title=title, **vars(self))
+
+
+@torch.no_grad()
+def inspect(model: LatentForCausalLM, rows: Sequence[Mapping[str, Any]], **options: Any) -> Inspection:
+    """`options` go to `generate`. Where exits are off, verified exits show the depths without changing the answer."""
+    config = model.config
+    default_exit = "verified" if config.early_exit == "off" and has_only_attention(config) else config.early_exit
+    options = {"early_exit": default_exit, "halt_threshold": config.halt_threshold} | options
+    encoder, decode = Encoder(model.tokenizer, config), model.tokenizer.decode
+    result = Inspection([], len(model.exit_gates), options["early_exit"], options["halt_threshold"])
+    latent_states, chain_states = [], []
+    for row, one in zip(rows, predict(model, rows, 1, **options), strict=True):
+        tokens = [(decode([token]), depth) for token, depth in zip(one.token_ids, one.exit_depths, strict=True)]
+        question = Question(encoder.prompt_text(row), one.answer, row.get("completion"), tokens, one.latents)
+        result.questions.append(question)
+        if one.latents:
+            prompt = encoder.prompt_ids([row])[0] + encoder.think_open_ids
+            latent_states.append(_read_latents(model, row, prompt, question, options))
+            chain_states.append(_read_chain(model, encoder, row, prompt, question))
+    if latent_states:
+        _add_pmps(model, result, latent_states, chain_states)
+    return result
+
+
+def _plain_pass(model: LatentForCausalLM, embeds: Tensor, last: int) -> tuple[Tensor, Tensor]:
+    """The final states and the last layer's raw outputs, at the `last` positions."""
+    recorder = Recorder()
+    hidden = Stream(model.backbone, DynamicCache(config=model.config)).feed(embeds, plan=recorder)
+    return hidden[0, embeds.shape[1] - last :], recorder.outputs[-1][0, embeds.shape[1] - last :]
+
+
+def _read_latents(
+    model: LatentForCausalLM, row: Mapping[str, Any], prompt: list[int], question: Question, options: dict[str, Any]
+) -> Tensor:
+    assert model.thinker is not None
+    latents: dict[int, Tensor] = {}
+    predict(model, [row], **options | {"halt_threshold": None, "max_new_tokens": 1, "latent_hook": latents.__setitem__})
+    embeds = model.embed(torch.tensor([prompt], device=model.device))
+    states, outputs = _plain_pass(model, join(embeds, embeds, model.thinker.start, *latents.values()), len(latents))
+    top = model.readout(outputs).float().softmax(-1).topk(TOP_TOKENS)
+    question.latents = [
+        [(model.tokenizer.decode([token]), share) for token, share in zip(tokens, shares, strict=True)]
+        for tokens, shares in zip(top.indices.tolist(), top.values.tolist(), strict=True)
+    ]
+    return states
+
+
+def _read_chain(
+    model: LatentForCausalLM, encoder: Encoder, row: Mapping[str, Any], prompt: list[int], question: Question
+) -> Tensor:
+    steps = row.get("steps")
+    if not steps:
+        written = predict(model, [row], reasoning="explicit", early_exit="off")[0].text
+        steps, question.chain_is_own = written.partition(encoder.cue.strip() or "\0")[0].strip().splitlines(), True
+    ids = [token for piece in encoder.chain_ids(encoder.text_ids(list(steps))) for token in piece]
+    if model.config.position_limit and len(prompt + ids) > model.config.position_limit:
+        raise ValueError(f"a prompt and its steps take {len(prompt + ids)} tokens, over the model's position limit")
+    question.chain = [model.tokenizer.decode([token]) for token in ids]
+    return _plain_pass(model, model.embed(torch.tensor([prompt + ids], device=model.device)), len(ids))[0]
+
+
+def _add_pmps(model: LatentForCausalLM, result: Inspection, latents: list[Tensor], chains: list[Tensor]) -> None:
+    assert model.pmps is not None
+    if model.pmps.projector is not None and not model.pmps.projector[1].running_mean.any():
+        result.warnings.append("This model was not trained with PMPS, so it has no match or prototypes to show.")
+        return
+    # Training normalises latents and chain tokens apart, by the batch. The running statistics mix the two.
+    pmps = copy.deepcopy(model.pmps).train()
+    scores, masks, codes = {}, {}, {}
+    for name, states in (("latents", latents), ("chain tokens", chains)):
+        masks[name] = pad_sequence([torch.ones(len(x), dtype=torch.bool) for x in states], batch_first=True).to(
+            model.device
+        )
+        scores[name] = pmps.scores(pad_sequence(states, batch_first=True).to(model.device), masks[name])
+        codes[name] = pmps.codes(scores[name], masks[name])
+        # Nearest prototypes, since Sinkhorn's codes are balanced by construction and would hide a collapse.
+        nearest = scores[name][masks[name]].argmax(-1)
+        if len(nearest):
+            usage = nearest.bincount(minlength=scores[name].shape[-1]) / len(nearest)
+            result.usage[name], spread = usage.tolist(), float(torch.special.entr(usage).sum().exp())
+            if len(nearest) > 2 and spread < max(1.5, COLLAPSE_SHARE * min(len(usage), len(nearest))):
+                result.warnings.append(f"Collapse: the {name} use about {spread:.1f} of {len(usage)} prototypes.")
+    weights = pmps.match(*codes.values(), *masks.values())[0]
+    for question, rows in zip([one for one in result.questions if one.latents], weights, strict=True):
+        question.match = rows[: len(question.chain)].T.tolist() if question.chain else []

@@ -1,0 +1,1 @@
+../hf_latent/cli/demo.yaml

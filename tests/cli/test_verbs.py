@@ -1,0 +1,142 @@
+import csv
+import json
+import shutil
+
+import pytest
+from transformers import AutoModel
+
+from hf_latent.cli import VERBS, main
+from hf_latent.cli.train import parse
+from hf_latent.data.tasks import generate_rows
+
+
+def run(capsys, *argv):
+    assert main(list(map(str, argv))) == 0, capsys.readouterr().err
+    return capsys.readouterr().out
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    """A CSV of four rows, and a model that has learnt them."""
+    folder = tmp_path_factory.mktemp("verbs")
+    with (folder / "rows.csv").open("w", newline="") as file:
+        rows = [(row["prompt"], "\n".join(row["steps"]), row["completion"]) for row in generate_rows("chain", size=4)]
+        csv.writer(file).writerows([("Question", "Steps", "Answer"), *rows])
+    (folder / "recipe.yaml").write_text(
+        "model_name_or_path: tiny\nlearning_rate: 3e-3\nmax_steps: 1\nnum_latent_steps: 2\nsave_strategy: no\n"
+    )
+    flags = ["--dataset_name", folder / "rows.csv", "--output_dir", folder / "out", "--max_steps", 80, "--use_cpu"]
+    assert main(["train", "--config", str(folder / "recipe.yaml"), *map(str, flags)]) == 0
+    return folder
+
+
+def test_generate_answers_in_either_way(folder, capsys):
+    row = generate_rows("chain", size=1)[0]
+    assert run(capsys, "generate", folder / "out", row["prompt"]).strip() == row["completion"]
+    assert (
+        run(capsys, "generate", folder / "out", "--reasoning", "explicit", row["prompt"])
+        .strip()
+        .endswith(f"is: {row['completion']}")
+    )
+
+
+def test_eval_scores_several_sets_and_writes_its_predictions(folder, tmp_path, capsys):
+    sets = [
+        {"name": "seen", "dataset_name": str(folder / "rows.csv")},
+        {"dataset_name": "task:graph", "split": "test[:3]"},
+    ]
+    (tmp_path / "sets.yaml").write_text(json.dumps({"sets": sets, "controls": True}))
+    table = run(capsys, "eval", folder / "out", "--config", tmp_path / "sets.yaml", "--output_dir", tmp_path)
+    results = json.loads((tmp_path / "results.json").read_text())["sets"]
+    assert [results[name][mode]["accuracy"] for name in results for mode in ("latent", "explicit")] == [1, 1, 0, 0]
+    assert (results["seen"]["latent"]["latents"], results["seen"]["latent"]["written_tokens"]) == (2, 2)
+    assert len((tmp_path / "predictions.jsonl").read_text().splitlines()) == 7 * 6 and "51.0%–100.0%" in table
+
+
+def test_eval_counts_cut_off_answers_and_takes_a_scorer(folder, tmp_path, capsys, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "my_scorer.py").write_text("def half(answer, reference):\n    return 0.5\n")
+    run(capsys, "eval", folder / "out", folder / "rows.csv", "--max_new_tokens", 2, "--scorer", "my_scorer:half")
+    (results,) = json.loads((tmp_path / "outputs/eval/out/results.json").read_text())["sets"].values()
+    assert [(result["cut_off"], result["accuracy"]) for result in results.values()] == [(0, 0.5), (4, 0.5)]
+
+
+def test_calibrate_stores_its_choice_and_leaves_the_weights(folder, tmp_path, capsys):
+    copy = shutil.copytree(folder / "out", tmp_path / "out")
+    (tmp_path / "prompts.txt").write_text(
+        "".join(f"{row['prompt']}\n" for row in generate_rows("chain", "validation", 12))
+    )
+    assert "chosen" in run(
+        capsys, "calibrate", copy, tmp_path / "prompts.txt", "--tolerance", 0.5, "--max_new_tokens", 2
+    )
+    config = AutoModel.from_pretrained(copy).config
+    assert (config.calibration["rows"], config.calibration["halt_threshold"]) == (12, config.halt_threshold)
+    assert (copy / "model.safetensors").read_bytes() == (folder / "out/model.safetensors").read_bytes()
+    assert "## Calibration" in (copy / "README.md").read_text()
+
+
+def test_inspect_and_data_print_escapes_and_markup_as_text(folder, tmp_path, capsys):
+    hostile = "\x1b[2J[red]4[/red]"
+    shown = run(capsys, "inspect", folder / "out", hostile, "--output", tmp_path / "page.html")
+    assert "z1:" in shown and "[red]4[/red]" in (tmp_path / "page.html").read_text()
+    rows = [{"question": hostile, "answer": f"a\nb\nc\n#### {answer}"} for answer in (1, 2)] + [
+        {"question": "x", "answer": "a\n#### 1"}
+    ]
+    (path := tmp_path / "[red]rows.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+    summary = run(capsys, "data", path, "--test", path, "--model_name_or_path", folder / "out")
+    found = {cells[1].strip(): cells[2].strip() for line in summary.splitlines() if len(cells := line.split("│")) == 4}
+    assert [
+        found[name] for name in ("rows", "repeated prompts", "test prompts also here", "suggested num_latent_steps")
+    ] == ["3", "1", "3", "3"]
+    assert all("\x1b" not in text and r"\x1b[2J[red]4[/red]" in text for text in (shown, summary))
+
+
+@pytest.mark.parametrize("verb", VERBS)
+def test_each_verb_has_help(verb, capsys):
+    with pytest.raises(SystemExit) as stopped:
+        main([verb, "--help"])
+    assert stopped.value.code == 0 and f"usage: hf-latent {verb}" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    ("argv", "message"),
+    [
+        ("fly", "no verb 'fly'"),
+        ("train", "needs --model_name_or_path"),
+        ("train --max_step 3", "--max_step"),
+        ("train --model_name_or_path tiny --dataset_name missing.csv", "missing.csv does not exist"),
+        ("train --model_name_or_path tiny --dataset_name {0}/rows.csv --output_dir {0}/out", "already holds a run"),
+        ("eval ./nowhere {0}/rows.csv", "no folder ./nowhere"),
+        ("eval {0} {0}/rows.csv", "not an hf_latent checkpoint"),
+        ("eval {0}/out {0}/rows.csv --output_dir {0}/out", "holds a checkpoint"),
+        ("eval {0}/out {0}/rows.csv --scorer nope", "module:function"),
+        ("calibrate {0}/out {0}/rows.csv", "at least 80 rows"),
+        ("calibrate {0}/out {0}/rows.csv --tolerance 5", "between 0 and 1"),
+    ],
+)
+def test_an_error_is_one_line_with_a_non_zero_exit(folder, argv, message, capsys):
+    assert main(argv.format(folder).split()) == 1
+    printed = capsys.readouterr().err
+    assert (
+        message in printed.splitlines()[-1]
+        and printed.splitlines()[-1].startswith("hf-latent: error: ")
+        and "Traceback" not in printed
+    )
+
+
+def test_a_recipe_is_typed_like_flags_and_flags_win(tmp_path):
+    path = tmp_path / "recipe.yaml"
+    path.write_text(
+        "learning_rate: 1e-4\nmax_steps: 5\nuse_peft: true\nexit_layers: []\nhalt_weight: null\nreport_to: none\ncue: '-> '\npmps_options: {epsilon: 0.1}\n"
+    )
+    model, _, _, args = parse(["--max_steps", "7", "--config", str(path), "--use_peft", "false"])
+    assert (args.learning_rate, args.max_steps, args.halt_weight, args.report_to) == (1e-4, 7, None, [])
+    assert (model.use_peft, model.exit_layers, model.cue, json.loads(model.pmps_options)) == (
+        False,
+        [],
+        "-> ",
+        {"epsilon": 0.1},
+    )
+    path.write_text("lerning_rate: 1\n")
+    with pytest.raises(ValueError, match="did you mean 'learning_rate'"):
+        parse(["--config", str(path)])

@@ -1,0 +1,68 @@
+import numpy as np
+import pytest
+from scipy.stats import binomtest
+
+from hf_latent.evaluation import calibrate, calibration
+from hf_latent.evaluation.calibration import Setting
+from hf_latent.evaluation.risk import learn_then_test, p_value, rows_needed
+
+from ..helpers import latent_model
+
+RISKS = (0.0, 0.01, 0.02, 0.035, 0.0505, 0.055, 0.07, 0.2)
+ROWS = [f"{a} + {b} ?" for a in range(5) for b in range(4)]
+
+
+@pytest.mark.parametrize("fractional", [False, True])
+def test_the_tolerance_is_exceeded_no_more_often_than_allowed_and_a_saving_is_mostly_chosen(fractional):
+    rng, chosen, trials = np.random.default_rng(0), [], 1000
+
+    def losses(setting):
+        risk = RISKS[setting[1]]
+        return (rng.random(400) < 2 * risk) * rng.random(400) if fractional else rng.random(400) < risk
+
+    for _ in range(trials):
+        verdicts = learn_then_test(
+            [[(kind, index) for index in range(len(RISKS))] for kind in range(3)], losses, 0.05, 0.9
+        )
+        chosen.append(max((RISKS[index] for (_, index), verdict in verdicts.items() if verdict.holds), default=0))
+    assert np.mean(np.array(chosen) > 0.05) <= 0.1
+    assert np.mean(np.array(chosen) >= 0.02) > 0.8
+
+
+def test_the_p_value_of_binary_losses_is_the_exact_binomial_one():
+    assert p_value([1] * 3 + [0] * 97, 0.1) == pytest.approx(binomtest(3, 100, 0.1, alternative="less").pvalue)
+
+
+def test_too_few_rows_says_how_many_are_needed():
+    assert rows_needed(0.05, 0.95, 1) == 59
+    assert p_value([0] * 80, 0.05) <= 0.05 / 3 < p_value([0] * 79, 0.05)
+    with pytest.raises(ValueError, match="at least 80 rows, but there are 20"):
+        calibrate(latent_model(), ROWS)
+
+
+@pytest.mark.parametrize(
+    ("layer_cost", "mode"), [(1.0, "skip"), (-1.0, "off")], ids=["exits are faster", "exits are slower"]
+)
+def test_the_clock_decides_among_the_settings_that_hold(monkeypatch, layer_cost, mode):
+    model, predict = latent_model(num_latent_steps=0), calibration.predict
+    model.exit_gates[2].gate_proj.bias.data.fill_(1.2)
+    # The last layer does nothing, so leaving before it changes no answer; leaving after the first does.
+    model.backbone.model.layers[3].mlp.down_proj.weight.data.zero_()
+    model.backbone.model.layers[3].self_attn.o_proj.weight.data.zero_()
+    model.exit_gates[0].gate_proj.bias.data.fill_(0.6)
+
+    def clocked(*args, **options):
+        predictions = predict(*args, **options)
+        for one in predictions:
+            one.seconds = 40 + (options["early_exit"] == "skip") * layer_cost * sum(
+                depth - 4 for depth in one.exit_depths
+            )
+        return predictions
+
+    monkeypatch.setattr(calibration, "predict", clocked)
+    monkeypatch.setattr(calibration, "TIMED_REPEATS", 1)
+    result = calibrate(model, ROWS, tolerance=0.2, max_new_tokens=4, batch_size=20)
+    assert result.chosen.setting == (Setting("skip", 0.7) if mode == "skip" else Setting())
+    assert [trial.setting for trial in result.trials if not trial.holds] == [Setting("skip", 0.6)]
+    result.apply(model.config)
+    assert (model.config.early_exit, model.config.calibration["tolerance"]) == (mode, 0.2)

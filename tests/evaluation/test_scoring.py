@@ -1,0 +1,55 @@
+import pytest
+from scipy.stats import binomtest
+
+from hf_latent.evaluation import is_correct, predict
+from hf_latent.evaluation.summary import interval
+
+from ..helpers import latent_model
+
+SAME = [
+    ("1,000", "1000"),
+    ("1000.0", "$1000"),
+    ("$1,000.00", "1000"),
+    ("-3", "-3.0"),
+    ("72 clips.", "72"),
+    (".5", "0.50"),
+    ("1/2", "0.5"),
+    ("\\frac{3}{4}", "3/4"),
+]
+SAME += [("bob", "bob"), (" Bob.", "bob"), ("(B)", "B"), ("b) a river", "B"), ("None", "None")]
+DIFFERENT = [
+    ("1000", "100"),
+    ("3", "-3"),
+    ("1,00", "100"),
+    ("72 or 73", "72"),
+    ("not 72", "72"),
+    ("72 million", "72"),
+    ("", "0"),
+    ("3+4", "7"),
+    ("1/3", "0.5"),
+]
+DIFFERENT += [
+    ("a river", "A"),
+    ("C", "B"),
+    ("bobby", "bob"),
+    ("12345678901234567891", "12345678901234567890"),
+    ("1 2", "12"),
+]
+
+
+@pytest.mark.parametrize(("answer", "reference"), SAME + DIFFERENT)
+def test_numbers_go_by_value_choices_by_letter_and_text_as_text(answer, reference):
+    assert is_correct(answer, reference) == ((answer, reference) in SAME)
+
+
+@pytest.mark.parametrize(("right", "count"), [(0, 10), (7, 20), (100, 100)])
+def test_the_interval_is_wilsons(right, count):
+    assert interval(right / count, count) == pytest.approx(
+        tuple(binomtest(right, count).proportion_ci(method="wilson")), abs=1e-9
+    )
+
+
+def test_a_long_prompt_is_cut_off_at_the_position_limit_and_its_neighbour_is_not():
+    model = latent_model("gpt2", base={"max_position_embeddings": 40})
+    long, short = predict(model, ["4 " * 27, "4"], max_new_tokens=10, min_new_tokens=10)
+    assert (len(long.token_ids), len(short.token_ids)) == (3, 10) and long.cut_off and short.cut_off

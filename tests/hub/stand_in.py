@@ -1,0 +1,109 @@
+"""A stand-in for the Hub on loopback: just enough for the real client to push and download."""
+
+import base64
+import hashlib
+import json
+import re
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from urllib.parse import unquote, urlparse
+
+TOKEN = "hf_test_token"
+
+
+class Hub(ThreadingHTTPServer):
+    def __init__(self):
+        super().__init__(("127.0.0.1", 0), Handler)
+        self.url = f"http://127.0.0.1:{self.server_port}"
+        self.repos, self.commits = {}, {}
+        threading.Thread(target=self.serve_forever, daemon=True).start()
+
+    def commit(self, repo, files, branch="main"):
+        sha = hashlib.sha1(f"{repo}{len(self.commits)}".encode()).hexdigest()
+        self.commits[sha] = files
+        self.repos.setdefault(repo, {"private": False, "refs": {}})["refs"][branch] = sha
+        return sha
+
+    def sha(self, repo, revision):
+        return self.repos[repo]["refs"].get(revision, revision)
+
+    def files(self, repo, revision="main"):
+        return self.commits[self.sha(repo, revision)]
+
+
+class Handler(BaseHTTPRequestHandler):
+    def log_message(self, *args):
+        pass
+
+    def reply(self, body, status=200, **headers):
+        data = body if isinstance(body, bytes) else json.dumps(body).encode()
+        self.send_response(status)
+        for name, value in {"Content_Length": len(data), **headers}.items():
+            self.send_header(name.replace("_", "-"), str(value))
+        self.end_headers()
+        if self.command != "HEAD":
+            self.wfile.write(data)
+
+    def do_GET(self):
+        hub, path = self.server, unquote(urlparse(self.path).path)
+        body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
+        allowed = self.headers.get("Authorization") == f"Bearer {TOKEN}"
+        if self.command == "POST" and not allowed:
+            return self.reply({"error": "Invalid credentials"}, 401)
+        if path == "/api/validate-yaml":
+            return self.reply({})
+        if path == "/api/repos/create":
+            asked = json.loads(body)
+            repo = f"{asked.get('organization') or 'me'}/{asked['name']}"
+            if repo not in hub.repos:
+                hub.commit(repo, {})
+                hub.repos[repo]["private"] = bool(asked.get("private") or asked.get("visibility") == "private")
+            return self.reply({"url": f"{hub.url}/{repo}"})
+        found = re.fullmatch(r"(?:/api/models)?/([^/]+/[^/]+)(?:/([^/]+)(?:/([^/]+))?(?:/(.*))?)?", path)
+        if not found or found[1] not in hub.repos or (hub.repos[found[1]]["private"] and not allowed):
+            return self.reply({"error": "Repository not found"}, 404, X_Error_Code="RepoNotFound")
+        return self.serve_repo(found[1], found[2], found[3] or "main", found[4] or "", body)
+
+    do_HEAD = do_POST = do_GET
+
+    def serve_repo(self, repo, action, revision, name, body):
+        hub = self.server
+        if action == "branch":
+            hub.repos[repo]["refs"].setdefault(revision, hub.sha(repo, "main"))
+            return self.reply({})
+        if (sha := hub.sha(repo, revision)) not in hub.commits:
+            return self.reply({"error": "Revision not found"}, 404, X_Error_Code="RevisionNotFound")
+        files = dict(hub.commits[sha])
+        if action == "preupload":
+            return self.reply(
+                {
+                    "files": [
+                        {"path": f["path"], "uploadMode": "regular", "shouldIgnore": False}
+                        for f in json.loads(body)["files"]
+                    ]
+                }
+            )
+        if action == "commit":
+            # A repo called fail-STATUS, or fail-drop, goes wrong at the last moment.
+            if failure := repo.partition("fail-")[2]:
+                return None if failure == "drop" else self.reply({"error": "It went wrong"}, int(failure))
+            for line in map(json.loads, body.splitlines()):
+                if line["key"] == "file":
+                    files[line["value"]["path"]] = base64.b64decode(line["value"]["content"])
+                elif line["key"] == "deletedFile":
+                    del files[line["value"]["path"]]
+            sha = hub.commit(repo, files, revision)
+            return self.reply({"commitOid": sha, "commitUrl": f"{hub.url}/{repo}/commit/{sha}"})
+        if action == "tree":
+            return self.reply(
+                [
+                    {"type": "file", "path": path, "size": len(data), "oid": "0"}
+                    for path, data in files.items()
+                    if path.startswith(name)
+                ]
+            )
+        if action != "resolve":
+            return self.reply({"id": repo, "sha": sha, "siblings": [{"rfilename": path} for path in files]})
+        if name not in files:
+            return self.reply(b"", 404, X_Error_Code="EntryNotFound", X_Repo_Commit=sha)
+        return self.reply(files[name], ETag=f'"{hashlib.sha1(files[name]).hexdigest()}"', X_Repo_Commit=sha)

@@ -1,0 +1,92 @@
+import copy
+
+import pytest
+import torch
+from huggingface_hub import save_torch_state_dict
+from peft import LoraConfig, get_peft_model
+from torch import nn
+from transformers import AutoModel, AutoModelForCausalLM
+
+from hf_latent import LatentForCausalLM
+from hf_latent.cli import main
+
+from ..helpers import assert_close, backbone, encode, generate, logits_of, tokenizer, with_random_lora
+
+
+def save_base(folder, family="llama"):
+    backbone(family).save_pretrained(folder)
+    tokenizer().save_pretrained(folder)
+    return str(folder)
+
+
+def test_export_writes_a_self_contained_form_and_a_plain_backbone(tmp_path, capsys):
+    model = with_random_lora(LatentForCausalLM.from_backbone(save_base(tmp_path / "base")))
+    model.save_pretrained(small := str(tmp_path / "small"), include_backbone=False)
+    assert (
+        main(["export", small, str(tmp_path / "whole")])
+        == main(["export", small, str(tmp_path / "plain"), "--form", "backbone"])
+        == 0
+    )
+    assert "can only reason explicitly" in capsys.readouterr().out
+    assert main(["export", small, str(tmp_path / "whole")]) == 1
+    (tmp_path / "base").rename(tmp_path / "gone")
+    whole, plain = (
+        AutoModel.from_pretrained(tmp_path / "whole"),
+        AutoModelForCausalLM.from_pretrained(tmp_path / "plain"),
+    )
+    assert whole.config.adapter_config is None and type(plain).__name__ == "LlamaForCausalLM"
+    assert_close(logits_of(generate(whole)), logits_of(generate(model)), 1e-3)
+    assert_close(plain(**encode(model)).logits, model(**encode(model)).logits, 1e-3)
+
+
+class Codi(nn.Module):
+    """A model in the released layout, which answers by CODI's description."""
+
+    def __init__(self, base):
+        super().__init__()
+        self.vocabulary = base.config.vocab_size
+        base.resize_token_embeddings(self.vocabulary + 3, mean_resizing=False)
+        self.codi = get_peft_model(
+            base, LoraConfig(r=8, lora_alpha=32, target_modules="all-linear", init_lora_weights=False)
+        )
+        self.prj = nn.Sequential(nn.Dropout(0.0), nn.Linear(32, 32), nn.GELU(), nn.Linear(32, 32))
+        self.prj.add_module("ln", nn.LayerNorm(32))
+        self.decoder = nn.Linear(2, 2)
+
+    def first_logits(self, prompt, cue):
+        embed = self.codi.get_input_embeddings()
+        embeds = embed(torch.tensor([[*prompt, self.vocabulary + 1]]))
+        for _ in range(6):
+            state = self.codi(inputs_embeds=embeds, output_hidden_states=True).hidden_states[-1][:, -1:]
+            embeds = torch.cat([embeds, self.prj(state)], dim=1)
+        embeds = torch.cat([embeds, embed(torch.tensor([[self.vocabulary + 2, *cue]]))], dim=1)
+        return self.codi(inputs_embeds=embeds).logits[0, -1, : self.vocabulary]
+
+
+@pytest.mark.parametrize("family", ["gpt2", "llama"])
+@pytest.mark.parametrize("release", ["CODI", "SIM-CoT"])
+def test_a_checkpoint_in_codis_layout_answers_as_it_did(tmp_path, family, release):
+    base, source, theirs = save_base(tmp_path / "base", family), tmp_path / "theirs", Codi(backbone(family)).eval()
+    source.mkdir()
+    if release == "CODI":
+        torch.save(theirs.state_dict(), source / "pytorch_model.bin")
+    else:
+        save_torch_state_dict(copy.deepcopy(theirs).state_dict(), source, max_shard_size="100KB")
+        (source / "config.json").touch()
+    assert main(["export", str(source), str(tmp_path / "ours"), "--from", "codi", "--base", base]) == 0
+    ours = AutoModel.from_pretrained(tmp_path / "ours")
+    expected = theirs.first_logits(
+        tokenizer()("3 + 5 ?").input_ids, tokenizer()("The answer is:", add_special_tokens=False).input_ids
+    )
+    assert_close(generate(ours, "3 + 5 ?").logits[0][0], expected, 1e-3)
+
+
+def test_the_wrong_base_and_a_file_with_more_than_tensors_are_refused(tmp_path, capsys):
+    path, base = tmp_path / "pytorch_model.bin", save_base(tmp_path / "base")
+    for content, message in (
+        (Codi(backbone("gpt2")).state_dict(), "check --base"),
+        ({"codi": nn.ReLU()}, "more than tensors"),
+    ):
+        torch.save(content, path)
+        assert main(["export", str(path), str(tmp_path / "ours"), "--from", "codi", "--base", base]) == 1
+        assert message in capsys.readouterr().err

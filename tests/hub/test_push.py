@@ -1,0 +1,132 @@
+"""Through the real Hub client, in processes whose endpoint is the stand-in."""
+
+import json
+import os
+from pathlib import Path
+
+import pytest
+
+from ..helpers import backbone, run_outside, tokenizer
+from .stand_in import TOKEN, Hub
+
+PUSH = """
+from pathlib import Path
+from huggingface_hub import HfApi
+from hf_latent import LatentForCausalLM
+from tests.helpers import generate, lora, scramble, trainer_for
+
+folder, token = Path(sys.argv[1]), sys.argv[2]
+model = LatentForCausalLM.from_backbone("org/base", token=token, num_latent_steps=2)
+hub = {"hub_token": token, "push_to_hub": True, "save_strategy": "steps", "save_steps": 2, "max_new_tokens": 5}
+trainer = trainer_for(model, folder / "run", peft_config=lora(), hub_model_id="me/during", hub_strategy="checkpoint", **hub)
+trainer.train()
+trainer.hub_model_id = "me/private"
+trainer.push_to_hub(private=True)
+model.push_to_hub("me/model", token=token, revision="v2", subfolder="deep", include_backbone=True)
+HfApi(token=token).upload_file(path_or_fileobj=b"Mine.", path_in_repo="README.md", repo_id="me/private")
+trainer.push_to_hub()
+results = {"tokens": model.generate(**model.tokenizer("3 + 5 ?", return_tensors="pt"))[0].tolist(), "errors": {}}
+
+for failure in ("401", "404", "429", "500", "drop"):
+    trainer.hub_model_id = f"me/fail-{failure}"
+    try:
+        trainer.push_to_hub()
+    except OSError as error:
+        results["errors"][failure] = str(error)
+try:
+    trainer_for(model, hub_model_id="me/x", **hub | {"hub_token": "hf_wrong"})
+except OSError as error:
+    results["errors"]["token"] = str(error)
+trainer_for(model, folder / "flaky", hub_model_id="me/fail-500", max_steps=4, **hub).train()
+scramble(model.backbone.lm_head)
+model.push_to_hub("me/changed", token=token)
+print(json.dumps(results))
+"""
+LOAD = """
+from transformers import AutoModel, AutoTokenizer
+
+results = {}
+for repo, options in json.loads(sys.argv[1]).items():
+    model = AutoModel.from_pretrained(repo, trust_remote_code=True, token=sys.argv[2], **options)
+    tokenizer = AutoTokenizer.from_pretrained(repo, trust_remote_code=True, token=sys.argv[2], **options)
+    results[repo] = model.generate(**tokenizer("3 + 5 ?", return_tensors="pt"))[0].tolist()
+print(json.dumps(results))
+"""
+REPOS = {"me/during": {}, "me/private": {}, "me/model": {"revision": "v2", "subfolder": "deep"}}
+
+
+def environment(hub, home, offline="0"):
+    return os.environ | {"HF_ENDPOINT": hub.url, "HF_HOME": str(home), "HF_HUB_OFFLINE": offline}
+
+
+def publish_base(hub, folder, seed):
+    backbone(seed=seed).save_pretrained(folder)
+    tokenizer().save_pretrained(folder)
+    (folder / "README.md").write_text("---\nlicense: mit\n---\n")
+    return hub.commit("org/base", {path.name: path.read_bytes() for path in folder.iterdir()})
+
+
+@pytest.fixture(scope="module")
+def pushed(tmp_path_factory):
+    folder, hub = tmp_path_factory.mktemp("hub"), Hub()
+    revision = publish_base(hub, folder / "base", seed=0)
+    hub.repos["org/base"]["private"] = True
+    results = run_outside(
+        PUSH, folder, TOKEN, cwd=Path(__file__).parents[2], env=environment(hub, folder / "home"), blocked=()
+    )
+    # The base moves on, and checkpoints must keep to the commit that they were trained on.
+    publish_base(hub, folder / "base", seed=1)
+    yield hub, folder, results | {"revision": revision}
+    hub.shutdown()
+
+
+def test_every_way_of_pushing_loads_without_the_package_and_then_offline(pushed, tmp_path):
+    hub, _, results = pushed
+    for offline in ("0", "1"):
+        loaded = run_outside(
+            LOAD, json.dumps(REPOS), TOKEN, cwd=tmp_path, env=environment(hub, tmp_path / "home", offline)
+        )
+        assert loaded == dict.fromkeys(REPOS, results["tokens"])
+
+
+def test_the_form_is_small_only_for_an_unchanged_hub_base(pushed):
+    hub, _, results = pushed
+    small, changed = (json.loads(hub.files(repo)["config.json"]) for repo in ("me/during", "me/changed"))
+    assert (small["includes_backbone"], small["base_revision"], changed["includes_backbone"]) == (
+        False,
+        results["revision"],
+        True,
+    )
+
+
+def test_repos_get_the_card_and_no_training_state_at_their_root(pushed):
+    hub = pushed[0]
+    files = hub.files("me/during")
+    assert b"license: mit" in files["README.md"] and b"base_model: org/base" in files["README.md"]
+    assert "optimizer.pt" not in files and "last-checkpoint/optimizer.pt" in files
+    assert hub.repos["me/private"]["private"] and not hub.files("me/model")
+
+
+def test_a_card_that_was_edited_on_the_hub_is_kept(pushed):
+    assert pushed[0].files("me/private")["README.md"] == b"Mine."
+
+
+@pytest.mark.parametrize(
+    ("failure", "words"),
+    [
+        ("401", "hf auth login"),
+        ("token", "HTTP 401"),
+        ("404", "check the repo"),
+        ("429", "wait"),
+        ("500", "later"),
+        ("drop", "connection failed"),
+    ],
+)
+def test_a_hub_error_is_one_clear_line_and_the_local_checkpoint_stays(pushed, failure, words):
+    _, folder, results = pushed
+    assert words in results["errors"][failure] and "\n" not in results["errors"][failure]
+    assert (folder / "run/model.safetensors").exists()
+
+
+def test_a_hub_error_during_training_does_not_stop_it(pushed):
+    assert (pushed[1] / "flaky/checkpoint-4/trainer_state.json").exists()

@@ -1,0 +1,89 @@
+"""What each rank runs for test_distributed.py. One process runs the same function for the reference."""
+
+import json
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from torch.distributed.tensor import DTensor
+
+from hf_latent.data.tasks import generate_rows
+
+from ..helpers import generate, latent_model, lora, scramble, trainer_for, uneven_rows
+from .test_trainer import ChainMean
+
+VARIANTS = {
+    "lora": {"peft_config": lora(init_lora_weights=False), "activation_checkpointing": True},
+    "full": {"gradient_accumulation_steps": 2},
+}
+
+
+def make_trainer(folder, variant, ranks, **options):
+    rows = uneven_rows(12)
+    # In the second micro-batch, the second rank has no chain at all.
+    rows[1]["steps"], rows[6]["steps"], rows[7]["steps"] = ["1", "2"], [], []
+    model = latent_model("gpt2" if variant == "full" else "llama", pmps_options={"direction": "both"})
+    scramble(model.exit_gates, model.halt_head, std=0.05)
+    settings = {
+        "optim": "sgd",
+        "learning_rate": 0.1,
+        "max_steps": 4,
+        "exit_weight": 0.5,
+        "per_device_train_batch_size": 4 // ranks,
+        "per_device_eval_batch_size": 2,
+        "train_sampling_strategy": "sequential",
+        "save_strategy": "steps",
+        "save_steps": 2,
+        "max_new_tokens": 4,
+    }
+    extras = {"mine": (ChainMean(), 0.5)}
+    return trainer_for(
+        model,
+        folder,
+        rows,
+        extra_losses=extras,
+        eval_rows=generate_rows("chain", "test", 5),
+        **settings | VARIANTS[variant] | options,
+    )
+
+
+def run(folder, variant, ranks, resume=None, **options):
+    trainer = make_trainer(folder, variant, ranks, **options)
+    answers = []
+    trainer.compute_metrics = lambda result: (
+        answers.extend(zip(result.label_ids, result.predictions, strict=True)) or {}
+    )
+    trainer.train(resume)
+    metrics = trainer.evaluate()
+    trainer.save_model()
+    if trainer.model.is_sharded:
+        with pytest.raises(ValueError, match="while the model is sharded"):
+            generate(trainer.model, early_exit="skip")
+    report = {
+        "world_size": torch.distributed.get_world_size() if torch.distributed.is_initialized() else 1,
+        "sharded": [
+            isinstance(w, DTensor) and w.to_local().numel() < w.numel()
+            for w in trainer.model.parameters()
+            if len(w) > 1
+        ],
+        "logs": [
+            {k: v for k, v in entry.items() if k.startswith(("loss", "pmps/"))}
+            for entry in trainer.state.log_history[:4]
+        ],
+        "eval_loss": metrics["eval_loss"],
+        "answers": sorted(map(list, answers)),
+    }
+    if trainer.is_world_process_zero():
+        (Path(folder) / "report.json").write_text(json.dumps(report))
+    return report
+
+
+if __name__ == "__main__":
+    root = Path(sys.argv[1])
+    for name in VARIANTS:
+        run(root / name, name, 2)
+    # Adam has a state to restore.
+    run(root / "adam", "lora", 2, optim="adamw_torch", learning_rate=1e-2)
+    run(root / "resumed", "lora", 2, str(root / "adam/checkpoint-2"), optim="adamw_torch", learning_rate=1e-2)
+    torch.distributed.destroy_process_group()

@@ -1,0 +1,78 @@
+"""Two gloo ranks, started by `accelerate launch` from the shipped configs, against one process."""
+
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from transformers import AutoModel
+
+from ..helpers import assert_close, free_port, latent_model, trainer_for
+from .ranks import VARIANTS, run
+
+ROOT = Path(__file__).parents[2]
+
+
+def launch(engine, *arguments):
+    config = ["--config_file", ROOT / f"recipes/accelerate/{engine}.yaml", "--main_process_port", free_port()]
+    command = [sys.executable, "-m", "accelerate.commands.launch", *config, "-m", *arguments]
+    done = subprocess.run(list(map(str, command)), cwd=ROOT, capture_output=True, text=True, timeout=400)
+    assert done.returncode == 0, done.stderr[-6000:]
+
+
+def weights(folder):
+    return AutoModel.from_pretrained(folder).state_dict()
+
+
+@pytest.mark.parametrize("engine", ["ddp", "fsdp2"])
+def test_two_ranks_train_evaluate_save_and_resume_like_one_process(engine, tmp_path):
+    launch(engine, "tests.training.ranks", tmp_path)
+    for variant in VARIANTS:
+        report, alone = (
+            json.loads((tmp_path / variant / "report.json").read_text()),
+            run(tmp_path / f"{variant}-alone", variant, 1),
+        )
+        assert (report["world_size"], alone["world_size"]) == (2, 1)
+        assert set(report["sharded"]) == {engine == "fsdp2"}
+        assert len([name for name in report["logs"][0] if name.startswith("loss/")]) == 10
+        for ours, expected in zip(report["logs"], alone["logs"], strict=True):
+            assert ours == pytest.approx(expected, abs=1e-3)
+        assert report["eval_loss"] == pytest.approx(alone["eval_loss"], abs=1e-4)
+        assert report["answers"] == alone["answers"] and len(report["answers"]) == 5
+        assert_close(weights(tmp_path / variant), weights(tmp_path / f"{variant}-alone"), 1e-4)
+    assert_close(weights(tmp_path / "resumed"), weights(tmp_path / "adam"), 1e-6)
+
+
+def test_the_command_trains_on_two_ranks(tmp_path):
+    small = [
+        "--max_steps",
+        2,
+        "--dataset_train_split",
+        "train[:300]",
+        "--validation_size",
+        5,
+        "--use_cpu",
+        "--output_dir",
+        tmp_path,
+    ]
+    launch("ddp", "hf_latent", "train", "--config", "recipes/demo.yaml", *small)
+    assert json.loads((tmp_path / "results.json").read_text())["settings"]["global_batch"] == 128
+
+
+def test_fsdp_in_one_process_is_refused_and_does_not_silently_run_unsharded(monkeypatch):
+    monkeypatch.setenv("ACCELERATE_USE_FSDP", "true")
+    with pytest.raises(ValueError, match="more than one process"):
+        trainer_for(latent_model())
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("precision", ["bf16", "fp16"])
+def test_mixed_precision_on_a_gpu_follows_fp32(precision):
+    def losses(**options):
+        trainer = trainer_for(latent_model(), use_cpu=False, learning_rate=1e-4, **options)
+        trainer.args._n_gpu = 1
+        trainer.train()
+        return trainer.state.log_history[0]["loss"]
+
+    assert losses(**{precision: True}) == pytest.approx(losses(), rel=0.05)

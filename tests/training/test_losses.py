@@ -1,0 +1,259 @@
+"""Each term against its definition, computed row by row from plain uncached passes."""
+
+import pytest
+import torch
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
+from torch.nn import functional as F
+from transformers import PreTrainedTokenizerFast
+
+from hf_latent import LatentForCausalLM
+from hf_latent.model.backbone import decoder_layers
+from hf_latent.training import head, layer_pass
+from hf_latent.training.passes import run_passes
+
+from ..helpers import (
+    FAMILIES,
+    assert_close,
+    backbone,
+    latent_model,
+    lora,
+    loss_and_gradients,
+    scramble,
+    trainer_for,
+    uncached_thought,
+    uneven_rows,
+    with_random_lora,
+)
+
+NO_EXITS = {"gate_weight": 0, "decisiveness_weight": 0}
+
+
+def plain_pass(model, embeds):
+    """Logits, each layer's raw output, and the final states."""
+    layers = []
+    hooks = [
+        layer.register_forward_hook(lambda _, __, out: layers.append(out[0]))
+        for layer in decoder_layers(model.backbone)
+    ]
+    output = model.backbone(inputs_embeds=embeds[None], use_cache=False, output_hidden_states=True)
+    for hook in hooks:
+        hook.remove()
+    return output.logits[0], torch.stack(layers), output.hidden_states[-1][0]
+
+
+def reference_terms(model, rows, early):
+    tokenizer, latents = model.tokenizer, model.config.num_latent_steps
+    parts = {
+        name: []
+        for name in ("answer", "teacher", "distill", "step_target", "halt", "early", "gate", "decisiveness", "exit")
+    }
+    latent_states, chains = [], []
+
+    def ids(text):
+        return tokenizer(text, add_special_tokens=False).input_ids
+
+    def scored(name, head, targets):
+        logits, layers, final = plain_pass(model, torch.cat([head, model.embed(torch.tensor(targets[:-1]))]))
+        parts[name].append(F.cross_entropy(logits[len(head) - 1 :], torch.tensor(targets), reduction="none"))
+        for layer in model.config.exit_layers if name != "early" else ():
+            x, full = layers[layer, len(head) :], logits[len(head) :].detach().log_softmax(-1)
+            guesses = [model.readout(model.exit_maps[str(layer)](state)).log_softmax(-1) for state in (x.detach(), x)]
+            kl = [F.kl_div(guess, full, log_target=True, reduction="none").sum(-1) for guess in guesses]
+            confidence = model.exit_gates[layer](F.rms_norm(x.detach(), x.shape[-1:], eps=1e-6))[2]
+            agrees = (guesses[0].argmax(-1) == full.argmax(-1)).float()
+            parts["gate"].append(kl[0] + F.binary_cross_entropy(confidence, agrees, reduction="none"))
+            parts["decisiveness"].append(-(confidence - 0.5).abs())
+            parts["exit"].append(kl[1])
+        return logits, layers, final
+
+    for row in rows:
+        prompt, answer = torch.tensor(tokenizer(row["prompt"]).input_ids), [*ids(" " + row["completion"]), 1]
+        thought, states = uncached_thought(model, prompt)
+        logits, student, _ = scored("answer", thought, answer)
+        if not (steps := row["steps"]):
+            continue
+        chain = [token for step in steps[:-1] for token in ids(step) + ids("\n")]
+        chain = ids("\n") + chain if chain else []
+        _, teacher, final = scored("teacher", model.embed(prompt), chain + model.config.cue_ids + answer)
+        target = teacher[:, -len(answer)].detach()
+        parts["distill"].append(
+            (F.smooth_l1_loss(student[:, -len(answer)], target, reduction="none").mean(-1) / target.std(-1)).mean()[
+                None
+            ]
+        )
+        for i, group in enumerate(torch.arange(len(steps)).tensor_split(min(latents, len(steps)))):
+            bag = [token for j in group for token in ids(steps[j])]
+            shares = 0.7 ** torch.arange(len(bag)).flip(0)
+            parts["step_target"].append(
+                -(logits[len(prompt) + 1 + i].log_softmax(-1)[bag] * shares / shares.sum()).sum()[None]
+            )
+        ready = torch.tensor([float(i + 1 >= min(len(steps), latents)) for i in range(latents)])
+        parts["halt"].append(
+            F.binary_cross_entropy(model.halt_head(torch.stack(states).detach()).sigmoid(), ready, reduction="none")
+        )
+        if len(steps) <= early:
+            scored("early", uncached_thought(model, prompt, early)[0], answer)
+        latent_states.append(torch.stack(states))
+        chains.append(final[len(prompt) : len(prompt) + len(chain)])
+    terms = {name: torch.cat(values).mean() for name, values in parts.items()}
+    terms["halt"] = terms["halt"] + terms.pop("early")
+    padded, mask = (
+        torch.nn.utils.rnn.pad_sequence(x, batch_first=True) for x in (chains, [torch.ones(len(c)) for c in chains])
+    )
+    return terms | {"pmps": model.pmps(torch.stack(latent_states), padded, None, mask, 10.0)[0]}
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_every_term_and_gradient_equals_a_plain_row_by_row_reference(family, monkeypatch):
+    monkeypatch.setitem(head.CHUNK_LOGITS, "cpu", 5000)
+    model, rows = with_random_lora(latent_model(family, num_latent_steps=2)), uneven_rows()
+    scramble(model.exit_gates, model.exit_maps, model.halt_head, std=0.05)
+    trainer = trainer_for(model, rows=rows, exit_weight=0.7, exit_sample_size=1000)
+    logs, gradients = loss_and_gradients(trainer)
+
+    model.zero_grad()
+    terms = reference_terms(model, rows, early=1)
+    sum(trainer.objective.weights[name] * value for name, value in terms.items()).backward()
+    assert {name: logs[f"loss/{name}"] for name in trainer.objective.weights} == pytest.approx(
+        {k: v.item() for k, v in terms.items()}, abs=1e-4
+    )
+    assert_close(
+        gradients, {name: weight.grad for name, weight in model.named_parameters() if weight.requires_grad}, 1e-3
+    )
+
+
+@pytest.mark.parametrize("family", ["gpt2", "gemma3_text"])
+def test_without_lora_the_head_and_embeddings_get_the_reference_gradient(family, monkeypatch):
+    monkeypatch.setitem(head.CHUNK_LOGITS, "cpu", 5000)
+    model, rows = latent_model(family, num_latent_steps=2), uneven_rows()
+    trainer = trainer_for(model, rows=rows, **NO_EXITS)
+    gradients = loss_and_gradients(trainer)[1]
+    model.zero_grad()
+    terms = reference_terms(model, rows, early=1)
+    sum(weight * terms[name] for name, weight in trainer.objective.weights.items()).backward()
+    assert_close(
+        gradients, {name: weight.grad for name, weight in model.named_parameters() if weight.requires_grad}, 1e-3
+    )
+
+
+def test_accumulating_four_batches_of_two_gives_the_gradients_of_one_of_eight():
+    trainer = trainer_for(with_random_lora(latent_model()), pmps_weight=0, exit_weight=1, exit_sample_size=2)
+    (logs, gradients), (split_logs, split_gradients) = loss_and_gradients(trainer), loss_and_gradients(trainer, 4)
+    assert split_logs == pytest.approx(logs, abs=1e-5)
+    assert_close(split_gradients, gradients)
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_activation_checkpointing_changes_no_gradient_even_with_dropout(family):
+    model = latent_model(family)
+    # peft has no dropout for the experts' adapters.
+    trainer = trainer_for(
+        model,
+        peft_config=lora(lora_dropout=0.0 if family == "mixtral" else 0.2, init_lora_weights=False),
+        exit_weight=1,
+    )
+    calls = []
+    decoder_layers(model.backbone)[0].mlp.register_forward_pre_hook(lambda *_: calls.append(1))
+    torch.manual_seed(0)
+    expected, plain_calls = loss_and_gradients(trainer), len(calls)
+    model.activation_checkpointing_enable()
+    torch.manual_seed(0)
+    assert_close(loss_and_gradients(trainer), expected, 1e-5)
+    assert len(calls) == 3 * plain_calls
+
+
+def test_as_many_parallel_iterations_as_latents_give_the_sequential_gradients():
+    sequential, parallel = (
+        loss_and_gradients(trainer_for(latent_model(latent_iterations=count), halt_weight=0)) for count in (None, 3)
+    )
+    assert_close(parallel, sequential)
+    with pytest.raises(ValueError, match="halting needs sequential"):
+        trainer_for(latent_model(latent_iterations=2), halt_weight=1)
+
+
+def test_the_prompt_is_read_once_padding_is_left_out_and_logits_are_only_for_labels(monkeypatch):
+    monkeypatch.setattr(layer_pass, "MIN_PADDING", 0.0)
+    model, seen = latent_model(), {"mlp": 0, "head": 0}
+    trainer = trainer_for(model, step_target_weight=0, **NO_EXITS)
+    for name, module in (("mlp", model.backbone.model.layers[0].mlp.up_proj), ("head", model.backbone.lm_head)):
+        module.register_forward_hook(
+            lambda _, __, out, name=name: seen.update({name: seen[name] + out.shape[:-1].numel()})
+        )
+    loss_and_gradients(trainer)
+    batch = trainer.data_collator(list(trainer.train_dataset))
+    student = 8 * (1 + 1 + 3 + 1 + len(model.config.cue_ids)) + batch["answer_mask"].sum()
+    assert seen["mlp"] == batch["prompt_mask"].sum() + batch["teacher_mask"].sum() + student
+    assert seen["head"] == (batch["answer_labels"] >= 0).sum() + (batch["teacher_labels"] >= 0).sum()
+
+
+def test_the_full_logits_never_exist_at_once(monkeypatch):
+    monkeypatch.setitem(head.CHUNK_LOGITS, "cpu", 3000)
+    model, sizes = latent_model(), []
+    model.backbone.lm_head.register_forward_hook(lambda _, __, out: sizes.append(out.numel()))
+    loss_and_gradients(trainer_for(model, exit_weight=1))
+    assert max(sizes) <= 3000 < sum(sizes) / 20
+
+
+def test_latent_steps_keep_no_copy_of_the_prompts_keys():
+    def saved_bytes(latents):
+        model, storages = latent_model("gpt2", num_latent_steps=latents), {}
+        trainer = trainer_for(model, rows=[{"prompt": "4 " * 90, "steps": ["1"], "completion": "2"}], **NO_EXITS)
+
+        def pack(tensor):
+            storages[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
+            return tensor
+
+        with torch.autograd.graph.saved_tensors_hooks(pack, lambda tensor: tensor):
+            states = run_passes(model, trainer.data_collator(list(trainer.train_dataset)), teacher=False)
+        assert states.latent_states.requires_grad
+        return sum(storages.values())
+
+    one_cache = 4 * 2 * 90 * 32 * 4
+    assert (saved_bytes(12) - saved_bytes(2)) / 10 < one_cache / 2
+
+
+def test_the_gate_terms_do_not_move_the_backbone_and_the_exit_term_does():
+    others = {f"{name}_weight": 0 for name in ("answer", "teacher", "distill", "pmps", "step_target")}
+    for exit_weight in (0, 1):
+        model = latent_model()
+        trainer = trainer_for(model, exit_weight=exit_weight, **others)
+        trainer.compute_loss(model, trainer.data_collator(list(trainer.train_dataset))).backward()
+        assert model.exit_maps["0"].weight.grad.any() and model.exit_gates[0].gate_proj.weight.grad.any()
+        assert any(weight.grad is not None for weight in model.backbone.parameters()) == bool(exit_weight)
+
+
+@pytest.mark.parametrize("splits_digits", [False, True])
+@pytest.mark.parametrize("answer", ["72", "-3", "B"])
+def test_distillation_is_at_the_position_that_predicts_the_first_real_token(splits_digits, answer):
+    inner = Tokenizer(models.BPE())
+    digits = [pre_tokenizers.Digits(individual_digits=True)] * splits_digits
+    inner.pre_tokenizer, inner.decoder = (
+        pre_tokenizers.Sequence([*digits, pre_tokenizers.ByteLevel(add_prefix_space=False)]),
+        decoders.ByteLevel(),
+    )
+    inner.train_from_iterator(
+        ["The answer is: 72 -3 B"],
+        trainers.BpeTrainer(special_tokens=["<a>", "<e>"], initial_alphabet=pre_tokenizers.ByteLevel.alphabet()),
+    )
+    tokenizer = PreTrainedTokenizerFast(tokenizer_object=inner, eos_token="<e>")
+    model = LatentForCausalLM.from_backbone(backbone(), tokenizer, num_latent_steps=2)
+    rows = [
+        {"prompt": "why", "steps": ["so", "thus"], "completion": answer},
+        {"prompt": "longer why", "steps": ["a b c", "d"], "completion": "72"},
+    ]
+    trainer = trainer_for(model, rows=rows)
+    states = run_passes(model, trainer.data_collator(list(trainer.train_dataset)))
+
+    space = " " if splits_digits and answer == "72" else ""
+    assert tokenizer.decode(tokenizer.encode(" " + answer)[0]).isspace() == bool(space)
+    written = torch.tensor(
+        [token for text in ("why", "\n", "so", "\n", "The answer is:", space) for token in tokenizer.encode(text)]
+    )
+    thought = torch.cat(
+        [
+            uncached_thought(model, torch.tensor(tokenizer.encode("why")))[0],
+            model.embed(torch.tensor(tokenizer.encode(space), dtype=torch.long)),
+        ]
+    )
+    assert_close(states.teacher_states[0], plain_pass(model, model.embed(written))[1][:, -1])
+    assert_close(states.student_states[0], plain_pass(model, thought)[1][:, -1])
