@@ -41,7 +41,7 @@ def show(calibration: Calibration) -> None:
         ]
         for trial in calibration.trials
     ]
-    title = f"At most {calibration.tolerance:.1%} may change, with {calibration.confidence:.1%} confidence; {calibration.rows} rows"
+    title = f"At most {calibration.tolerance:.1%} of answers may change, with {calibration.confidence:.1%} confidence"
     show_table(title, ["setting", "changed", "bound holds", "latents", "depth", "speed", ""], rows)
 
 

@@ -34,7 +34,7 @@ class EvalOptions:
 
 def _load_sets(entries: Any, options: EvalOptions, reading: ReadOptions) -> dict[str, list[dict[str, Any]]]:
     known = {"name", "dataset_name", "split", *vars(reading)}
-    sets = {}
+    sets: dict[Any, list[dict[str, Any]]] = {}
     for entry in entries:
         if not isinstance(entry, dict) or "dataset_name" not in entry or entry.keys() - known:
             raise ValueError(

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from ..model import LatentForCausalLM
-from .predicting import Prediction, predict
+from .predicting import Prediction, predict, record_latents
 
 Rows = Sequence[Mapping[str, Any]]
 
@@ -28,8 +28,7 @@ def _donors(rows: Rows, seed: int) -> list[Mapping[str, Any]]:
 
 
 def _with_donors(model: LatentForCausalLM, rows: Rows, donors: Rows, options: dict[str, Any]) -> list[Prediction]:
-    latents: dict[int, Tensor] = {}
-    predict(model, donors, len(donors), **options | {"max_new_tokens": 1, "latent_hook": latents.__setitem__})
+    latents = record_latents(model, donors, options)
     return predict(model, rows, len(rows), **options, latent_hook=lambda step, _: latents[step])
 
 

@@ -17,7 +17,7 @@ from ..model import LatentForCausalLM
 from ..model.backbone import has_only_attention
 from ..model.layers import Recorder
 from ..model.thinking import Stream, join
-from .predicting import predict
+from .predicting import predict, record_latents
 
 TOP_TOKENS = 5
 # Usage has collapsed when it is spread like this share of the prototypes that the tokens could have used.
@@ -85,10 +85,9 @@ def _read_latents(
     model: LatentForCausalLM, row: Mapping[str, Any], prompt: list[int], question: Question, options: dict[str, Any]
 ) -> Tensor:
     assert model.thinker is not None
-    latents: dict[int, Tensor] = {}
-    predict(model, [row], **options | {"halt_threshold": None, "max_new_tokens": 1, "latent_hook": latents.__setitem__})
+    latents = record_latents(model, [row], options)
     embeds = model.embed(torch.tensor([prompt], device=model.device))
-    states, outputs = _plain_pass(model, join(embeds, embeds, model.thinker.start, *latents.values()), len(latents))
+    states, outputs = _plain_pass(model, join(embeds, embeds, model.thinker.start, *latents), len(latents))
     top = model.readout(outputs).float().softmax(-1).topk(TOP_TOKENS)
     question.latents = [
         [(model.tokenizer.decode([token]), share) for token, share in zip(tokens, shares, strict=True)]
@@ -113,7 +112,7 @@ def _read_chain(
 
 def _add_pmps(model: LatentForCausalLM, result: Inspection, latents: list[Tensor], chains: list[Tensor]) -> None:
     assert model.pmps is not None
-    if model.pmps.projector is not None and not model.pmps.projector[1].running_mean.any():
+    if model.pmps.projector is not None and not model.pmps.get_buffer("projector.1.running_mean").any():
         result.warnings.append("This model was not trained with PMPS, so it has no match or prototypes to show.")
         return
     # Training normalises latents and chain tokens apart, by the batch. The running statistics mix the two.
@@ -132,6 +131,6 @@ def _add_pmps(model: LatentForCausalLM, result: Inspection, latents: list[Tensor
             result.usage[name], spread = usage.tolist(), float(torch.special.entr(usage).sum().exp())
             if len(nearest) > 2 and spread < max(1.5, COLLAPSE_SHARE * min(len(usage), len(nearest))):
                 result.warnings.append(f"Collapse: the {name} use about {spread:.1f} of {len(usage)} prototypes.")
-    weights = pmps.match(*codes.values(), *masks.values())[0]
+    weights = pmps.match(codes["latents"], codes["chain tokens"], masks["latents"], masks["chain tokens"])[0]
     for question, rows in zip([one for one in result.questions if one.latents], weights, strict=True):
         question.match = rows[: len(question.chain)].T.tolist() if question.chain else []

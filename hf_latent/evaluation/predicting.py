@@ -45,6 +45,14 @@ def predict(
     return predictions
 
 
+def record_latents(model: LatentForCausalLM, rows: Sequence[Any], options: dict[str, Any]) -> list[torch.Tensor]:
+    """Each latent `[B, D]` as it is fed, with halting off."""
+    latents: dict[int, torch.Tensor] = {}
+    options = options | {"halt_threshold": None, "max_new_tokens": 1, "latent_hook": latents.__setitem__}
+    predict(model, rows, len(rows), **options)
+    return list(latents.values())
+
+
 def predict_ids(
     model: LatentForCausalLM, tokenizer: Any, prompts: Sequence[list[int]], **options: Any
 ) -> list[Prediction]:
@@ -62,7 +70,7 @@ def predict_ids(
         room = config.position_limit + 1 - width - hidden * is_latent
         if room < 1:
             raise ValueError(
-                f"a prompt of {width} tokens leaves no room under this model's position limit of {config.position_limit}"
+                f"a prompt of {width} tokens leaves no room under the position limit of {config.position_limit}"
             )
         if (
             room < options["max_new_tokens"]

@@ -11,6 +11,8 @@ from decimal import Decimal
 Scorer = Callable[[str, str], float]
 
 NUMBER = re.compile(r"-?[$€£]?-?(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?(?:[eE][-+]?\d+)?|-?[$€£]?\.\d+")
+# One number with only its unit after it, as in "72 clips". A sentence may well deny the number in it.
+QUANTITY = re.compile(rf"({NUMBER.pattern})(?:\s?%|\s(?!hundred|thousand|million|billion)[^\W\d]+)?")
 CHOICE = re.compile(r"\(?([a-j])(?:[).:](?:\s.*)?)?", re.DOTALL)
 EXPRESSION = re.compile(r"[-+*/^(){}.,$%=\s\d\\]*(?:\\[a-z]+[-+*/^(){}.,$%=\s\d]*)*")
 
@@ -30,10 +32,8 @@ def is_correct(answer: str, reference: str) -> bool:
     if re.fullmatch(r"\(?[a-j]\)?", expected):
         choice = CHOICE.fullmatch(given)
         return choice is not None and choice[1] == expected.strip("()")
-    if (value := _value(expected)) is not None:
-        # One number with only its unit after it, as in "72 clips". A sentence may well deny the number in it.
-        if found := re.fullmatch(rf"({NUMBER.pattern})(?:\s?%|\s(?!thousand|million|billion|hundred)[^\W\d]+)?", given):
-            return _value(found[1]) == value
+    if (value := _value(expected)) is not None and (quantity := QUANTITY.fullmatch(given)):
+        return _value(quantity[1]) == value
     is_math = all(
         len(text) < 200 and re.search(r"[\d\\]", text) and EXPRESSION.fullmatch(text) for text in (given, expected)
     )

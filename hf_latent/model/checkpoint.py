@@ -69,9 +69,7 @@ class CheckpointMixin(PreTrainedModel):
     ) -> None:
         """Without `include_backbone`, the form is small when the base is on the Hub and has not changed."""
         if not safe_serialization or (hub and not push_to_hub):
-            raise ValueError(
-                f"save_pretrained writes only safetensors, and does not take {', '.join(hub) or 'safe_serialization=False'}"
-            )
+            raise ValueError(f"save_pretrained does not take {', '.join(hub) or 'safe_serialization=False'}")
         if self.is_sharded and state_dict is None:
             raise ValueError("this model is sharded; call trainer.save_model() on every rank")
         if not is_main_process:

@@ -134,7 +134,7 @@ class LatentGenerationMixin(GenerationMixin):
 
 
 def _pop_settings(config: LatentConfig, kwargs: dict[str, Any]) -> Settings:
-    values = {}
+    values: dict[str, Any] = {}
     for name in (field.name for field in fields(Settings)):
         default = getattr(config, name, None)
         value = kwargs.pop(name, default)

@@ -44,7 +44,7 @@ class TokenNorm(nn.BatchNorm1d):
             mean = sums[:-1] / count.clamp(min=1)
             variance = _total((input - mean).square().sum(0), across_ranks) / count.clamp(min=1)
             with torch.no_grad():
-                rate = (self.momentum * (count > 1)).to(self.running_mean)
+                rate = ((count > 1) * (self.momentum or 0.0)).to(self.running_mean)
                 self.running_mean.lerp_(mean.to(rate), rate)
                 self.running_var.lerp_((variance * count / (count - 1).clamp(min=1)).to(rate), rate)
         return (input - mean) * (variance + self.eps).rsqrt() * self.weight.float() + self.bias.float()

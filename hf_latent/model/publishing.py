@@ -73,7 +73,7 @@ def upload(
     ignore: tuple[str, ...] = (),
     **options: Any,
 ) -> Any:
-    """Upload `folder` as one commit. `options` go to `HfApi.upload_folder`."""
+    """Upload `folder`. `options` go to `HfApi.upload_folder`."""
     api = HfApi(token=token)
     ignored = ["_*", "checkpoint-*", "runs/*", *ignore]
     with hub_errors(repo_id):
@@ -88,6 +88,9 @@ def upload(
             # The local flavour of this error means that the Hub could not be asked.
             if not isinstance(error, HfHubHTTPError):
                 raise ConnectionError("no answer about the current model card") from error
+        if subfolder and not api.file_exists(repo_id, "modeling_latent.py", revision=revision):
+            # Transformers looks for remote code only at a repo's root.
+            api.upload_folder(repo_id=repo_id, folder_path=folder, revision=revision, allow_patterns="*.py", **options)
         return api.upload_folder(
             repo_id=repo_id,
             folder_path=folder,

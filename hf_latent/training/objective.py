@@ -87,7 +87,7 @@ class Objective:
         }
         if "early" in terms:
             terms["halt"] = terms["halt"] + terms.pop("early")
-        logs = {}
+        logs: dict[str, Tensor] = {}
         for name, (loss, stats) in self._batch_coupled(model, states).items():
             terms[name] = loss / update.micro_batches
             logs |= {

@@ -55,26 +55,30 @@ class PersistentTrainer(Trainer):
         if resume and not is_whole(Path(str(resume))):
             raise ValueError(f"{resume} is not a whole training checkpoint; resume_from_checkpoint=True finds the last")
         continues = self._owns_output_dir or (resume and Path(str(resume)).resolve().parent == folder.resolve())
-        old = checkpoints_in(folder)
-        if (
-            not continues
-            and not self.args.overwrite_output_dir
-            and (any(map(is_whole, old)) or (folder / "config.json").exists())
-        ):
-            raise FileExistsError(
-                f"{folder} already holds a run; choose another output_dir, continue it with resume_from_checkpoint, "
-                "or replace it with overwrite_output_dir"
-            )
-        self.accelerator.wait_for_everyone()
-        for path in old if self.args.should_save else ():
+        if not continues:
+            self._refuse_another_run(folder)
+        for path in checkpoints_in(folder) if self.args.should_save else ():
             # Left in place, these would count towards save_total_limit, or be resumed in place of this run's.
             if not continues or not is_whole(path):
                 shutil.rmtree(path)
         self._owns_output_dir = True
         return str(resume) if resume else None
 
+    def _refuse_another_run(self, folder: Path) -> None:
+        holds_a_run = last_checkpoint(folder) or (folder / "config.json").exists()
+        # Every rank has looked before any rank writes.
+        self.accelerator.wait_for_everyone()
+        if holds_a_run and not self.args.overwrite_output_dir:
+            raise FileExistsError(
+                f"{folder} already holds a run; choose another output_dir, continue it with resume_from_checkpoint, "
+                "or replace it with overwrite_output_dir"
+            )
+
     def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
         folder, model = Path(output_dir or self.args.output_dir), self.model
+        if output_dir is None and not self._owns_output_dir:
+            self._refuse_another_run(folder)
+            self._owns_output_dir = not checkpoints_in(folder)
         reshard(model)
         for name, weight in model.named_parameters():
             if weight.requires_grad and not whole(weight.detach()).isfinite().all():
@@ -107,7 +111,7 @@ class PersistentTrainer(Trainer):
 
     def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
         if extras := gathered(self.model.extra_losses.state_dict(), keep=self.args.should_save):
-            save_file({name: tensor.clone() for name, tensor in extras.items()}, Path(output_dir) / EXTRA_LOSSES)
+            save_file(extras, Path(output_dir) / EXTRA_LOSSES)
         if not self.model.is_sharded:
             super()._save_optimizer_and_scheduler(output_dir)
             return

@@ -103,7 +103,11 @@ def whole(tensor: Tensor) -> Tensor:
 
 def gathered(state: dict[str, Tensor], keep: bool) -> dict[str, Tensor]:
     """Whole tensors on the CPU, for the rank that keeps them. Every rank must call this."""
-    return {name: tensor.cpu() for name, tensor in ((name, whole(part)) for name, part in state.items()) if keep}
+    return {
+        name: tensor.to("cpu", copy=True)
+        for name, tensor in ((name, whole(part)) for name, part in state.items())
+        if keep
+    }
 
 
 def shaped_like(weights: dict[str, Tensor], targets: dict[str, Tensor]) -> dict[str, Tensor]:

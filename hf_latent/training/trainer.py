@@ -62,7 +62,6 @@ class LatentTrainer(PersistentTrainer):
             self.data_summary = {"shape": examples.info.description or None, "rows": rows, "dropped_rows": dropped}
         self._set_max_new_tokens(model, train_dataset)
         if self._shards:
-            args.place_model_on_device = False
             shard(model, args)
         collator = data_collator or self._collator(model)
         super().__init__(model, args, collator, train_dataset, eval_dataset, model.tokenizer, **kwargs)
@@ -109,6 +108,10 @@ class LatentTrainer(PersistentTrainer):
             return super().train(checkpoint, **kwargs)
         finally:
             self.model.eval()
+
+    def _defer_fsdp_gradient_reduction(self) -> Any:
+        # Deferring would keep every gradient whole on every rank, which is the memory that sharding should save.
+        return nullcontext()
 
     def create_optimizer(self, model: Any = None) -> Any:
         args = self.args

@@ -28,7 +28,7 @@ def _own_batches(rows: Rows, args: Any) -> Iterator[tuple[Rows, bool]]:
 
 
 def _over_ranks(trainer: Any, rows: Rows, work: Callable[[LatentForCausalLM, Rows], list[Any]]) -> list[Any]:
-    results = []
+    results: list[Any] = []
     for batch, counts in _own_batches(rows, trainer.args):
         if counts or trainer.model.is_sharded:
             with trainer.accelerator.autocast():

@@ -127,7 +127,8 @@ def test_an_error_is_one_line_with_a_non_zero_exit(folder, argv, message, capsys
 def test_a_recipe_is_typed_like_flags_and_flags_win(tmp_path):
     path = tmp_path / "recipe.yaml"
     path.write_text(
-        "learning_rate: 1e-4\nmax_steps: 5\nuse_peft: true\nexit_layers: []\nhalt_weight: null\nreport_to: none\ncue: '-> '\npmps_options: {epsilon: 0.1}\n"
+        "learning_rate: 1e-4\nmax_steps: 5\nuse_peft: true\nexit_layers: []\n"
+        "halt_weight: null\nreport_to: none\ncue: '-> '\npmps_options: {epsilon: 0.1}\n"
     )
     model, _, _, args = parse(["--max_steps", "7", "--config", str(path), "--use_peft", "false"])
     assert (args.learning_rate, args.max_steps, args.halt_weight, args.report_to) == (1e-4, 7, None, [])

@@ -15,7 +15,10 @@ from hf_latent.evaluation import predict
 
 from ..helpers import backbone, latent_model, tokenizer, trainer_for
 
-TURNS = "{% if tools %}{{ tools | tojson }}{% endif %}{% for m in messages %}<|turn|>{{ m.role }}\n TRACE{{ m.content }}<|end|>\n{% endfor %}"
+TURNS = (
+    "{% if tools %}{{ tools | tojson }}{% endif %}"
+    + "{% for m in messages %}<|turn|>{{ m.role }}\n TRACE{{ m.content }}<|end|>\n{% endfor %}"
+)
 PLAIN = TURNS.replace(" TRACE", "") + "{% if add_generation_prompt %}<|turn|>assistant\n{% endif %}"
 THINKING = (
     TURNS.replace(" TRACE", "{% if m.reasoning_content %}<think>\n{{ m.reasoning_content }}\n</think>\n\n{% endif %}")

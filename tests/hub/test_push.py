@@ -18,7 +18,8 @@ from tests.helpers import generate, lora, scramble, trainer_for
 folder, token = Path(sys.argv[1]), sys.argv[2]
 model = LatentForCausalLM.from_backbone("org/base", token=token, num_latent_steps=2)
 hub = {"hub_token": token, "push_to_hub": True, "save_strategy": "steps", "save_steps": 2, "max_new_tokens": 5}
-trainer = trainer_for(model, folder / "run", peft_config=lora(), hub_model_id="me/during", hub_strategy="checkpoint", **hub)
+hub["hub_strategy"] = "checkpoint"
+trainer = trainer_for(model, folder / "run", peft_config=lora(), hub_model_id="me/during", **hub)
 trainer.train()
 trainer.hub_model_id = "me/private"
 trainer.push_to_hub(private=True)

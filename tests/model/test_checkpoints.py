@@ -33,7 +33,8 @@ question, results = sys.argv[1], {}
 for folder in sys.argv[2:]:
     tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=True)
     messages = [{"role": "user", "content": question}]
-    prompts = [tokenizer(question).input_ids, tokenizer.apply_chat_template(messages, add_generation_prompt=True).input_ids]
+    chat = tokenizer.apply_chat_template(messages, add_generation_prompt=True)
+    prompts = [tokenizer(question).input_ids, chat.input_ids]
     outputs = []
     for auto in (AutoModel, AutoModelForCausalLM):
         model = auto.from_pretrained(folder, trust_remote_code=True)

@@ -14,7 +14,7 @@ from ..helpers import generate, latent_model, lora, scramble, trainer_for, uneve
 from .test_trainer import ChainMean
 
 VARIANTS = {
-    "lora": {"peft_config": lora(init_lora_weights=False), "activation_checkpointing": True},
+    "lora": {"peft_config": lora(), "activation_checkpointing": True},
     "full": {"gradient_accumulation_steps": 2},
 }
 
@@ -23,11 +23,13 @@ def make_trainer(folder, variant, ranks, **options):
     rows = uneven_rows(12)
     # In the second micro-batch, the second rank has no chain at all.
     rows[1]["steps"], rows[6]["steps"], rows[7]["steps"] = ["1", "2"], [], []
-    model = latent_model("gpt2" if variant == "full" else "llama", pmps_options={"direction": "both"})
+    # With the helpers' larger weights, each update would magnify rounding some twenty times.
+    family, calm = "gpt2" if variant == "full" else "llama", {"initializer_range": 0.08}
+    model = latent_model(family, base=calm, pmps_options={"direction": "both"})
     scramble(model.exit_gates, model.halt_head, std=0.05)
     settings = {
         "optim": "sgd",
-        "learning_rate": 0.1,
+        "learning_rate": 0.05,
         "max_steps": 4,
         "exit_weight": 0.5,
         "per_device_train_batch_size": 4 // ranks,
@@ -68,7 +70,7 @@ def run(folder, variant, ranks, resume=None, **options):
             if len(w) > 1
         ],
         "logs": [
-            {k: v for k, v in entry.items() if k.startswith(("loss", "pmps/"))}
+            {k: v for k, v in entry.items() if k.startswith(("loss", "pmps/", "grad_norm"))}
             for entry in trainer.state.log_history[:4]
         ],
         "eval_loss": metrics["eval_loss"],

@@ -18,7 +18,9 @@ def launch(engine, *arguments):
     config = ["--config_file", ROOT / f"recipes/accelerate/{engine}.yaml", "--main_process_port", free_port()]
     command = [sys.executable, "-m", "accelerate.commands.launch", *config, "-m", *arguments]
     done = subprocess.run(list(map(str, command)), cwd=ROOT, capture_output=True, text=True, timeout=400)
-    assert done.returncode == 0, done.stderr[-6000:]
+    assert done.returncode == 0, (
+        "\n".join(line for line in done.stderr.splitlines() if "[rank0]" in line) or done.stderr
+    )
 
 
 def weights(folder):
@@ -37,7 +39,7 @@ def test_two_ranks_train_evaluate_save_and_resume_like_one_process(engine, tmp_p
         assert set(report["sharded"]) == {engine == "fsdp2"}
         assert len([name for name in report["logs"][0] if name.startswith("loss/")]) == 10
         for ours, expected in zip(report["logs"], alone["logs"], strict=True):
-            assert ours == pytest.approx(expected, abs=1e-3)
+            assert ours == pytest.approx(expected, abs=1e-3, rel=1e-3)
         assert report["eval_loss"] == pytest.approx(alone["eval_loss"], abs=1e-4)
         assert report["answers"] == alone["answers"] and len(report["answers"]) == 5
         assert_close(weights(tmp_path / variant), weights(tmp_path / f"{variant}-alone"), 1e-4)

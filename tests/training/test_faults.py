@@ -146,3 +146,9 @@ def test_resuming_with_other_settings_or_without_a_checkpoint_is_refused(tmp_pat
     trainer_for(latent_model(), tmp_path, **SAVES).train()
     with pytest.raises(ValueError, match="num_latent_steps=3"):
         trainer_for(latent_model(num_latent_steps=4), tmp_path, **SAVES).train(resume_from_checkpoint=True)
+
+
+def test_saving_without_training_does_not_replace_another_run_either(tmp_path):
+    latent_model().save_pretrained(tmp_path)
+    with pytest.raises(FileExistsError):
+        trainer_for(latent_model(seed=1), tmp_path).save_model()

@@ -136,7 +136,7 @@ def test_the_baselines_are_settings_and_learn_their_rows(config, weights, terms,
 def test_a_plain_model_trains_its_answer_and_exits_on_prompts_and_completions():
     model = latent_model(num_latent_steps=0)
     trainer = trainer_for(model, rows=[{"prompt": "3 + 5 ?", "completion": "1 2 3"}], exit_weight=1)
-    ids = torch.tensor([model.tokenizer("3 + 5 ? 1 2 3").input_ids + [1]])
+    ids = torch.tensor([[*model.tokenizer("3 + 5 ? 1 2 3").input_ids, 1]])
     expected = model(ids, labels=ids.masked_fill(torch.arange(9) < 5, -100)).loss.item()
     logs, _ = loss_and_gradients(trainer)
     assert logs["loss/answer"] == pytest.approx(expected, abs=1e-4) and logs["loss/exit"] > 0

@@ -1,0 +1,73 @@
+"""What the benchmarks share: their options, interleaved timing, and the JSON that they write."""
+
+import argparse
+import json
+import time
+from collections import defaultdict
+from collections.abc import Callable
+from pathlib import Path
+from statistics import median
+from typing import Any
+
+import torch
+import transformers
+
+from hf_latent import load_examples
+from hf_latent.hub.cards import hardware
+
+
+def make_parser(description: str | None, name: str, model: str) -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(description=description, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--model", default=model)
+    parser.add_argument("--data", default="openai/gsm8k", help="GSM8K, as its Hub id or a local folder.")
+    parser.add_argument("--device", default="cpu")
+    parser.add_argument("--dtype", default="float32", choices=["float32", "bfloat16", "float16"])
+    parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--output", type=Path, default=Path(f"outputs/benchmarks/{name}.json"))
+    return parser
+
+
+def gsm8k(source: str, split: str, **options: Any) -> list[dict[str, Any]]:
+    return list(load_examples(source, split, config=None if Path(source).exists() else "main", **options))
+
+
+def seconds(work: Callable[[], Any], device: str) -> float:
+    wait = torch.accelerator.synchronize if device != "cpu" else lambda: None
+    wait()
+    start = time.perf_counter()
+    work()
+    wait()
+    return time.perf_counter() - start
+
+
+def interleaved(
+    contenders: dict[str, Callable[[Any], Any]], items: list[Any], repeats: int, device: str
+) -> dict[str, list[float]]:
+    """Each contender's total seconds in each repeat. They take turns on every item, so that drift hits all alike."""
+    totals: dict[str, list[float]] = defaultdict(lambda: [0.0] * repeats)
+    for work in contenders.values():
+        work(items[0])
+    for repeat in range(repeats):
+        for item in items:
+            for name, work in contenders.items():
+                totals[name][repeat] += seconds(lambda work=work, item=item: work(item), device)  # type: ignore[misc]
+    return totals
+
+
+def spread(values: list[float]) -> dict[str, float]:
+    return {"median": median(values), "min": min(values), "max": max(values)}
+
+
+def ratio(slow: list[float], fast: list[float]) -> dict[str, float]:
+    """Taken within each repeat."""
+    return spread([a / b for a, b in zip(slow, fast, strict=True)])
+
+
+def report(args: argparse.Namespace, results: dict[str, Any]) -> None:
+    settings = {name: value for name, value in vars(args).items() if name not in ("output", "data")}
+    versions = {"torch": str(torch.__version__), "transformers": transformers.__version__}
+    whole = {"hardware": hardware(args.device), "versions": versions, "settings": settings, "results": results}
+    text = json.dumps(json.loads(json.dumps(whole), parse_float=lambda number: float(f"{float(number):.4g}")), indent=2)
+    args.output.parent.mkdir(parents=True, exist_ok=True)
+    args.output.write_text(text + "\n")
+    print(text)

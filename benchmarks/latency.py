@@ -1,0 +1,95 @@
+"""Time per answer at batch 1, latent against explicit, on GSM8K test questions.
+
+  python benchmarks/latency.py
+
+Token counts are forced to those of the real chains and answers, so the weights need no training. There are no
+adapters, as after merging. It also times parallel latents, and one latent step against one decoding step.
+"""
+
+from statistics import fmean
+from typing import Any
+
+import torch
+from common import gsm8k, interleaved, make_parser, ratio, report, spread
+from decode import bare_backbone
+from transformers import DynamicCache
+
+from hf_latent import LatentForCausalLM
+from hf_latent.data.encoding import Encoder
+from hf_latent.model.thinking import Stream, think
+
+STEPS = 24
+
+
+def answers(model: LatentForCausalLM, args: Any) -> dict[str, Any]:
+    encoder, items = Encoder(model.tokenizer, model.config), []
+    kinds = [gsm8k(args.data, f"test[:{args.questions}]", steps=kind) for kind in ("prose", "equations")]
+    for rows in zip(*kinds, strict=True):
+        ids = encoder({name: [row[name] for row in rows] for name in ("prompt", "steps", "completion")})
+        answer = len(ids["answer_ids"][0]) + 1
+        prose, equations = (
+            sum(map(len, encoder.chain_ids(steps))) + len(encoder.cue_ids) + answer for steps in ids["step_ids"]
+        )
+        items.append(
+            {
+                "ids": torch.tensor(ids["prompt_ids"][:1], device=args.device),
+                "answer": answer,
+                "prose": prose,
+                "equations": equations,
+            }
+        )
+
+    def contender(count: str, **options: Any) -> Any:
+        return lambda item: model.generate(
+            item["ids"], min_new_tokens=item[count], max_new_tokens=item[count], **options
+        )
+
+    contenders = {
+        "explicit, prose": contender("prose", reasoning="explicit"),
+        "explicit, equations": contender("equations", reasoning="explicit"),
+        "6 latents": contender("answer"),
+        "24 latents": contender("answer", num_latent_steps=STEPS),
+        "24 latents, 3 iterations": contender("answer", num_latent_steps=STEPS, latent_iterations=3),
+    }
+    times = interleaved(contenders, items, args.repeats, args.device)
+    return {
+        "mean_tokens": {name: fmean(item[name] for item in items) for name in ("answer", "prose", "equations")},
+        "seconds_per_answer": {
+            name: spread([total / len(items) for total in totals]) for name, totals in times.items()
+        },
+        "latent_against_prose": ratio(times["explicit, prose"], times["6 latents"]),
+        "latent_against_equations": ratio(times["explicit, equations"], times["6 latents"]),
+        "parallel_against_sequential": ratio(times["24 latents"], times["24 latents, 3 iterations"]),
+    }
+
+
+@torch.no_grad()
+def steps(model: LatentForCausalLM, args: Any) -> dict[str, Any]:
+    """24 latent steps, against 24 steps of the bare decoder, without its head, each followed by the projection."""
+    decoder, prompt = bare_backbone(model).base_model, torch.arange(3, 63, device=args.device)[None]
+    primed = Stream(model.backbone, DynamicCache(config=model.config))
+    primed.feed(model.embed(prompt))
+    thinker: Any = model.thinker
+
+    def ours(_: Any) -> None:
+        think(thinker, primed.fork(), model.embed(prompt[:, :0]), STEPS)
+
+    def bare(_: Any) -> None:
+        cache = primed.fork().cache
+        for _ in range(STEPS):
+            thinker(decoder(input_ids=prompt[:, :1], cache=cache, use_cache=True).last_hidden_state)
+
+    times = interleaved({"ours": ours, "bare": bare}, [None] * 4, args.repeats, args.device)
+    return {"latent_step_cost_against_bare": ratio(times["ours"], times["bare"])}
+
+
+def main() -> None:
+    parser = make_parser(__doc__, "latency", "openai-community/gpt2")
+    parser.add_argument("--questions", type=int, default=8)
+    args = parser.parse_args()
+    model = LatentForCausalLM.from_backbone(args.model, dtype=args.dtype, device_map=args.device, num_latent_steps=6)
+    report(args, answers(model, args) | steps(model, args))
+
+
+if __name__ == "__main__":
+    main()

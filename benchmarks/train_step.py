@@ -1,0 +1,162 @@
+"""Seconds and peak memory of one training step, each contender in its own process, on the same GSM8K rows.
+
+  python benchmarks/train_step.py
+
+A step is forward, backward and AdamW, with LoRA of rank 128 on every linear layer and the model's own dropout.
+Every contender gets whole chains. Memory is the process's peak on a CPU, and the allocator's peak on a GPU.
+"""
+
+import json
+import resource
+import subprocess
+import sys
+import tempfile
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from codi_schedule import codi_loss, written_batch
+from common import gsm8k, make_parser, report, seconds, spread
+from peft import LoraConfig, get_peft_model
+from transformers import AutoModelForCausalLM, Trainer, TrainingArguments
+
+from hf_latent import LatentForCausalLM, LatentTrainer, LatentTrainingArguments
+from hf_latent.data.encoding import Encoder
+from hf_latent.data.tiny import tiny_backbone
+
+FOUR_TERMS = dict.fromkeys(("step_target_weight", "gate_weight", "decisiveness_weight", "halt_weight"), 0)
+EVERY_TERM = {"exit_weight": 1}
+Step = tuple[torch.nn.Module, Callable[[], Any]]
+
+
+def _lora() -> LoraConfig:
+    return LoraConfig(r=128, lora_alpha=32, lora_dropout=0.1, target_modules="all-linear")
+
+
+def _model(args: Any, latents: int = 6) -> LatentForCausalLM:
+    return LatentForCausalLM.from_backbone(
+        args.model, dtype=args.dtype, device_map=args.device, num_latent_steps=latents
+    )
+
+
+def _rows(args: Any) -> list[dict[str, Any]]:
+    return gsm8k(args.data, f"train[:{args.rows}]")
+
+
+def _settings(args: Any) -> dict[str, Any]:
+    precision = {"bf16": args.dtype == "bfloat16", "fp16": args.dtype == "float16"}
+    return {"output_dir": args.scratch, "use_cpu": args.device == "cpu", **precision}
+
+
+def _ours(args: Any, model: LatentForCausalLM, rows: list[dict[str, Any]], weights: dict[str, Any]) -> Step:
+    settings = LatentTrainingArguments(**_settings(args), drop_last_step=False, max_length=8192, **weights)
+    trainer = LatentTrainer(model, settings, train_dataset=rows, peft_config=_lora())
+    batch = trainer.data_collator(list(trainer.train_dataset))
+    return model, lambda: trainer.training_step(model, batch)
+
+
+def _ids(args: Any, model: LatentForCausalLM) -> list[dict[str, list[int]]]:
+    encoder, rows = Encoder(model.tokenizer, model.config), _rows(args)
+    ids = encoder({name: [row[name] for row in rows] for name in ("prompt", "steps", "completion")})
+    chains = [[token for piece in encoder.chain_ids(steps) for token in piece] for steps in ids["step_ids"]]
+    return [
+        {"prompt": prompt, "chain": chain, "cue": encoder.cue_ids, "answer": [*answer, model.tokenizer.eos_token_id]}
+        for prompt, chain, answer in zip(ids["prompt_ids"], chains, ids["answer_ids"], strict=True)
+    ]
+
+
+def _codi(args: Any) -> Step:
+    model = _model(args)
+    model.add_adapters(_lora())
+    rows, thinker = _ids(args, model), model.thinker
+    assert thinker is not None
+    return model, lambda: codi_loss(model.backbone, thinker, 6, rows, args.device).backward()
+
+
+def _stock(args: Any) -> Step:
+    batch = written_batch(_ids(args, _model(args)), args.device)
+    model = get_peft_model(AutoModelForCausalLM.from_pretrained(args.model, dtype=args.dtype), _lora())
+    trainer = Trainer(model, TrainingArguments(**_settings(args)))
+    trainer.current_gradient_accumulation_steps = 1
+    return model, lambda: trainer.training_step(model, batch)
+
+
+def _long_chain(args: Any, tokens: int) -> Step:
+    """A small Llama with a 150,000-token vocabulary. Full logits for 4,000 tokens would take 2.4 GB."""
+    tiny = tiny_backbone(
+        vocab_size=150_000, hidden_size=256, intermediate_size=768, num_hidden_layers=4, max_position_embeddings=8192
+    )
+    row = {"prompt": "3 + 5 ?", "steps": ["3 + 5 = 1 3 + 5 ="] * (tokens // 10), "completion": "1"}
+    return _ours(args, LatentForCausalLM.from_backbone(*tiny), [row], EVERY_TERM)
+
+
+CONTENDERS: dict[str, Callable[[Any], Step]] = {
+    "ours": lambda args: _ours(args, _model(args), _rows(args), FOUR_TERMS),
+    "ours, every term": lambda args: _ours(args, _model(args), _rows(args), EVERY_TERM),
+    "ours, 24 latents": lambda args: _ours(args, _model(args, 24), _rows(args), FOUR_TERMS),
+    "CODI's schedule": _codi,
+    "stock LoRA": _stock,
+    "400-token chain": lambda args: _long_chain(args, 400),
+    "4,000-token chain": lambda args: _long_chain(args, 4000),
+}
+RATIOS = [
+    ("CODI's schedule", "ours"),
+    ("stock LoRA", "ours"),
+    ("stock LoRA", "ours, every term"),
+    ("ours, 24 latents", "ours"),
+    ("4,000-token chain", "400-token chain"),
+]
+
+
+def _peak_gb(device: str) -> float:
+    if device != "cpu":
+        return torch.accelerator.max_memory_allocated() / 1e9
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (1e9 if sys.platform == "darwin" else 1e9 / 1024)
+
+
+def run_one(args: Any) -> dict[str, Any]:
+    model, backward = CONTENDERS[args.run](args)
+    optimizer = torch.optim.AdamW(
+        [weight for weight in model.train().parameters() if weight.requires_grad], lr=1e-5, fused=True
+    )
+    before = _peak_gb(args.device)
+
+    def step() -> None:
+        with torch.autocast(
+            torch.device(args.device).type, getattr(torch, args.dtype), enabled=args.dtype != "float32"
+        ):
+            backward()
+        optimizer.step()
+        optimizer.zero_grad()
+
+    times = [seconds(step, args.device) for _ in range(1 + args.repeats)][1:]
+    return {"seconds": spread(times), "peak_gb": _peak_gb(args.device), "peak_gb_before_the_first_step": before}
+
+
+def main() -> None:
+    parser = make_parser(__doc__, "train_step", "openai-community/gpt2")
+    parser.add_argument("--rows", type=int, default=16)
+    parser.add_argument("--only", nargs="+", choices=list(CONTENDERS), default=list(CONTENDERS))
+    parser.add_argument("--run", choices=list(CONTENDERS), help="Run one contender in this process.")
+    args = parser.parse_args()
+    if args.run:
+        with tempfile.TemporaryDirectory() as args.scratch:
+            print(json.dumps(run_one(args)))
+        return
+    results = {}
+    for name in args.only:
+        done = subprocess.run([sys.executable, *sys.argv, "--run", name], stdout=subprocess.PIPE, text=True, check=True)
+        results[name] = json.loads(done.stdout.splitlines()[-1])
+    ratios = {
+        f"{a} / {b}": {
+            "seconds": results[a]["seconds"]["median"] / results[b]["seconds"]["median"],
+            "memory": results[a]["peak_gb"] / results[b]["peak_gb"],
+        }
+        for a, b in RATIOS
+        if a in results and b in results
+    }
+    report(args, results | {"ratios": ratios})
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,26 @@
+# The library's default terms. One arm of benchmarks/ablation.py. Run on 1 CPU core; global batch 64.
+model_name_or_path: tiny
+num_latent_steps: 6
+cue: "=>"
+dataset_name: task:chain
+
+answer_weight: 1
+teacher_weight: 1
+distill_weight: 1
+pmps_weight: 0.5
+step_target_weight: 1
+gate_weight: 0.1
+decisiveness_weight: 0.01
+exit_weight: 0
+halt_weight: 0.5
+position_bias_start: 10
+position_bias_ratio: 0.5
+step_decay: 0.7
+
+output_dir: outputs/everything
+max_steps: 800
+per_device_train_batch_size: 64
+use_muon: true
+learning_rate: 5e-3
+warmup_steps: 50
+adam_beta2: 0.98

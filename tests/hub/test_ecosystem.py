@@ -1,0 +1,122 @@
+"""lm-eval and `transformers serve`, on a checkpoint, in processes that cannot import this package."""
+
+import json
+import subprocess
+import sys
+import time
+import urllib.request
+
+import pytest
+
+from hf_latent.cli import main
+from hf_latent.data.tasks import generate_rows
+from hf_latent.evaluation import predict
+
+from ..helpers import free_port, latent_model, run_outside, trainer_for
+
+ROWS = generate_rows("chain", size=12)
+LM_EVAL = """
+from lm_eval.__main__ import cli_evaluate
+
+sys.argv = ["lm_eval", *sys.argv[1:]]
+cli_evaluate()
+print("{}")
+"""
+SERVE = "import sys; sys.modules['hf_latent'] = None; from transformers.cli.transformers import main; main()"
+
+
+@pytest.fixture(scope="module")
+def trained(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("ecosystem") / "model"
+    trainer = trainer_for(latent_model(), folder, ROWS[:6], max_steps=50, per_device_train_batch_size=6)
+    trainer.train()
+    trainer.save_model()
+    return trainer.model, folder
+
+
+def test_lm_eval_gets_the_accuracy_of_our_eval(trained, tmp_path):
+    (rows := tmp_path / "rows.jsonl").write_text("".join(json.dumps(row) + "\n" for row in ROWS))
+    task = {
+        "task": "chain",
+        "dataset_path": "json",
+        "dataset_kwargs": {"data_files": {"test": str(rows)}},
+        "test_split": "test",
+        "output_type": "generate_until",
+        "doc_to_text": "prompt",
+        "doc_to_target": "{{completion}}",
+        "generation_kwargs": {"until": ["</s>"], "max_gen_toks": 8},
+        "filter_list": [{"name": "strip", "filter": [{"function": "remove_whitespace"}, {"function": "take_first"}]}],
+        "metric_list": [{"metric": "exact_match"}],
+    }
+    (tmp_path / "chain.yaml").write_text(json.dumps(task))
+    model = [
+        "--model",
+        "hf",
+        "--model_args",
+        f"pretrained={trained[1]},trust_remote_code=True",
+        "--device",
+        "cpu",
+        "--batch_size",
+        4,
+    ]
+    run_outside(LM_EVAL, *model, "--tasks", tmp_path / "chain.yaml", "--output_path", tmp_path / "theirs", cwd=tmp_path)
+    assert (
+        main(["eval", str(trained[1]), str(rows), "--reasoning", "latent", "--output_dir", str(tmp_path / "ours")]) == 0
+    )
+    theirs = json.loads(next(tmp_path.glob("theirs/*/results_*.json")).read_text())["results"]["chain"][
+        "exact_match,strip"
+    ]
+    ours = json.loads((tmp_path / "ours/results.json").read_text())["sets"][str(rows)]["latent"]["accuracy"]
+    assert theirs == ours and 0.5 <= ours < 1
+
+
+def test_transformers_serve_answers_with_the_tokens_of_generate(trained, tmp_path):
+    model, folder = trained
+    port, log = free_port(), tmp_path / "log"
+    command = [
+        sys.executable,
+        "-c",
+        SERVE,
+        "serve",
+        str(folder),
+        "--trust-remote-code",
+        "--host",
+        "127.0.0.1",
+        "--port",
+        str(port),
+    ]
+    client = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+
+    def ask(question, stream):
+        body = {
+            "model": str(folder),
+            "messages": [{"role": "user", "content": question}],
+            "stream": stream,
+            "max_tokens": 8,
+        }
+        request = urllib.request.Request(
+            f"http://127.0.0.1:{port}/v1/chat/completions",
+            json.dumps(body).encode(),
+            {"Content-Type": "application/json"},
+        )
+        text = client.open(request, timeout=60).read().decode()
+        if not stream:
+            return json.loads(text)["choices"][0]["message"]["content"]
+        chunks = [json.loads(line[6:]) for line in text.splitlines() if line.startswith("data: {")]
+        return "".join(choice["delta"].get("content") or "" for chunk in chunks for choice in chunk["choices"])
+
+    with log.open("w") as file, subprocess.Popen(command, stdout=file, stderr=file, stdin=subprocess.DEVNULL) as server:
+        try:
+            deadline = time.monotonic() + 120
+            while "Uvicorn running" not in log.read_text():
+                assert server.poll() is None and time.monotonic() < deadline, log.read_text()[-3000:]
+                time.sleep(0.5)
+            for row, expected in zip(ROWS[:3], predict(model, ROWS[:3], max_new_tokens=8), strict=True):
+                assert (
+                    ask(row["prompt"], False).strip()
+                    == ask(row["prompt"], True).strip()
+                    == expected.answer
+                    == row["completion"]
+                )
+        finally:
+            server.kill()
