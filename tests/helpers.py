@@ -34,6 +34,20 @@ FAMILIES = {
     "phi3": GROUPED,
     "mixtral": {**GROUPED, "num_local_experts": 2, "num_experts_per_tok": 2},
 }
+# Each breaks an assumption that the families above share.
+UNUSUAL = {
+    "bloom": {},  # no position ids, and layers that return tuples
+    "granite": {**GROUPED, "embedding_multiplier": 3.0, "logits_scaling": 2.0},
+    "lfm2": {**GROUPED, "layer_types": ["conv", "full_attention"] * 2},
+    "llama4_text": {
+        **GROUPED,
+        "head_dim": 8,
+        "intermediate_size_mlp": 48,
+        "attention_chunk_size": 4,
+        "num_local_experts": 2,
+    },
+}
+RECURRENT = {**GROUPED, "mamba_d_ssm": 32, "mamba_n_heads": 4, "mamba_d_state": 8, "mamba_chunk_size": 8}
 QUESTIONS = ["3 + 5 ?", "1 * 2 - 4 + 6 * 3 ?", "4", "2 - 6 * 5 ?"]
 tokenizer = functools.cache(tiny_tokenizer)
 
@@ -42,7 +56,7 @@ def backbone(family="llama", seed=0, **overrides):
     torch.manual_seed(seed)
     shape = {"hidden_size": 32, "num_hidden_layers": 4, "num_attention_heads": 4, "max_position_embeddings": 128}
     tokens = {"vocab_size": len(tokenizer()), "bos_token_id": 0, "eos_token_id": 1, "pad_token_id": None}
-    options = {**shape, **tokens, "initializer_range": 0.2, **FAMILIES.get(family, {}), **overrides}
+    options = {**shape, **tokens, "initializer_range": 0.2, **(FAMILIES | UNUSUAL).get(family, {}), **overrides}
     return AutoModelForCausalLM.from_config(AutoConfig.for_model(family, **options)).eval()
 
 
@@ -93,7 +107,7 @@ def uncached_thought(model, ids, steps=None):
 
 
 def final_states(model, embeds):
-    return model.backbone.base_model(inputs_embeds=embeds[None], use_cache=False).last_hidden_state[0]
+    return model.backbone(inputs_embeds=embeds[None], use_cache=False, output_hidden_states=True).hidden_states[-1][0]
 
 
 @torch.no_grad()

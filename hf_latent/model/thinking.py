@@ -24,12 +24,21 @@ def fork_cache(cache: Cache) -> Cache:
 def fork_layer(layer: Any) -> Any:
     fork = copy.copy(layer)
     for name, value in vars(layer).items():
-        # Recurrent layers hold their states in dicts, and overwrite them in place.
+        # Recurrent layers overwrite their counters, and the states in their dicts, in place.
         if isinstance(value, dict):
-            setattr(
-                fork, name, {key: item.clone() if isinstance(item, Tensor) else item for key, item in value.items()}
-            )
+            setattr(fork, name, {key: _own(item) for key, item in value.items()})
+        elif name not in ("keys", "values"):
+            setattr(fork, name, _own(value))
     return fork
+
+
+def _own(value: Any) -> Any:
+    return value.clone() if isinstance(value, Tensor) else value
+
+
+def decoder_of(backbone: PreTrainedModel) -> PreTrainedModel:
+    """The backbone without its head. `base_model` misses it where a family misnames its prefix."""
+    return next((child for child in backbone.children() if isinstance(child, PreTrainedModel)), backbone)
 
 
 class Stream:
@@ -37,6 +46,7 @@ class Stream:
 
     def __init__(self, backbone: PreTrainedModel, cache: Cache) -> None:
         self.backbone, self.cache = backbone, cache
+        self.decoder = decoder_of(backbone)
         self.takes_positions = "position_ids" in inspect.signature(backbone.forward).parameters
         self.length = 0
         self.mask: Tensor | None = None
@@ -67,7 +77,7 @@ class Stream:
         """Append `embeds` `[B, T, D]`, of which `valid` `[B, T]` are real, and return their final hidden states."""
         with following(plan):
             inputs = self.advance(embeds.shape[1], embeds.device, valid)
-            return self.backbone.base_model(inputs_embeds=embeds, **inputs).last_hidden_state
+            return self.decoder(inputs_embeds=embeds, **inputs).last_hidden_state
 
     def fork(self) -> "Stream":
         fork = copy.copy(self)

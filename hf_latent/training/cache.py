@@ -57,9 +57,22 @@ class AppendLayer(DynamicLayer):
         return self.keys, self.values
 
 
+class _TrainingCache(DynamicCache):
+    family: str
+
+    def update_recurrent_state(self, recurrent_states: Tensor, layer_idx: int, *args: Any, **kwargs: Any) -> Tensor:
+        if torch.is_grad_enabled():
+            raise ValueError(
+                f"{self.family} cannot be trained here: layer {layer_idx} is recurrent, and its cached state gives "
+                "wrong gradients. Use a model with only attention or convolution layers"
+            )
+        return super().update_recurrent_state(recurrent_states, layer_idx, *args, **kwargs)
+
+
 def training_cache(config: PreTrainedConfig, room: int) -> DynamicCache:
     """A sliding layer keeps its whole past here; the backbone's mask still applies the window."""
-    cache = DynamicCache(config=config)
+    cache = _TrainingCache(config=config)
+    cache.family = config.get_text_config().model_type
     if all(type(layer) in (DynamicLayer, DynamicSlidingWindowLayer) for layer in cache.layers):
         cache.layers = [AppendLayer(room) for _ in cache.layers]
     return cache

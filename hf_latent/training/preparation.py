@@ -5,6 +5,7 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch import nn
 from transformers import PreTrainedConfig
 
@@ -23,7 +24,9 @@ STREAM_NEW_TOKENS = 256
 def open_model(name: str | Path, **options: Any) -> LatentForCausalLM:
     """A latent checkpoint, a base model to wrap, or "tiny" for the random model of the generated tasks."""
     if name == TINY and not Path(name).exists():
-        return LatentForCausalLM.from_backbone(*tiny_backbone(), **options)
+        dtype = getattr(torch, options.pop("dtype", "float32"))
+        backbone, tokenizer = tiny_backbone(attn_implementation=options.pop("attn_implementation", None))
+        return LatentForCausalLM.from_backbone(backbone.to(dtype), tokenizer, **options)
     hub = {key: options[key] for key in ("revision", "token", "subfolder") if key in options}
     is_latent = PreTrainedConfig.get_config_dict(name, **hub)[0].get("model_type") == LatentConfig.model_type
     return (LatentForCausalLM.from_pretrained if is_latent else LatentForCausalLM.from_backbone)(name, **options)

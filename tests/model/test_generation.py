@@ -17,6 +17,8 @@ from hf_latent import LatentConfig, LatentForCausalLM
 
 from ..helpers import (
     QUESTIONS,
+    RECURRENT,
+    UNUSUAL,
     assert_close,
     backbone,
     encode,
@@ -62,6 +64,19 @@ def test_the_number_of_latents_can_be_chosen_per_call(model, steps):
         logits_of(generate(model, QUESTIONS[0], num_latent_steps=steps))[0],
         uncached_logits(model, QUESTIONS[0], steps=steps),
     )
+
+
+@pytest.mark.parametrize("family", [*UNUSUAL, "falcon_h1"])
+def test_unusual_families_match_the_uncached_reference_in_a_padded_batch(family):
+    model = latent_model(family, base=RECURRENT if family == "falcon_h1" else None)
+    expected = torch.stack([uncached_logits(model, question, 3) for question in QUESTIONS])
+    for iterations in (None, 3):
+        assert_close(logits_of(generate(model, tokens=3, latent_iterations=iterations)), expected, 2e-3)
+
+
+def test_exits_on_a_hybrid_model_are_refused():
+    with pytest.raises(ValueError, match="early_exit needs attention in every layer"):
+        generate(latent_model("lfm2"), early_exit="skip")
 
 
 def test_a_config_without_latents_is_a_plain_lm():

@@ -13,6 +13,8 @@ from hf_latent.training.passes import run_passes
 
 from ..helpers import (
     FAMILIES,
+    RECURRENT,
+    UNUSUAL,
     assert_close,
     backbone,
     latent_model,
@@ -32,7 +34,7 @@ def plain_pass(model, embeds):
     """Logits, each layer's raw output, and the final states."""
     layers = []
     hooks = [
-        layer.register_forward_hook(lambda _, __, out: layers.append(out[0]))
+        layer.register_forward_hook(lambda _, __, out: layers.append(out[0] if torch.is_tensor(out) else out[0][0]))
         for layer in decoder_layers(model.backbone)
     ]
     output = model.backbone(inputs_embeds=embeds[None], use_cache=False, output_hidden_states=True)
@@ -122,7 +124,7 @@ def test_every_term_and_gradient_equals_a_plain_row_by_row_reference(family, mon
     )
 
 
-@pytest.mark.parametrize("family", ["gpt2", "gemma3_text"])
+@pytest.mark.parametrize("family", ["gpt2", "gemma3_text", *UNUSUAL])
 def test_without_lora_the_head_and_embeddings_get_the_reference_gradient(family, monkeypatch):
     monkeypatch.setitem(head.CHUNK_LOGITS, "cpu", 5000)
     model, rows = latent_model(family, num_latent_steps=2), uneven_rows()
@@ -134,6 +136,11 @@ def test_without_lora_the_head_and_embeddings_get_the_reference_gradient(family,
     assert_close(
         gradients, {name: weight.grad for name, weight in model.named_parameters() if weight.requires_grad}, 1e-3
     )
+
+
+def test_training_through_recurrent_layers_is_refused_by_name():
+    with pytest.raises(ValueError, match="falcon_h1 cannot be trained"):
+        trainer_for(latent_model("falcon_h1", base=RECURRENT)).train()
 
 
 def test_accumulating_four_batches_of_two_gives_the_gradients_of_one_of_eight():
