@@ -30,7 +30,7 @@ Step = tuple[torch.nn.Module, Callable[[], Any]]
 
 
 def _lora() -> LoraConfig:
-    return LoraConfig(r=128, lora_alpha=32, lora_dropout=0.1, target_modules="all-linear")
+    return LoraConfig(r=128, lora_alpha=32, target_modules="all-linear")
 
 
 def _model(args: Any, latents: int = 6) -> LatentForCausalLM:

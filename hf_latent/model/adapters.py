@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import warnings
 from types import ModuleType
 from typing import Any
 
@@ -42,7 +43,10 @@ def describe(peft_config: Any) -> dict[str, Any]:
 def inject(backbone: PreTrainedModel, peft_config: Any) -> None:
     """Add adapters from a `LoraConfig` or its JSON form. They are the only trainable weights, and stay in fp32."""
     config = _peft().LoraConfig(**peft_config) if isinstance(peft_config, dict) else copy.deepcopy(peft_config)
-    _peft().inject_adapter_in_model(config, backbone)
+    with warnings.catch_warnings():
+        # peft corrects this setting by itself, for GPT-2's layers.
+        warnings.filterwarnings("ignore", "fan_in_fan_out")
+        _peft().inject_adapter_in_model(config, backbone)
     for module in backbone.modules():
         for name, weight in module.named_parameters(recurse=False):
             if weight.requires_grad and weight.is_meta:

@@ -94,12 +94,8 @@ class Objective:
                 f"{name}/{key}": torch.as_tensor(value).to(loss) / update.micro_batches for key, value in stats.items()
             }
         loss = torch.stack([self.weights[name] * value.float() for name, value in terms.items()]).sum()
-        if model.is_sharded and states.prompt_states is not None:
-            # FSDP gathers a module's weights for backward when its output gets a gradient. The prompt's last layer
-            # gets one only through the cache.
-            loss = loss + 0 * states.prompt_states[:, -1].float().sum()
         logs = {f"loss/{name}": value for name, value in terms.items()} | logs
-        return loss, {name: value.detach() for name, value in logs.items()}
+        return loss + states.graph_anchor, {name: value.detach() for name, value in logs.items()}
 
     def _sums(self, model: LatentForCausalLM, states: LatentStates, update: Update) -> dict[str, Tensor]:
         terms = self.weights.keys()

@@ -37,7 +37,7 @@ class LatentStates:
     distill_mask: Tensor | None = None  # [B], the rows that have steps, and so a teacher
     latent_outputs: Tensor | None = None  # [B, N, D], the last layer's raw outputs, for `readout`
     branches: dict[str, Branch] = field(default_factory=dict)  # "answer", "teacher" and "early"
-    prompt_states: Tensor | None = None  # [B, P - 1, D]
+    graph_anchor: Tensor | float = 0.0  # a zero that the trainer adds to the loss
 
 
 def early_labels(batch: dict[str, Tensor], latents: int) -> Tensor:
@@ -62,7 +62,11 @@ def run_passes(
     room = room + batch["answer_labels"].shape[1] if student else 0
     stream, mask = Stream(model.backbone, training_cache(config, room)), batch["prompt_mask"]
     valid = None if mask.all() else mask
-    states.prompt_states = stream.feed(model.embed(batch["prompt_ids"]), valid, _plan(model, valid))
+    # Nothing reads the prompt's last layer but through the cache. FSDP needs each block to run to its end, though.
+    plan = _plan(model, valid, cache_only=None if model.is_sharded else len(model.exit_gates) - 1)
+    hidden = stream.feed(model.embed(batch["prompt_ids"]), valid, plan)
+    # It also gathers a block's weights for backward only when the block's output gets a gradient.
+    states.graph_anchor = 0 * hidden[:, -1].float().sum() if model.is_sharded else 0.0
     if student:
         _student(model, stream.fork(), states, early)
     if teacher or model.thinker is None:
@@ -70,8 +74,8 @@ def run_passes(
     return states
 
 
-def _plan(model: LatentForCausalLM, valid: Tensor | None = None) -> LayerPass:
-    return LayerPass(model.checkpoints_layers and model.training and torch.is_grad_enabled(), valid)
+def _plan(model: LatentForCausalLM, valid: Tensor | None = None, cache_only: int | None = None) -> LayerPass:
+    return LayerPass(model.checkpoints_layers and model.training and torch.is_grad_enabled(), valid, cache_only)
 
 
 def _opening_length(model: LatentForCausalLM) -> int:

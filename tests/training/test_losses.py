@@ -8,7 +8,7 @@ from transformers import PreTrainedTokenizerFast
 
 from hf_latent import LatentForCausalLM
 from hf_latent.model.backbone import decoder_layers
-from hf_latent.training import head, layer_pass
+from hf_latent.training import head, padding
 from hf_latent.training.passes import run_passes
 
 from ..helpers import (
@@ -108,6 +108,7 @@ def reference_terms(model, rows, early):
 @pytest.mark.parametrize("family", FAMILIES)
 def test_every_term_and_gradient_equals_a_plain_row_by_row_reference(family, monkeypatch):
     monkeypatch.setitem(head.CHUNK_LOGITS, "cpu", 5000)
+    monkeypatch.setattr(padding, "MIN_PAIRS", 0)
     model, rows = with_random_lora(latent_model(family, num_latent_steps=2)), uneven_rows()
     scramble(model.exit_gates, model.exit_maps, model.halt_head, std=0.05)
     trainer = trainer_for(model, rows=rows, exit_weight=0.7, exit_sample_size=1000)
@@ -151,7 +152,8 @@ def test_accumulating_four_batches_of_two_gives_the_gradients_of_one_of_eight():
 
 
 @pytest.mark.parametrize("family", FAMILIES)
-def test_activation_checkpointing_changes_no_gradient_even_with_dropout(family):
+def test_activation_checkpointing_changes_no_gradient_even_with_dropout(family, monkeypatch):
+    monkeypatch.setattr(padding, "MIN_PAIRS", 0)
     model = latent_model(family)
     # peft has no dropout for the experts' adapters.
     trainer = trainer_for(
@@ -179,7 +181,7 @@ def test_as_many_parallel_iterations_as_latents_give_the_sequential_gradients():
 
 
 def test_the_prompt_is_read_once_padding_is_left_out_and_logits_are_only_for_labels(monkeypatch):
-    monkeypatch.setattr(layer_pass, "MIN_PADDING", 0.0)
+    monkeypatch.setattr(padding, "MIN_PADDING", 0.0)
     model, seen = latent_model(), {"mlp": 0, "head": 0}
     trainer = trainer_for(model, step_target_weight=0, **NO_EXITS)
     for name, module in (("mlp", model.backbone.model.layers[0].mlp.up_proj), ("head", model.backbone.lm_head)):

@@ -1,0 +1,110 @@
+"""Leaving padding out of a layer's work, while the layer's own code still sees a padded batch."""
+
+import re
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+from peft.tuners.tuners_utils import BaseTunerLayer
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+from transformers.pytorch_utils import Conv1D
+
+# Below this share of padding, gathering the real tokens costs more than it saves.
+MIN_PADDING = 0.1
+# Below this many query-key pairs per row, so does attending row by row.
+MIN_PAIRS = 64 * 64
+FEED_FORWARD = re.compile(r"(MLP|SparseMoeBlock)$")
+
+
+def _tokenwise_modules(module: nn.Module) -> Iterator[nn.Module]:
+    """The largest parts of a layer that treat each token alone."""
+    for child in module.children():
+        if isinstance(child, nn.Linear | Conv1D | BaseTunerLayer) or FEED_FORWARD.search(type(child).__name__):
+            yield child
+        else:
+            yield from _tokenwise_modules(child)
+
+
+class _Packer:
+    """Hooks that give a module only the real tokens, and put zeros where the padding was."""
+
+    def __init__(self, valid: Tensor, real: Tensor) -> None:
+        self.shape, self.real = valid.shape, real
+        self.packed: set[nn.Module] = set()
+        self.last: tuple[Tensor, Tensor] | None = None
+
+    def pack(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if kwargs or len(args) != 1 or args[0].ndim != 3 or args[0].shape[:2] != self.shape:
+            return None
+        # Queries, keys and values share one input, and so one gathered copy.
+        if self.last is None or self.last[0] is not args[0]:
+            self.last = args[0], args[0].flatten(0, 1).index_select(0, self.real.to(args[0].device))[None]
+        self.packed.add(module)
+        return (self.last[1],), kwargs
+
+    def unpack(self, module: nn.Module, args: Any, output: Any) -> Any:
+        if module not in self.packed:
+            return None
+        self.packed.remove(module)
+        tokens = output if isinstance(output, Tensor) else output[0]
+        tokens = tokens.flatten(0, -2)
+        spread = tokens.new_zeros(self.shape.numel(), tokens.shape[-1]).index_put_(
+            (self.real.to(tokens.device),), tokens
+        )
+        spread = spread.unflatten(0, self.shape)
+        return spread if isinstance(output, Tensor) else (spread, *output[1:])
+
+
+class _AttentionByRow(TorchFunctionMode):
+    """Runs masked SDPA on each row's real queries and the keys that they can see. For CPUs; GPUs prefer one call."""
+
+    def __init__(self, valid: Tensor) -> None:
+        super().__init__()
+        self.valid = valid
+
+    def __torch_function__(self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        mask = (
+            kwargs.get("attn_mask") if func is nn.functional.scaled_dot_product_attention and len(args) == 3 else None
+        )
+        if (
+            mask is None
+            or mask.dtype != torch.bool
+            or mask.shape[::2] != self.valid.shape
+            or mask[0, 0].numel() < MIN_PAIRS
+        ):
+            return func(*args, **kwargs)
+        rows = []
+        for query, key, value, allowed, valid in zip(*(x.split(1) for x in (*args, mask)), self.valid, strict=True):
+            queries = _span(valid)
+            keys = _span(allowed[0, :, queries].flatten(0, 1).any(0))
+            options = kwargs | {"attn_mask": allowed[..., queries, keys]}
+            output = func(query[..., queries, :], key[..., keys, :], value[..., keys, :], **options)
+            rows.append(nn.functional.pad(output, (0, 0, queries.start, len(valid) - queries.stop)))
+        return torch.cat(rows)
+
+
+def _span(flags: Tensor) -> slice:
+    """From the first true flag to the last; one place if there is none."""
+    places = flags.nonzero()[:, 0].tolist() or [0]
+    return slice(places[0], places[-1] + 1)
+
+
+def real_tokens(valid: Tensor) -> Tensor | None:
+    """The flat indices of the real tokens, or None if there is too little padding to be worth leaving out."""
+    real = valid.flatten().nonzero()[:, 0]
+    return real if 0 < len(real) < (1 - MIN_PADDING) * valid.numel() else None
+
+
+@contextmanager
+def without_padding(layer: nn.Module, valid: Tensor, real: Tensor) -> Iterator[None]:
+    packer = _Packer(valid, real)
+    with ExitStack() as stack:
+        for module in _tokenwise_modules(layer):
+            stack.enter_context(module.register_forward_pre_hook(packer.pack, with_kwargs=True))
+            stack.enter_context(module.register_forward_hook(packer.unpack, prepend=True))
+        if valid.device.type == "cpu":
+            stack.enter_context(_AttentionByRow(valid))
+        yield
