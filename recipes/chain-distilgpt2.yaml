@@ -1,4 +1,5 @@
 # Teaches distilgpt2, through LoRA, to do up to three operations in latents. Run on 1 CPU core with bf16; global batch 64.
+# For the control, add: --num_latent_steps 0 --step_target_weight 0
 model_name_or_path: distilbert/distilgpt2
 dtype: bfloat16
 attn_implementation: eager  # on a CPU, bf16 sdpa is several times slower

@@ -54,6 +54,8 @@ def fit_to_run(model: LatentForCausalLM, tokenizer: Any, objective: Objective, e
         has_steps = any(row["steps"] for row in rows) or (hasattr(examples, "__len__") and any(examples["steps"]))
         _choose_reasoning(config, objective, has_steps)
     model.set_tokenizer(model.tokenizer if tokenizer is None else tokenizer)
+    # Trainer would set this too, with a warning that no user can act on.
+    config.get_text_config().pad_token_id = model.tokenizer.pad_token_id
     objective.prepare(model)
     if objective.args.disable_dropout:
         _disable_dropout(model.backbone)
