@@ -20,7 +20,9 @@ class ExportOptions:
     form: str = option(FORMS[0], "backbone is the plain merged LM, which can only reason explicitly.", choices=FORMS)
     keep_adapters: bool = option(False, "Do not merge LoRA, so that it can be trained further.")
     base: str | None = option(None, "With --from: the model that the checkpoint was trained from.")
-    dtype: str | None = option(None, "By default the checkpoint's own.", choices=["float32", "bfloat16", "float16"])
+    dtype: str | None = option(
+        None, "By default the checkpoint's own, or float32 after merging.", choices=["float32", "bfloat16", "float16"]
+    )
     revision: str | None = option(None, "A branch, tag or commit of a Hub checkpoint.")
 
 

@@ -130,6 +130,8 @@ def build_trainer(argv: list[str]) -> LatentTrainer:
         raise ValueError("train needs --model_name_or_path and --dataset_name, or a --config that has them")
     if str(args.resume_from_checkpoint).lower() in ("true", "last"):
         args.resume_from_checkpoint = True
+    elif str(args.resume_from_checkpoint).lower() == "false":
+        args.resume_from_checkpoint = None
     with args.main_process_first(desc="reading the data"):
         train, held_out = data.load(reading, args.seed)
     set_seed(args.seed)
@@ -146,6 +148,8 @@ def run(argv: list[str]) -> None:
     trainer = build_trainer(argv)
     trainer.train()
     if trainer.eval_dataset is not None:
+        # Saved first, so that a failed evaluation loses nothing, and again for the results on the card.
+        trainer.save_model(_internal_call=True)
         trainer.evaluate()
     trainer.save_model()
     if trainer.is_world_process_zero():

@@ -12,7 +12,7 @@ Scorer = Callable[[str, str], float]
 
 NUMBER = re.compile(r"-?[$€£]?-?(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?(?:[eE][-+]?\d+)?|-?[$€£]?\.\d+")
 # One number with only its unit after it, as in "72 clips". A sentence may well deny the number in it.
-QUANTITY = re.compile(rf"({NUMBER.pattern})(?:\s?%|\s(?!hundred|thousand|million|billion)[^\W\d]+)?")
+QUANTITY = re.compile(rf"({NUMBER.pattern})(?:\s?%|\s(?!dozen|hundred|thousand|\w*illion|[km]\b)[^\W\d]+)?")
 CHOICE = re.compile(r"\(?([a-j])(?:[).:](?:\s.*)?)?", re.DOTALL)
 EXPRESSION = re.compile(r"[-+*/^(){}.,$%=\s\d\\]*(?:\\[a-z]+[-+*/^(){}.,$%=\s\d]*)*")
 

@@ -27,6 +27,9 @@ def export(
     config = LatentConfig.from_pretrained(checkpoint, **hub)
     if vars(config.text_config).pop("quantization_config", None) is not None:
         options["config"] = config
+    if merge and config.adapter_config is not None:
+        # 16 bits would round small updates away.
+        options.setdefault("dtype", "float32")
     model = LatentForCausalLM.from_pretrained(checkpoint, **options)
     if merge:
         model.merge_adapters()

@@ -65,6 +65,11 @@ def merge(backbone: PreTrainedModel) -> None:
     if getattr(backbone.config, "tie_word_embeddings", False) and any(isinstance(end, wrappers) for end in ends):
         raise ValueError("an adapter on tied embeddings cannot be merged: it would change both; keep the adapters")
 
+    if backbone.dtype in (torch.float16, torch.bfloat16):
+        warnings.warn(
+            f"merging into {backbone.dtype} rounds small updates away; load with dtype='float32' first", stacklevel=3
+        )
+
     def unwrap(parent: torch.nn.Module) -> None:
         for name, child in list(parent.named_children()):
             if not isinstance(child, wrappers):

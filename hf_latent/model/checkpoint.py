@@ -3,17 +3,20 @@
 import copy
 import tempfile
 from pathlib import Path
-from typing import Any, Self
+from typing import Any
 
 from torch import Tensor
 from transformers import AutoTokenizer, GenerationConfig, PreTrainedModel
 from transformers.integrations.accelerate import load_offloaded_parameter
+from transformers.utils import logging
 
-from .configuration_latent import LatentConfig
+from .configuration_latent import DEFAULT_CUE, LatentConfig
 from .loading import HUB_OPTIONS, load_backbone, load_base, pin_revision, take
 from .publishing import CARD, upload
 from .saving import choose_form, write_checkpoint
 from .weights import copy_weights, find_file, fingerprint, read_weights, stored_name
+
+logger = logging.get_logger("transformers.hf_latent")
 
 OWN_MODULES = ("backbone", "exit_gates", "exit_maps", "thinker", "halt_head", "pmps")
 ADAPTER_PREFIX = "adapters."
@@ -89,6 +92,8 @@ class CheckpointMixin(PreTrainedModel):
         """`hub` takes `token`, `private`, `revision`, `subfolder`, `commit_message` and `create_pr`."""
         if include_backbone is False and Path(str(self.config.base_model_name_or_path)).is_absolute():
             raise ValueError("the base model is a local folder, which others cannot load; pass include_backbone=True")
+        if hub.pop("tags", None):
+            logger.warning("tags are not applied; add them to the model card, which is then never replaced")
         with tempfile.TemporaryDirectory() as folder:
             self.save_pretrained(folder, include_backbone, max_shard_size=max_shard_size)
             return upload(Path(folder), repo_id, **hub)
@@ -96,52 +101,74 @@ class CheckpointMixin(PreTrainedModel):
     @classmethod
     def from_pretrained(
         cls, pretrained_model_name_or_path: str | Path, *, config: LatentConfig | None = None, **options: Any
-    ) -> Self:
+    ) -> Any:
         """`options` takes the Hub's options, overrides of the config, and options for loading the backbone."""
         source = str(pretrained_model_name_or_path)
         hub = pin_revision(source, take(options, HUB_OPTIONS))
         take(options, PASSED_ALONG)
         dtype = options.pop("dtype", None) or options.pop("torch_dtype", None) or "auto"
-        generation_config = options.pop("generation_config", None)
-        config, options = _read_config(source, config, hub, options)
-        stored_dtype = config.text_config.dtype or config.dtype
-        weights = read_weights(source, hub)
-        backbone = load_backbone(
-            source, config, weights, hub, {"dtype": stored_dtype if dtype == "auto" else dtype, **options}
+        generation_config, with_report = (
+            options.pop("generation_config", None),
+            options.pop("output_loading_info", False),
         )
-
-        model = cls(config, backbone)
-        copy_weights(source, weights, model.stored_weights()[1])
+        stored = _read_config(source, hub)
+        if config is None:
+            config, options = LatentConfig.from_dict(stored.to_dict(), return_unused_kwargs=True, **options)
+        config, weights = copy.deepcopy(config), read_weights(source, hub)
+        options["dtype"] = stored.text_config.dtype if dtype == "auto" else dtype
+        model = cls(config, load_backbone(source, config, weights, hub, options))
+        _fill(source, model, stored, weights)
         if not config.includes_backbone:
-            base, expected = str(config.base_model_name_or_path), config.base_fingerprint
-            model.note_base(is_on_hub=not Path(base).is_dir())
-            # A base on the Hub is pinned by its revision.
-            if (
-                not model.base_is_on_hub
-                and backbone.dtype == stored_dtype
-                and expected not in (None, config.base_fingerprint)
-            ):
-                raise ValueError(f"the weights in {base} are not those that {source} was trained on")
+            _check_base(source, model, stored)
         model.name_or_path = config.name_or_path = source
         model.generation_config = generation_config or GenerationConfig.from_pretrained(source, **hub)
         if find_file(source, "tokenizer_config.json", hub):
             model.tokenizer = AutoTokenizer.from_pretrained(source, config=config, trust_remote_code=False, **hub)
+        if config.cue is None and config.num_latent_steps and not stored.num_latent_steps:
+            config.cue = DEFAULT_CUE
+        if config.cue != stored.cue and config.cue_ids == stored.cue_ids:
+            config.cue_ids = None
+            if model.tokenizer is not None:
+                model.set_tokenizer(model.tokenizer)
         if card := find_file(source, CARD, hub):
             model.model_card = Path(card).read_text(encoding="utf-8", errors="replace")
-        return model.eval()
+        # Any fault would have been an error.
+        report: dict[str, Any] = {
+            name: [] for name in ("missing_keys", "unexpected_keys", "mismatched_keys", "error_msgs")
+        }
+        return (model.eval(), report) if with_report else model.eval()
 
 
-def _read_config(
-    source: str, config: LatentConfig | None, hub: dict[str, Any], options: dict[str, Any]
-) -> tuple[LatentConfig, dict[str, Any]]:
-    if config is not None:
-        return copy.deepcopy(config), options
+def _read_config(source: str, hub: dict[str, Any]) -> LatentConfig:
     stored, _ = LatentConfig.get_config_dict(source, **hub)
-    if stored.get("model_type") != LatentConfig.model_type:
-        found = (
-            f"a {stored['model_type']} model; wrap it with from_backbone"
-            if "model_type" in stored
-            else "no config.json"
-        )
+    if (kind := stored.get("model_type")) != LatentConfig.model_type:
+        found = f"a {kind} model; wrap it with from_backbone" if kind else "no config.json"
         raise ValueError(f"{source} is not an hf_latent checkpoint: it holds {found}")
-    return LatentConfig.from_dict(stored, return_unused_kwargs=True, **options)
+    return LatentConfig.from_dict(stored)
+
+
+def _optional_modules(config: LatentConfig) -> set[str]:
+    latent = {"thinker.", "halt_head.", "pmps."} if config.num_latent_steps else set()
+    return latent | {f"exit_maps.{layer}." for layer in config.exit_layers or ()}
+
+
+def _fill(source: str, model: PreTrainedModel, stored: LatentConfig, weights: dict[str, Tensor]) -> None:
+    """Load the added weights. Only a module that an override of the config has asked for may start afresh."""
+    had, has = _optional_modules(stored), _optional_modules(model.config)
+    if new := sorted(name.rstrip(".") for name in has - had):
+        logger.warning("%s was saved without %s, which the overridden config adds untrained", source, ", ".join(new))
+    changed = tuple(had ^ has)
+    kept = [
+        {k: v for k, v in tensors.items() if not k.startswith(changed)}
+        for tensors in (weights, model.stored_weights()[1])
+    ]
+    copy_weights(source, *kept)
+
+
+def _check_base(source: str, model: PreTrainedModel, stored: LatentConfig) -> None:
+    """A base on the Hub is pinned by its revision. A local one is known by its weights."""
+    base = str(model.config.base_model_name_or_path)
+    model.note_base(is_on_hub=not Path(base).is_dir())
+    is_comparable = not model.base_is_on_hub and model.backbone.dtype == stored.text_config.dtype
+    if is_comparable and stored.base_fingerprint not in (None, model.config.base_fingerprint):
+        raise ValueError(f"the weights in {base} are not those that {source} was trained on")

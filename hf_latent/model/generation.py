@@ -1,5 +1,6 @@
 """Stock `generate`, with latents and exits. Every option either works or is refused here by name."""
 
+import inspect
 from dataclasses import dataclass, fields
 from typing import Any
 
@@ -14,6 +15,7 @@ from .decoding import Decoding, Settings
 
 logger = logging.get_logger("transformers.hf_latent")
 
+SETTINGS = [field.name for field in fields(Settings)]
 # Each of these would bypass the latents or the gates, or report on only some of the passes.
 REFUSED_ARGUMENTS = ("inputs_embeds", "position_ids", "cache", "past_key_values", "assistant_model", "custom_generate")
 REFUSED_OPTIONS = (
@@ -52,10 +54,14 @@ class LatentGenerateOutput(ModelOutput):
 class LatentGenerationMixin(GenerationMixin):
     @torch.no_grad()
     def generate(
-        self, inputs: Tensor | None = None, generation_config: GenerationConfig | None = None, **kwargs: Any
+        self, inputs: Tensor | None = None, generation_config: GenerationConfig | None = None, *args: Any, **kwargs: Any
     ) -> Any:
         """Stock `generate`, plus the fields of `Settings`. Their defaults come from the config."""
-        settings = _pop_settings(self.config, kwargs)
+        kwargs |= zip(list(inspect.signature(GenerationMixin.generate).parameters)[3:], args, strict=False)
+        for name in SETTINGS:
+            if hasattr(generation_config, name):
+                kwargs.setdefault(name, getattr(generation_config, name))
+        chose_exits, settings = kwargs.get("early_exit") is not None, _pop_settings(self.config, kwargs)
         ids, mask = kwargs.pop("input_ids", inputs), kwargs.get("attention_mask")
         if mask is not None and mask.ndim == 2 and bool((mask[:, 1:] < mask[:, :-1]).any() or not mask[:, -1].all()):
             raise ValueError("a prompt is empty or padded on the right; set tokenizer.padding_side = 'left'")
@@ -63,6 +69,10 @@ class LatentGenerationMixin(GenerationMixin):
             raise ValueError("token_type_ids is not supported; leave it out")
         if ids is not None and settings.reasoning == "latent" and _thinking_is_closed(self.config, ids):
             settings.reasoning = "explicit"
+        is_calibrated_skip = settings.early_exit == "skip" and self.config.calibration and not chose_exits
+        if is_calibrated_skip and settings.reasoning != self.config.reasoning:
+            # The bound was measured on the other way of reasoning.
+            settings.early_exit = "off"
         is_plain = self.thinker is None and not self.config.cue
         if (settings.reasoning == "explicit" or is_plain) and settings.early_exit == "off":
             output = self.backbone.generate(ids, generation_config, **kwargs)
@@ -135,7 +145,7 @@ class LatentGenerationMixin(GenerationMixin):
 
 def _pop_settings(config: LatentConfig, kwargs: dict[str, Any]) -> Settings:
     values: dict[str, Any] = {}
-    for name in (field.name for field in fields(Settings)):
+    for name in SETTINGS:
         default = getattr(config, name, None)
         value = kwargs.pop(name, default)
         # For these two, None is a choice: no halting, and sequential latents.

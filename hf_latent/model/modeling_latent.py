@@ -154,6 +154,9 @@ class LatentForCausalLM(CheckpointMixin, LatentGenerationMixin):
 
     load_adapter = add_adapter
 
+    def resize_token_embeddings(self, *args: Any, **kwargs: Any) -> None:
+        raise ValueError("latents need no new tokens; to add your own, resize the backbone before from_backbone")
+
     def activation_checkpointing_enable(self, *args: Any, **kwargs: Any) -> None:
         # The stock version drops the cache, and the latents would lose the prompt. The trainer reads this flag.
         self.checkpoints_layers = True

@@ -11,7 +11,8 @@ from .configuration_latent import DEFAULT_CUE, LatentConfig
 THINK_OPEN, THINK_CLOSE = "<think>", "</think>"
 _QUESTION, _TRACE, _ANSWER = "Is 12 even?", "Halve it.", "Surely"
 _USER = {"role": "user", "content": _QUESTION}
-_BARE_TEMPLATE = (
+BARE_MARK = "{#- Bare questions, as in training. -#}"
+_BARE_TEMPLATE = BARE_MARK + (
     "{{- PREFIX }}{%- for message in messages %}{%- if not loop.first %}{{- '\\n\\n' }}{%- endif %}"
     "{%- if message['content'] is string %}{{- message['content'] }}"
     "{%- else %}{%- for part in message['content'] %}{{- part['text'] }}{%- endfor %}{%- endif %}"

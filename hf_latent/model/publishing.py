@@ -12,6 +12,13 @@ from huggingface_hub.errors import EntryNotFoundError, HfHubHTTPError, RevisionN
 
 CARD = "README.md"
 STAMP = re.compile(r"\n<!-- Written by hf_latent; an edited card is never replaced\. (\w+) -->\n\Z")
+# A stale shard would shadow the new weights, and an adapter config would send AutoModel to the bare base.
+REPLACED_FILES = [
+    "model.safetensors",
+    "model.safetensors.index.json",
+    "model-?????-of-?????.safetensors",
+    "adapter_config.json",
+]
 REMEDIES = {
     401: "log in with `hf auth login`, or pass a token",
     403: "use a token that may write to this repo",
@@ -97,6 +104,6 @@ def upload(
             path_in_repo=subfolder,
             revision=revision,
             ignore_patterns=ignored,
-            delete_patterns=["model*.safetensors*", "adapter_config.json"],
+            delete_patterns=REPLACED_FILES,
             **options,
         )

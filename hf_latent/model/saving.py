@@ -1,7 +1,6 @@
 """Writing a checkpoint: its weights, config, tokenizer and this code. A failed save leaves the old files whole."""
 
 import copy
-import re
 import shutil
 import tempfile
 from collections.abc import Iterator
@@ -13,11 +12,8 @@ from torch import Tensor
 from transformers import PreTrainedModel
 from transformers.dynamic_module_utils import get_relative_import_files
 
-from .publishing import write_card
+from .publishing import REPLACED_FILES, write_card
 from .weights import fingerprint
-
-# A stale shard would shadow the new weights, and an adapter config would send AutoModel to the bare base.
-REPLACED_FILES = re.compile(r"model(-\d+-of-\d+)?\.safetensors(\.index\.json)?|adapter_config\.json")
 
 
 @contextmanager
@@ -58,7 +54,8 @@ def write_checkpoint(
     model.config.check()
     config = copy.deepcopy(model.config)
     config.includes_backbone = includes_backbone
-    config.dtype = model.backbone.dtype
+    # Training may have raised the weights to fp32 since they were loaded.
+    config.dtype = config.text_config.dtype = model.backbone.dtype
     with staged(folder) as scratch:
         save_torch_state_dict(weights, scratch, max_shard_size=max_shard_size, metadata={"format": "pt"})
         config.to_json_file(scratch / "config.json")
@@ -73,7 +70,7 @@ def write_checkpoint(
             shutil.copyfile(file, scratch / file.name)
         written = {path.name for path in scratch.iterdir()}
     for path in folder.iterdir():
-        if REPLACED_FILES.fullmatch(path.name) and path.name not in written:
+        if any(map(path.match, REPLACED_FILES)) and path.name not in written:
             path.unlink()
     if model.model_card is not None:
         write_card(folder, model.model_card)

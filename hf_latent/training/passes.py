@@ -125,7 +125,7 @@ def _student(model: LatentForCausalLM, stream: Stream, states: LatentStates, ear
         should_stop=fork_early,
         plan=next_plan,
     )
-    cue, answer = model.embed(batch["teacher_ids"].new_tensor(config.cue_ids or [])), model.embed(batch["answer_ids"])
+    cue, answer = model.embed(batch["teacher_ids"].new_tensor([config.cue_ids or []])), model.embed(batch["answer_ids"])
     tail = join(opening, model.thinker.end, cue, answer)
 
     def answer_after(stream: Stream, pending: Tensor, labels: Tensor) -> tuple[Tensor, Tensor, Branch]:

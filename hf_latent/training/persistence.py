@@ -4,6 +4,7 @@ import json
 import logging
 import re
 import shutil
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -46,6 +47,7 @@ def last_checkpoint(folder: str | Path) -> Path | None:
 
 class PersistentTrainer(Trainer):
     _owns_output_dir = False
+    _outdated: Sequence[Path] = ()
 
     def _claim_output_dir(self, resume: str | Path | bool | None) -> str | None:
         """Return the checkpoint to resume from. Refuse to start a new run on top of another."""
@@ -57,15 +59,13 @@ class PersistentTrainer(Trainer):
         continues = self._owns_output_dir or (resume and Path(str(resume)).resolve().parent == folder.resolve())
         if not continues:
             self._refuse_another_run(folder)
-        for path in checkpoints_in(folder) if self.args.should_save else ():
-            # Left in place, these would count towards save_total_limit, or be resumed in place of this run's.
-            if not continues or not is_whole(path):
-                shutil.rmtree(path)
+        # Left in place, these would count towards save_total_limit, or be resumed in place of this run's.
+        self._outdated = [path for path in checkpoints_in(folder) if not continues or not is_whole(path)]
         self._owns_output_dir = True
         return str(resume) if resume else None
 
     def _refuse_another_run(self, folder: Path) -> None:
-        holds_a_run = last_checkpoint(folder) or (folder / "config.json").exists()
+        holds_a_run = any((path / "config.json").exists() for path in (folder, *checkpoints_in(folder)))
         # Every rank has looked before any rank writes.
         self.accelerator.wait_for_everyone()
         if holds_a_run and not self.args.overwrite_output_dir:
@@ -85,6 +85,11 @@ class PersistentTrainer(Trainer):
                 raise FloatingPointError(f"{name} is not finite, so nothing was saved; lower the learning rate")
         state = gathered(model.state_dict(), keep=self.args.should_save) if model.is_sharded else None
         if self.args.should_save:
+            # Not before now: until this run has something to save, the old one is all that there is.
+            for path in filter(Path.exists, self._outdated):
+                logger.warning("removing %s, which is incomplete or from the run being replaced", path)
+                shutil.rmtree(path)
+            self._outdated = ()
             model.model_card = render_card(run := describe_run(self))
             model.save_pretrained(folder, state_dict=state)
             write_results(folder, run)
@@ -146,7 +151,12 @@ class PersistentTrainer(Trainer):
 
     def _load_from_checkpoint(self, resume_from_checkpoint: str, model: Any = None) -> None:
         stored = LatentConfig.from_pretrained(resume_from_checkpoint)
-        for name in ("num_latent_steps", "latent_iterations", "cue_ids", "adapter_config"):
+        names = ["num_latent_steps", "latent_iterations", "cue_ids", "adapter_config"]
+        for name in (
+            names
+            if stored.includes_backbone
+            else [*names, "base_model_name_or_path", "base_revision", "base_fingerprint"]
+        ):
             if getattr(stored, name) != getattr(self.model.config, name):
                 raise ValueError(
                     f"{resume_from_checkpoint} has {name}={getattr(stored, name)}, but this run has "
@@ -182,7 +192,10 @@ class PersistentTrainer(Trainer):
         token: str | None = None,
         revision: str | None = None,
         private: bool | None = None,
+        **card: Any,
     ) -> Any:
+        if card:
+            logger.warning("%s is not applied; edit the model card, which is then never replaced", ", ".join(card))
         self.callback_handler.on_push_begin(self.args, self.state, self.control)
         self.save_model(_internal_call=True)
         if not self.is_world_process_zero():

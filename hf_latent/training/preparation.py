@@ -12,6 +12,7 @@ from transformers import PreTrainedConfig
 from ..data.tiny import TINY, tiny_backbone
 from ..model import LatentConfig, LatentForCausalLM
 from ..model.configuration_latent import DEFAULT_CUE
+from ..model.prompts import BARE_MARK
 from .objective import Objective
 
 logger = logging.getLogger(__name__)
@@ -50,10 +51,17 @@ def fit_to_run(model: LatentForCausalLM, tokenizer: Any, objective: Objective, e
     config, rows = model.config, [] if examples is None else list(islice(examples, SAMPLE_ROWS))
     if rows:
         is_chat = not isinstance(rows[0]["prompt"], str)
+        if is_chat and config.prompt_format == "text":
+            raise ValueError(
+                "the rows are chats, but this model takes bare questions; set prompt_format='chat', and pass the base "
+                "model's tokenizer as processing_class"
+            )
         config.prompt_format = config.prompt_format or ("chat" if is_chat else "text")
         has_steps = any(row["steps"] for row in rows) or (hasattr(examples, "__len__") and any(examples["steps"]))
         _choose_reasoning(config, objective, has_steps)
     model.set_tokenizer(model.tokenizer if tokenizer is None else tokenizer)
+    if config.prompt_format == "chat" and BARE_MARK in model.tokenizer.chat_template:
+        logger.warning("the tokenizer has no chat template of its own, so messages are joined without their roles")
     # Trainer would set this too, with a warning that no user can act on.
     config.get_text_config().pad_token_id = model.tokenizer.pad_token_id
     objective.prepare(model)

@@ -60,6 +60,10 @@ class LatentTrainer(PersistentTrainer):
             train_dataset, dropped = self._encode(examples)
             rows = len(train_dataset) if hasattr(train_dataset, "__len__") else None
             self.data_summary = {"shape": examples.info.description or None, "rows": rows, "dropped_rows": dropped}
+        # Rows that cannot be evaluated must fail now, and not after hours of training.
+        for held_out in eval_dataset.values() if isinstance(eval_dataset, dict) else [eval_dataset]:
+            if hasattr(held_out, "__len__"):
+                self._encode(held_out)
         self._set_max_new_tokens(model, train_dataset)
         if self._shards:
             shard(model, args)
@@ -69,6 +73,18 @@ class LatentTrainer(PersistentTrainer):
         self.is_distributed_loading_by_transformers = self._shards
         self._logged: dict[str, float] = defaultdict(float)
         self._updates_logged = 0
+        self._check_optimizer()
+
+    def _check_optimizer(self) -> None:
+        if self.optimizer is None:
+            return
+        known = {weight for group in self.optimizer.param_groups for weight in group["params"]}
+        for name, weight in self.model.named_parameters():
+            if weight.requires_grad and weight not in known:
+                raise ValueError(
+                    f"the given optimizer lacks {name}, which would never train; build it after "
+                    "model.add_adapters(...), or pass optimizer_cls_and_kwargs"
+                )
 
     def create_accelerator_and_postprocess(self) -> None:
         with hidden_from_accelerate(self.args) if self._shards else nullcontext():
@@ -185,6 +201,7 @@ class LatentTrainer(PersistentTrainer):
     ) -> dict[str, float]:
         """The held-out answer loss as `eval_loss`, and the accuracy of generated answers as `eval_accuracy`."""
         rows = self.eval_dataset if eval_dataset is None else eval_dataset
+        rows = self.eval_dataset[rows] if isinstance(rows, str) and isinstance(self.eval_dataset, dict) else rows
         if rows is None:
             raise ValueError("evaluation needs an eval_dataset")
         if isinstance(rows, dict):

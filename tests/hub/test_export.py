@@ -90,3 +90,14 @@ def test_the_wrong_base_and_a_file_with_more_than_tensors_are_refused(tmp_path, 
         torch.save(content, path)
         assert main(["export", str(path), str(tmp_path / "ours"), "--from", "codi", "--base", base]) == 1
         assert message in capsys.readouterr().err
+
+
+def test_export_does_not_round_the_adapters_of_a_bf16_base_away(tmp_path):
+    model = with_random_lora(LatentForCausalLM.from_backbone(backbone().bfloat16(), tokenizer()))
+    model.save_pretrained(tmp_path / "out")
+    assert main(["export", str(tmp_path / "out"), str(tmp_path / "whole")]) == 0
+    layer, merged = model.backbone.model.layers[0].mlp.up_proj, AutoModel.from_pretrained(tmp_path / "whole")
+    expected = layer.base_layer.weight.float() + layer.get_delta_weight("default")
+    assert_close(merged.backbone.model.layers[0].mlp.up_proj.weight, expected, 1e-6)
+    with pytest.warns(UserWarning, match="rounds small updates"):
+        model.merge_adapters()

@@ -7,6 +7,7 @@ from transformers import (
     AutoModelForCausalLM,
     DynamicCache,
     GenerationConfig,
+    LogitsProcessorList,
     T5Config,
     T5ForConditionalGeneration,
     TextIteratorStreamer,
@@ -247,3 +248,19 @@ def test_default_exits_are_evenly_spaced_and_never_last():
 def test_generating_without_cue_ids_is_refused():
     with pytest.raises(ValueError, match="cue_ids"):
         LatentForCausalLM.from_backbone(backbone()).generate(**tokenizer()("4", return_tensors="pt"))
+
+
+def test_settings_in_a_generation_config_and_positional_arguments_count(model):
+    config = GenerationConfig(num_latent_steps=1, max_new_tokens=2, return_dict_in_generate=True)
+    only_five = LogitsProcessorList([lambda ids, scores: scores.index_fill(1, torch.tensor([5]), 1e4)])
+    output = model.generate(encode(model, "4").input_ids, config, only_five)
+    assert output.latent_counts.tolist() == [1] and output.sequences[0, -2:].tolist() == [5, 5]
+
+
+def test_calibrated_skipping_does_not_spread_to_the_other_way_of_reasoning():
+    model = latent_model(early_exit="skip", exit_threshold=0.0, calibration={"tolerance": 0.05})
+    depths = [
+        generate(model, **options).exit_depths.min()
+        for options in ({}, {"reasoning": "explicit"}, {"reasoning": "explicit", "early_exit": "skip"})
+    ]
+    assert depths == [1, 4, 1]

@@ -134,8 +134,22 @@ def test_a_folder_that_holds_another_run_is_replaced_only_on_request(tmp_path):
     assert [path.name for path in tmp_path.glob("checkpoint-*")] == ["checkpoint-2"]
 
 
-def test_a_folder_that_holds_a_saved_model_is_a_run_too(tmp_path):
-    latent_model().save_pretrained(tmp_path)
+def test_a_replaced_run_stays_until_the_new_one_has_something_to_save(tmp_path):
+    trainer_for(latent_model(), tmp_path, **SAVES).train()
+    failing = {"extra_losses": {"mine": (Explodes(False), 1.0)}, "overwrite_output_dir": True}
+    with pytest.raises(FloatingPointError):
+        trainer_for(latent_model(), tmp_path, **failing).train()
+    AutoModel.from_pretrained(tmp_path / "checkpoint-6")
+
+
+def test_held_out_rows_that_are_too_long_fail_before_training():
+    with pytest.raises(ValueError, match="over max_length"):
+        trainer_for(latent_model(), eval_rows={"long": [{"prompt": "4 " * 200, "completion": "1"}]})
+
+
+@pytest.mark.parametrize("place", [".", "checkpoint-100"])
+def test_a_folder_that_holds_a_saved_model_is_a_run_too(tmp_path, place):
+    latent_model().save_pretrained(tmp_path / place)
     with pytest.raises(FileExistsError):
         trainer_for(latent_model(), tmp_path).train()
 

@@ -292,3 +292,53 @@ def test_the_trainer_fills_in_the_cue_from_its_tokenizer():
     model = LatentForCausalLM.from_backbone(backbone())
     LatentTrainer(model, arguments(), train_dataset=uneven_rows(), processing_class=tokenizer())
     assert tokenizer().decode(model.config.cue_ids).strip() == "The answer is:"
+
+
+def test_a_bf16_model_that_was_trained_whole_reloads_with_its_small_updates(tmp_path):
+    backbone().bfloat16().save_pretrained(tmp_path / "base")
+    model = LatentForCausalLM.from_backbone(tmp_path / "base", tokenizer(), dtype="bfloat16")
+    trainer = trainer_for(model, tmp_path / "out", learning_rate=2e-5)
+    trainer.train()
+    trainer.save_model()
+    assert_close(LatentForCausalLM.from_pretrained(tmp_path / "out").state_dict(), model.state_dict(), 0)
+
+
+def test_an_optimizer_that_was_built_before_the_adapters_is_refused():
+    model = latent_model()
+    with pytest.raises(ValueError, match="optimizer lacks .*lora_A"):
+        LatentTrainer(
+            model,
+            arguments(),
+            None,
+            uneven_rows(),
+            peft_config=lora(),
+            optimizers=(torch.optim.SGD(model.parameters()), None),
+        )
+
+
+def test_a_plain_checkpoint_can_be_given_latents_another_cue_and_other_exits(tmp_path):
+    plain = latent_model(num_latent_steps=0, cue="So")
+    plain.save_pretrained(tmp_path)
+    model = LatentForCausalLM.from_pretrained(tmp_path, num_latent_steps=2, cue="=>", exit_layers=[1])
+    assert model.tokenizer.decode(model.config.cue_ids).strip() == "=>" and list(model.exit_maps) == ["1"]
+    assert_close(model.backbone.state_dict(), plain.backbone.state_dict(), 0)
+    trainer_for(model, neftune_noise_alpha=5).train()
+    assert generate(model).latent_counts.tolist() == [2] * 4
+
+
+def test_resuming_the_small_form_on_another_base_is_refused(tmp_path):
+    def trainer_on(seed):
+        backbone(seed=seed).save_pretrained(tmp_path / "base")
+        model = LatentForCausalLM.from_backbone(tmp_path / "base", tokenizer())
+        model.base_is_on_hub = True
+        return trainer_for(model, tmp_path / "out", peft_config=lora(), save_strategy="steps", save_steps=1)
+
+    trainer_on(0).train()
+    with pytest.raises(ValueError, match="base_fingerprint"):
+        trainer_on(1).train(resume_from_checkpoint=True)
+
+
+def test_chats_are_refused_by_a_model_that_takes_bare_questions():
+    chat = {"messages": [{"role": "user", "content": "4"}, {"role": "assistant", "content": "2"}]}
+    with pytest.raises(ValueError, match="prompt_format='chat'"):
+        trainer_for(latent_model(prompt_format="text"), rows=[chat])

@@ -1,0 +1,53 @@
+"""The Python snippets of the README and the manual run, with tiny local stand-ins for what they download."""
+
+import csv
+import json
+import re
+from pathlib import Path
+
+import datasets
+import pytest
+
+from hf_latent.data.tasks import generate_rows
+
+from .helpers import backbone, tokenizer
+
+ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+def write_stand_ins(folder):
+    backbone().save_pretrained(folder / "HuggingFaceTB/SmolLM2-135M")
+    tokenizer().save_pretrained(folder / "HuggingFaceTB/SmolLM2-135M")
+    for split in ("train", "test"):
+        rows = [
+            (row["prompt"], "\n".join(row["steps"]), row["completion"]) for row in generate_rows("chain3", split, 20)
+        ]
+        with (folder / f"{split}.csv").open("w", newline="") as file:
+            csv.writer(file).writerows([("question", "steps", "answer"), *rows])
+    gsm8k, svamp = {"question": "1+1?", "answer": "<<1+1=2>>2\n#### 2"}, {"question_concat": "1+1?", "Answer": 2}
+    chat = {"messages": [{"role": "user", "content": "1+1?"}, {"role": "assistant", "content": "2"}]}
+    files = {"openai/gsm8k/main/train": gsm8k, "ChilleD/SVAMP/train": svamp, "ChilleD/SVAMP/test": svamp, "chats": chat}
+    for name, row in files.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / f"{name}.jsonl").write_text((json.dumps(row) + "\n") * 20)
+
+
+def test_every_python_snippet_runs(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(datasets.config, "HF_DATASETS_CACHE", tmp_path / "cache")
+    write_stand_ins(tmp_path)
+    snippets = [code for page in PAGES for code in re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL)]
+    for code in snippets:
+        exec(code, {})
+    assert len(snippets) > 5 and (tmp_path / "merged/model.safetensors").exists()
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_every_link_and_recipe_that_a_page_names_exists(page):
+    text = page.read_text()
+    links = [page.parent / link for link in re.findall(r"\]\((?!http)([^)#]+)", text)]
+    named = [
+        ROOT / path for path in re.findall(r"\b(?:recipes|benchmarks)/[\w/.-]*\w\.\w+", text) if "outputs" not in path
+    ]
+    assert [path for path in links + named if not path.exists()] == []
