@@ -85,10 +85,10 @@ def measure(model: LatentForCausalLM, questions: list[str], batch_size: int, arg
 def main() -> None:
     parser = make_parser(__doc__, "decode", "outputs/exits-smollm2")
     parser.add_argument("--questions", type=int, default=8)
-    parser.add_argument("--tokens", type=int, default=64)
+    parser.add_argument("--tokens", type=int, default=48)
     parser.add_argument("--batch_sizes", type=int, nargs="+", default=[1, 8])
-    parser.add_argument("--skip_threshold", type=float, default=0.85)
-    parser.add_argument("--draft_threshold", type=float, default=0.7)
+    parser.add_argument("--skip_threshold", type=float, default=0.7)
+    parser.add_argument("--draft_threshold", type=float, default=0.6)
     parser.add_argument("--assistant_layer", type=int, help="By default the last exit.")
     args = parser.parse_args()
     # Merged in fp32, so that the weights are rounded only once.

@@ -102,7 +102,8 @@ def _read_chain(
     steps = row.get("steps")
     if not steps:
         written = predict(model, [row], reasoning="explicit", early_exit="off")[0].text
-        steps, question.chain_is_own = written.partition(encoder.cue.strip() or "\0")[0].strip().splitlines(), True
+        lines = written.partition(encoder.cue.strip() or "\0")[0].splitlines()
+        steps, question.chain_is_own = [line.strip() for line in lines if line.strip()], True
     ids = [token for piece in encoder.chain_ids(encoder.text_ids(list(steps))) for token in piece]
     if model.config.position_limit and len(prompt + ids) > model.config.position_limit:
         raise ValueError(f"a prompt and its steps take {len(prompt + ids)} tokens, over the model's position limit")

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from torch import Tensor
-from transformers import AutoTokenizer, GenerationConfig, PreTrainedModel
+from transformers import AutoModelForCausalLM, AutoTokenizer, GenerationConfig, PreTrainedModel
 from transformers.integrations.accelerate import load_offloaded_parameter
 from transformers.utils import logging
 
@@ -120,6 +120,9 @@ class CheckpointMixin(PreTrainedModel):
         _fill(source, model, stored, weights)
         if not config.includes_backbone:
             _check_base(source, model, stored)
+        if cls.__module__.startswith("transformers_modules"):
+            # After AutoModel alone, `pipeline` would warn that this is not a causal LM.
+            AutoModelForCausalLM.register(type(config), cls, exist_ok=True)
         model.name_or_path = config.name_or_path = source
         model.generation_config = generation_config or GenerationConfig.from_pretrained(source, **hub)
         if find_file(source, "tokenizer_config.json", hub):

@@ -1,0 +1,26 @@
+"""Checkpoints of every released format must open whole. Never regenerate these files; add a folder for a new format."""
+
+import json
+from pathlib import Path
+
+import pytest
+import torch
+from transformers import AutoModel, AutoTokenizer
+
+from ..helpers import assert_close
+
+FOLDER = Path(__file__).with_name("format_1")
+
+
+@pytest.mark.parametrize("form", ["small", "whole"])
+def test_a_checkpoint_of_format_1_gives_its_recorded_outputs(form):
+    expected = json.loads((FOLDER / "expected.json").read_text())
+    model = AutoModel.from_pretrained(FOLDER / form, base_model_name_or_path=str(FOLDER / "base"))
+    inputs = AutoTokenizer.from_pretrained(FOLDER / form)(expected["questions"], padding=True, return_tensors="pt")
+    assert model.config.includes_backbone == (form == "whole")
+    for case in expected["cases"]:
+        output = model.generate(**inputs, return_dict_in_generate=True, **case["options"])
+        assert {name: output[name].tolist() for name in case["outputs"]} == case["outputs"]
+    states = model.generate(**inputs, halt_threshold=None, return_dict_in_generate=True).latent_states
+    assert_close(states, torch.tensor(expected["latent_states"]))
+    assert_close(model.pmps(states, states.flip(0))[0], torch.tensor(expected["pmps_loss"]), 1e-3)
