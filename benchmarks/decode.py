@@ -64,14 +64,13 @@ def measure(model: LatentForCausalLM, questions: list[str], batch_size: int, arg
         "verified": contender(model, reasoning="explicit", early_exit="verified", exit_threshold=args.draft_threshold),
     }
     contenders, results = {"bare": contender(bare_backbone(model)), **ours}, {}
-    assisted = contender(
-        bare_backbone(model), assistant_early_exit=args.assistant_layer or model.config.exit_layers[-1] + 1
-    )
-    try:
-        assisted(batches[0])
-        contenders["assistant_early_exit"] = assisted
-    except Exception as error:
-        results["assistant_early_exit"] = {"does_not_run": f"{type(error).__name__}: {error}"}
+    if layer := (model.config.exit_layers[-1] + 1 if args.assistant_layer is None else args.assistant_layer):
+        assisted = contender(bare_backbone(model), assistant_early_exit=layer)
+        try:
+            assisted(batches[0])
+            contenders["assistant_early_exit"] = assisted
+        except Exception as error:
+            results["assistant_early_exit"] = {"does_not_run": f"{type(error).__name__}: {error}"}
     times = interleaved(contenders, batches, args.repeats, args.device)
     for name, totals in times.items():
         results[name] = {
@@ -89,10 +88,12 @@ def main() -> None:
     parser.add_argument("--batch_sizes", type=int, nargs="+", default=[1, 8])
     parser.add_argument("--skip_threshold", type=float, default=0.7)
     parser.add_argument("--draft_threshold", type=float, default=0.6)
-    parser.add_argument("--assistant_layer", type=int, help="By default the last exit.")
+    parser.add_argument("--assistant_layer", type=int, help="By default the last exit; 0 leaves it out.")
+    parser.add_argument("--exit_layers", type=int, nargs="+", help="Use only these of the trained exits.")
     args = parser.parse_args()
     # Merged in fp32, so that the weights are rounded only once.
     model = LatentForCausalLM.from_pretrained(args.model, dtype="float32", device_map=args.device).merge_adapters()
+    model.config.exit_layers = args.exit_layers or model.config.exit_layers
     for weight in (*model.backbone.parameters(), *model.exit_maps.parameters()):
         weight.data = weight.data.to(getattr(torch, args.dtype))
     questions = [row["prompt"] for row in gsm8k(args.data, f"test[:{args.questions}]")]

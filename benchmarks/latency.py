@@ -79,8 +79,15 @@ def steps(model: LatentForCausalLM, args: Any) -> dict[str, Any]:
         for _ in range(STEPS):
             thinker(decoder(input_ids=prompt[:, :1], cache=cache, use_cache=True).last_hidden_state)
 
-    times = interleaved({"ours": ours, "bare": bare}, [None] * 4, args.repeats, args.device)
-    return {"latent_step_cost_against_bare": ratio(times["ours"], times["bare"])}
+    def parallel(_: Any) -> None:
+        stream = primed.fork()
+        stream.feed(think(thinker, stream, model.embed(prompt[:, :0]), STEPS, iterations=3).pending)
+
+    times = interleaved({"ours": ours, "bare": bare, "parallel": parallel}, [None] * 4, args.repeats, args.device)
+    return {
+        "latent_step_cost_against_bare": ratio(times["ours"], times["bare"]),
+        "parallel_against_sequential_thinking_only": ratio(times["ours"], times["parallel"]),
+    }
 
 
 def main() -> None:

@@ -147,11 +147,14 @@ def build_trainer(argv: list[str]) -> LatentTrainer:
 def run(argv: list[str]) -> None:
     trainer = build_trainer(argv)
     trainer.train()
+    metrics = {}
     if trainer.eval_dataset is not None:
         # Saved first, so that a failed evaluation loses nothing, and again for the results on the card.
         trainer.save_model(_internal_call=True)
-        trainer.evaluate()
+        metrics = trainer.evaluate()
     trainer.save_model()
     if trainer.is_world_process_zero():
+        for name in sorted(metrics.keys() & {"eval_loss", "eval_accuracy"}):
+            say(f"{name}: {metrics[name]:.4g}")
         say(f"Saved to {trainer.args.output_dir}. Next: hf-latent eval {trainer.args.output_dir} TEST_FILE")
     trainer.accelerator.end_training()

@@ -1,0 +1,59 @@
+"""The benchmarks run to their reports, on a tiny model and local rows."""
+
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from .helpers import backbone, latent_model, tokenizer
+
+ROOT = Path(__file__).parents[1]
+
+
+def run(script, *options):
+    command = [sys.executable, ROOT / "benchmarks" / script, *options]
+    done = subprocess.run(list(map(str, command)), capture_output=True, text=True, timeout=300)
+    assert done.returncode == 0, done.stderr[-3000:]
+    return done.stdout
+
+
+@pytest.mark.parametrize(
+    ("script", "model", "options", "key"),
+    [
+        ("decode.py", "latent", ["--questions", 2, "--tokens", 9, "--batch_sizes", 1], "batch 1"),
+        ("latency.py", "base", ["--questions", 2], "latent_against_prose"),
+        ("train_step.py", "base", ["--rows", 2, "--only", "ours", "CODI's schedule"], "ratios"),
+    ],
+)
+def test_a_benchmark_writes_its_ratios_with_the_hardware(tmp_path, script, model, options, key):
+    backbone().save_pretrained(tmp_path / "base")
+    tokenizer().save_pretrained(tmp_path / "base")
+    latent_model().save_pretrained(tmp_path / "latent")
+    (data := tmp_path / "data").mkdir()
+    for split in ("train", "test"):
+        row = {"question": "1 + 1 ?", "answer": "So <<1+1=2>>2\n#### 2"}
+        (data / f"{split}.jsonl").write_text((json.dumps(row) + "\n") * 2)
+    run(
+        script, "--model", tmp_path / model, "--data", data, "--repeats", 1, "--output", tmp_path / "out.json", *options
+    )
+    report = json.loads((tmp_path / "out.json").read_text())
+    assert report["hardware"] and report["results"][key]
+
+
+def test_the_ablation_keeps_its_finished_runs(tmp_path):
+    options = [
+        ROOT / "recipes/ablation/codi.yaml",
+        "--tasks",
+        "graph",
+        "--seeds",
+        0,
+        "--updates",
+        2,
+        "--output_dir",
+        tmp_path,
+    ]
+    assert "graph, codi, seed 0" in run("ablation.py", *options)
+    assert "seed 0" not in (again := run("ablation.py", *options)) and "| graph | codi |" in again
+    assert (tmp_path / "curves.png").exists()
