@@ -27,7 +27,9 @@ from .train import build_trainer
 
 RECIPE = Path(__file__).with_name("demo.yaml")
 ANSWER_ONLY = ["--num_latent_steps", "0", "--teacher_weight", "0"]
-BATCH_SIZE, TOLERANCE = 250, 0.01
+TOLERANCE = 0.01
+# An answer is one digit and the EOS. The cap keeps a barely trained model from rambling through the calibration.
+ANSWERING: dict[str, Any] = {"batch_size": 250, "max_new_tokens": 2}
 Rows = list[dict[str, Any]]
 
 
@@ -69,12 +71,12 @@ def run(argv: list[str]) -> None:
     model = _train(folder / "model", options, [])
     say("Training the answer-only control")
     control = _train(folder / "answer_only", options, ANSWER_ONLY)
-    runs = {"latent": predict(model, test, BATCH_SIZE), "answer_only": predict(control, test, BATCH_SIZE)}
+    runs = {"latent": predict(model, test, **ANSWERING), "answer_only": predict(control, test, **ANSWERING)}
     say("Calibrating on validation questions")
-    calibration = calibrate(model, generate_rows("chain", "validation", 2000), TOLERANCE, batch_size=BATCH_SIZE)
+    calibration = calibrate(model, generate_rows("chain", "validation", 2000), TOLERANCE, **ANSWERING)
     store_calibration(folder / "model", calibration)
     model = LatentForCausalLM.from_pretrained(folder / "model")
-    runs["calibrated"] = predict(model, test, BATCH_SIZE)
+    runs["calibrated"] = predict(model, test, **ANSWERING)
 
     scores = {name: _scores(test, predictions) for name, predictions in runs.items()}
     latents = [one.latents for one in runs["calibrated"]]
