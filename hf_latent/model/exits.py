@@ -8,17 +8,11 @@ import torch
 from torch import Tensor
 from transformers import DynamicCache, PreTrainedModel
 
-from .gates import rms_norm
 from .layers import LayerCall, StopPass, following
 from .thinking import Stream
 
 # Each further draft is less likely to be kept, and delays the verified tokens before it.
 MAX_DRAFTS = 6
-
-
-def _fires(model: PreTrainedModel, layer: int, states: Tensor, threshold: float) -> Tensor:
-    """Whether the gate of `layer` releases each row's newest token, as `[B]`."""
-    return model.exit_gates[layer].confidence(rms_norm(states[:, -1])) > threshold
 
 
 class Skip:
@@ -45,7 +39,7 @@ class Skip:
         return self._mapped(states) if call.layer == self.depth - 1 and self.left is not None else states
 
     def _consult(self, layer: int, states: Tensor) -> None:
-        fires = _fires(self.model, layer, states, self.threshold).tolist()
+        fires = self.model.exit_gates[layer].fires(states[:, -1], self.threshold).tolist()
         if any(fires):
             self.depths = [
                 min(depth, layer + 1) if fire else depth for depth, fire in zip(self.depths, fires, strict=True)
@@ -146,7 +140,9 @@ class Verifier:
                 return incoming
             states = call.run(incoming if call.layer == 0 else states)
             fired = (
-                may_exit and call.layer in self.exits and bool(_fires(self.model, call.layer, states, self.threshold))
+                may_exit
+                and call.layer in self.exits
+                and bool(self.model.exit_gates[call.layer].fires(states[:, -1], self.threshold))
             )
             if fired or call.layer + 1 == stop < self.depth:
                 reached = call.layer + 1

@@ -44,6 +44,10 @@ class ExitGate(nn.Module):
     def confidence(self, x: Tensor) -> Tensor:
         return self.gate_proj(x).squeeze(-1).sigmoid()
 
+    def fires(self, states: Tensor, threshold: float) -> Tensor:
+        """Whether each of a layer's raw outputs `[..., D]` may leave, as `[...]`."""
+        return self.confidence(rms_norm(states.detach())) > threshold
+
     def auxiliary_loss(self, confidence: Tensor) -> Tensor:
         """The decisiveness loss: lowest when every confidence is 0 or 1."""
         return -(confidence - 0.5).abs().mean()

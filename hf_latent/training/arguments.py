@@ -6,9 +6,9 @@ from typing import Any
 
 from transformers import TrainingArguments
 
-TERMS = ("answer", "teacher", "distill", "pmps", "step_target", "gate", "decisiveness", "exit", "halt")
+TERMS = ("answer", "teacher", "distill", "pmps", "step_target", "gate", "decisiveness", "exit", "skip", "halt")
 LATENT_TERMS = ("distill", "pmps", "step_target", "halt")
-EXIT_TERMS = ("gate", "decisiveness", "exit")
+EXIT_TERMS = ("gate", "decisiveness", "exit", "skip")
 DEFAULT_HALT_WEIGHT = 0.5
 UNSUPPORTED = ("label_smoothing_factor", "deepspeed", "use_liger_kernel", "torch_compile", "parallelism_config")
 
@@ -29,6 +29,7 @@ class LatentTrainingArguments(TrainingArguments):
     gate_weight: float = option(0.1, "Trains the exit gates and maps, without moving the backbone.")
     decisiveness_weight: float = option(0.01, "Pushes the gates' confidence away from 0.5.")
     exit_weight: float = option(0.0, "Teaches the backbone's early layers to finish easy tokens.")
+    skip_weight: float = option(0.0, "Teaches the backbone to keep its predictions when tokens skip layers.")
     halt_weight: float | None = option(
         None, "Trains halting. By default 0.5 for sequential latents with the answer and step_target terms, else 0."
     )

@@ -34,6 +34,12 @@ def mask_of(rows: list[list[int]], left: bool = False) -> Tensor:
     return pad([[1] * len(row) for row in rows], 0, left)
 
 
+def generated(labels: Tensor) -> Tensor:
+    """The positions that are fed a generated token. The first labelled one belongs to the full-depth prefill."""
+    labelled = labels != IGNORED
+    return labelled & (labelled.cumsum(1) > 1)
+
+
 @dataclass
 class Collator:
     encoder: Encoder

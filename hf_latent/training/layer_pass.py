@@ -4,6 +4,7 @@ import copy
 from contextlib import ExitStack
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
@@ -40,6 +41,33 @@ class LayerPass:
             return self._run(calls.pop() if calls else call.with_cache(_snapshot(before, call.layer)), states)
 
         return checkpoint(run, states, use_reentrant=False)
+
+
+class SkippingPass(LayerPass):
+    """What `early_exit="skip"` computes, for all positions at once: it masks, so it saves no work."""
+
+    def __init__(self, model: Any, checkpoints: bool, valid: Tensor, may_exit: Tensor) -> None:
+        super().__init__(checkpoints, valid)
+        self.model, self.may_exit = model, may_exit[..., None]
+        self.left = torch.zeros_like(self.may_exit)
+        self.leavers: dict[int, Tensor] = {}
+
+    def __call__(self, call: LayerCall, states: Tensor) -> Tensor:
+        output = super().__call__(call, states)
+        left = self.left.to(output.device)
+        self.states = torch.where(left, states.to(output.device), output)
+        if call.layer in self.model.config.exit_layers:
+            fires = self.model.exit_gates[call.layer].fires(self.states, self.model.config.exit_threshold)
+            self.leavers[call.layer] = fires[..., None] & self.may_exit.to(output.device) & ~left
+            self.left = left | self.leavers[call.layer]
+        return self.states
+
+    def mapped(self) -> Tensor:
+        """The states `[B, T, D]` that the head would read."""
+        states = self.states
+        for layer, leavers in self.leavers.items():
+            states = torch.where(leavers.to(states.device), self.model.exit_maps[str(layer)](self.states), states)
+        return states
 
 
 def _snapshot(cache: Any, index: int) -> Any:

@@ -1,4 +1,4 @@
-"""The built-in loss terms, each as a sum. `count_targets` gives what each sum is divided by."""
+"""The loss terms on answers and latents, each as a sum. `count_targets` gives what each sum is divided by."""
 
 from typing import Any
 
@@ -7,12 +7,9 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from ..model import LatentForCausalLM
-from ..model.gates import rms_norm
-from .collator import IGNORED
-from .head import chunked_loss, cross_entropy, with_gradients
+from .collator import IGNORED, generated
+from .head import cross_entropy
 from .passes import Branch, LatentStates, early_labels
-
-_PRIME = 2_147_483_647
 
 
 def count_targets(
@@ -20,9 +17,9 @@ def count_targets(
 ) -> dict[str, Tensor]:
     """From the batch alone, so that a whole update can be counted before its first pass."""
     counts = {name: (batch[f"{name}_labels"] != IGNORED).sum() for name in ("answer", "teacher")}
-    sampled = [_generated(batch[f"{name}_labels"]).sum(1).clamp(max=sample_size).sum() for name in branches]
-    exits = sum(sampled, torch.zeros_like(counts["answer"])) * len(config.exit_layers)
-    counts |= dict.fromkeys(("gate", "decisiveness", "exit"), exits)
+    sampled = [generated(batch[f"{name}_labels"]).sum(1).clamp(max=sample_size).sum() for name in branches]
+    counts["skip"] = sum(sampled, torch.zeros_like(counts["answer"]))
+    counts |= dict.fromkeys(("gate", "decisiveness", "exit"), counts["skip"] * len(config.exit_layers))
     if config.num_latent_steps:
         counts["distill"] = (batch["step_counts"] > 0).sum()
         counts["step_target"] = (batch["target_weights"][..., 0] > 0).sum()
@@ -58,55 +55,3 @@ def halt_loss(model: LatentForCausalLM, states: LatentStates) -> Tensor:
     latents = logits.shape[1]
     ready = torch.arange(1, latents + 1, device=steps.device) >= steps.clamp(max=latents)
     return (F.binary_cross_entropy_with_logits(logits, ready.float(), reduction="none") * (steps > 0)).sum()
-
-
-def _generated(labels: Tensor) -> Tensor:
-    """The positions that are fed a generated token. The first labelled one belongs to the full-depth prefill."""
-    labelled = labels != IGNORED
-    return labelled & (labelled.cumsum(1) > 1)
-
-
-def _sample(labels: Tensor, size: int, step: int) -> Tensor:
-    """Up to `size` generated positions per row, chosen from the row and the update alone, not from the batch."""
-    generated = _generated(labels)
-    seeds = (labels * generated).sum(1, keepdim=True) + step * 7919
-    mixed = (seeds % _PRIME * 48_271 + generated.cumsum(1) * 506_952_113) % _PRIME
-    ranks = (mixed * mixed % _PRIME).masked_fill(~generated, _PRIME).argsort(dim=1, stable=True).argsort(dim=1)
-    return generated & (ranks < size)
-
-
-def exit_losses(
-    model: LatentForCausalLM, branches: list[Branch], terms: set[str], sample_size: int, step: int
-) -> dict[str, Tensor]:
-    """The gate, decisiveness and exit terms, which share a sample of tokens and one pass through the head."""
-    layers = model.config.exit_layers
-    samples = [_sample(branch.labels, sample_size, step) for branch in branches]
-    *exits, final = (
-        torch.cat([branch.layers[layer][sample] for branch, sample in zip(branches, samples, strict=True)])
-        for layer in (*layers, -1)
-    )
-    gates = [model.exit_gates[layer] for layer in layers]
-    logits = torch.cat([gate.gate_proj(rms_norm(x.detach())) for gate, x in zip(gates, exits, strict=True)], dim=1)
-    losses = {
-        "decisiveness": gates[0].auxiliary_loss(logits.sigmoid()) * logits.numel() if len(final) else logits.sum()
-    }
-    agrees = torch.zeros_like(logits)
-
-    def divergence(log_probs: Tensor, part: slice) -> tuple[Tensor, Tensor]:
-        target = model.readout(final[part]).log_softmax(-1, dtype=torch.float32)[:, None]
-        agrees[part] = (log_probs.argmax(-1) == target.argmax(-1)).float()
-        probs = target.exp()
-        return (probs * (target - log_probs)).sum(), log_probs.exp_().sub_(probs)
-
-    def mapped(inputs: list[Tensor]) -> Tensor:
-        return torch.stack([model.exit_maps[str(layer)](x) for layer, x in zip(layers, inputs, strict=True)], dim=1)
-
-    if terms & {"gate", "exit"}:
-        # Detached, and with no gradient for the head, so that the gate term cannot move the backbone.
-        detached = mapped([x.detach() for x in exits])
-        value, grads = chunked_loss(model, detached, divergence, [])
-        agreement = F.binary_cross_entropy_with_logits(logits, agrees, reduction="sum")
-        losses["gate"] = with_gradients(value, [detached], grads) + agreement
-        if "exit" in terms:
-            losses["exit"] = with_gradients(value, [mapped(exits)], grads)
-    return {term: loss for term, loss in losses.items() if term in terms}

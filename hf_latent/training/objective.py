@@ -9,7 +9,8 @@ from torch import Tensor, nn
 
 from ..model import LatentForCausalLM
 from .arguments import EXIT_TERMS, TERMS, LatentTrainingArguments
-from .losses import count_targets, distill_loss, exit_losses, halt_loss, step_target_loss, token_loss
+from .exit_losses import exit_losses
+from .losses import count_targets, distill_loss, halt_loss, step_target_loss, token_loss
 from .passes import LatentStates, run_passes
 
 ExtraLosses = dict[str, tuple[nn.Module, float]]
@@ -50,7 +51,7 @@ class Objective:
         model.extra_losses = nn.ModuleDict(self.extras)
         for layer, gate in enumerate(model.exit_gates):
             gate.requires_grad_(layer in self.config.exit_layers and bool(terms & {"gate", "decisiveness"}))
-        model.exit_maps.requires_grad_(bool(terms & {"gate", "exit"}))
+        model.exit_maps.requires_grad_(bool(terms & {"gate", "exit", "skip"}))
         moves_backbone = bool(terms - {"gate", "decisiveness"})
         if model.thinker is not None and model.halt_head is not None and model.pmps is not None:
             model.thinker.requires_grad_(self.student and moves_backbone)
@@ -77,9 +78,8 @@ class Objective:
         self, model: LatentForCausalLM, batch: dict[str, Tensor], update: Update
     ) -> tuple[Tensor, dict[str, Tensor]]:
         """This micro-batch's share of the update's loss, and of each logged term and statistic."""
-        states = run_passes(
-            model, batch, update.progress, student=self.student, teacher=self.teacher, early=update.early
-        )
+        passes = {"student": self.student, "teacher": self.teacher, "skip": "skip" in self.weights}
+        states = run_passes(model, batch, update.progress, early=update.early, **passes)
         # A count of 0 comes with a sum of 0.
         terms = {
             name: total / update.counts[name].where(update.counts[name] > 0, 1)

@@ -66,15 +66,3 @@ def test_fsdp_in_one_process_is_refused_and_does_not_silently_run_unsharded(monk
     monkeypatch.setenv("ACCELERATE_USE_FSDP", "true")
     with pytest.raises(ValueError, match="more than one process"):
         trainer_for(latent_model())
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize("precision", ["bf16", "fp16"])
-def test_mixed_precision_on_a_gpu_follows_fp32(precision):
-    def losses(**options):
-        trainer = trainer_for(latent_model(), use_cpu=False, learning_rate=1e-4, **options)
-        trainer.args._n_gpu = 1
-        trainer.train()
-        return trainer.state.log_history[0]["loss"]
-
-    assert losses(**{precision: True}) == pytest.approx(losses(), rel=0.05)

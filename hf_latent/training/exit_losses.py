@@ -1,0 +1,69 @@
+"""The loss terms that train exits, each as a sum over one shared sample of the generated tokens."""
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from ..model import LatentForCausalLM
+from ..model.gates import rms_norm
+from .collator import generated
+from .head import chunked_loss, with_gradients
+from .passes import Branch
+
+_PRIME = 2_147_483_647
+
+
+def _sample(labels: Tensor, size: int, step: int) -> Tensor:
+    """Up to `size` generated positions per row, chosen from the row and the update alone, not from the batch."""
+    places = generated(labels)
+    seeds = (labels * places).sum(1, keepdim=True) + step * 7919
+    mixed = (seeds % _PRIME * 48_271 + places.cumsum(1) * 506_952_113) % _PRIME
+    ranks = (mixed * mixed % _PRIME).masked_fill(~places, _PRIME).argsort(dim=1, stable=True).argsort(dim=1)
+    return places & (ranks < size)
+
+
+def _divergence(model: LatentForCausalLM, states: Tensor, final: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """The KL of `states` `[n, E, D]` from `final` `[n, D]`, its gradient, and whose top token agrees `[n, E]`."""
+    agrees = states.new_zeros(states.shape[:2], dtype=torch.float32)
+
+    def loss(log_probs: Tensor, part: slice) -> tuple[Tensor, Tensor]:
+        target = model.readout(final[part]).log_softmax(-1, dtype=torch.float32)[:, None]
+        agrees[part] = (log_probs.argmax(-1) == target.argmax(-1)).float()
+        probs = target.exp()
+        return (probs * (target - log_probs)).sum(), log_probs.exp_().sub_(probs)
+
+    # No gradient for the head, so that the gate term cannot move the backbone.
+    value, (gradient,) = chunked_loss(model, states, loss, [])
+    return value, gradient, agrees
+
+
+def exit_losses(
+    model: LatentForCausalLM, branches: list[Branch], terms: set[str], sample_size: int, step: int
+) -> dict[str, Tensor]:
+    layers = model.config.exit_layers
+    samples = [_sample(branch.labels, sample_size, step) for branch in branches]
+
+    def sampled(states: list[Tensor]) -> Tensor:
+        return torch.cat([x[sample] for x, sample in zip(states, samples, strict=True)])
+
+    def mapped(inputs: list[Tensor]) -> Tensor:
+        return torch.stack([model.exit_maps[str(layer)](x) for layer, x in zip(layers, inputs, strict=True)], dim=1)
+
+    *exits, final = (sampled([branch.layers[layer] for branch in branches]) for layer in (*layers, -1))
+    gates = [model.exit_gates[layer] for layer in layers]
+    logits = torch.cat([gate.gate_proj(rms_norm(x.detach())) for gate, x in zip(gates, exits, strict=True)], dim=1)
+    losses = {
+        "decisiveness": gates[0].auxiliary_loss(logits.sigmoid()) * logits.numel() if len(final) else logits.sum()
+    }
+    if terms & {"gate", "exit"}:
+        detached = mapped([x.detach() for x in exits])
+        value, gradient, agrees = _divergence(model, detached, final)
+        agreement = F.binary_cross_entropy_with_logits(logits, agrees, reduction="sum")
+        losses["gate"] = with_gradients(value, [detached], [gradient]) + agreement
+        if "exit" in terms:
+            losses["exit"] = with_gradients(value, [mapped(exits)], [gradient])
+    if "skip" in terms:
+        skipped = sampled([branch.skipped for branch in branches if branch.skipped is not None])[:, None]
+        value, gradient, _ = _divergence(model, skipped, final)
+        losses["skip"] = with_gradients(value, [skipped], [gradient])
+    return {term: loss for term, loss in losses.items() if term in terms}

@@ -1,0 +1,104 @@
+"""A GPU against the CPU, on which every other test checks the values."""
+
+import copy
+
+import pytest
+import torch
+from transformers import AutoModel
+
+from hf_latent.cli import main
+
+from .helpers import (
+    FAMILIES,
+    QUESTIONS,
+    assert_close,
+    generate,
+    latent_model,
+    logits_of,
+    lora,
+    loss_and_gradients,
+    scramble,
+    trainer_for,
+    uneven_rows,
+    with_random_lora,
+)
+
+pytestmark = pytest.mark.gpu
+
+
+def scrambled(family):
+    model = with_random_lora(latent_model(family, exit_threshold=0.7))
+    scramble(model.exit_gates, std=0.5)
+    scramble(model.exit_maps, model.halt_head, std=0.1)
+    return model
+
+
+def gpu_trainer(model, *args, **options):
+    trainer = trainer_for(model, *args, use_cpu=False, **options)
+    trainer.args._n_gpu = 1
+    return trainer
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_every_way_of_generating_equals_the_cpu(family):
+    model = scrambled(family)
+    on_gpu = copy.deepcopy(model).cuda()
+    for questions, options in [
+        (QUESTIONS, {}),
+        (QUESTIONS, {"early_exit": "skip"}),
+        (QUESTIONS, {"halt_threshold": 0.5}),
+        (QUESTIONS, {"latent_iterations": 2, "num_beams": 2}),
+        (QUESTIONS[1], {"early_exit": "verified"}),
+    ]:
+        expected, actual = (generate(each, questions, 12, **options) for each in (model, on_gpu))
+        for name in ("sequences", "latent_counts", "exit_depths"):
+            assert actual[name].tolist() == expected[name].tolist()
+        assert_close(logits_of(actual).cpu(), logits_of(expected), 2e-3)
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_every_term_and_gradient_equals_the_cpu(family):
+    options = {"exit_weight": 1, "skip_weight": 1}
+    logs, gradients = loss_and_gradients(trainer_for(scrambled(family), **options))
+    gpu_logs, gpu_gradients = loss_and_gradients(gpu_trainer(scrambled(family), **options))
+    assert gpu_logs == pytest.approx(logs, abs=1e-3)
+    assert_close({name: gradient.cpu() for name, gradient in gpu_gradients.items()}, gradients, 2e-3)
+
+
+@pytest.mark.parametrize("precision", ["bf16", "fp16"])
+def test_mixed_precision_follows_fp32(precision):
+    def losses(**options):
+        trainer = gpu_trainer(latent_model(), learning_rate=1e-3, max_steps=12, exit_weight=1, skip_weight=1, **options)
+        trainer.train()
+        return [entry["loss"] for entry in trainer.state.log_history[:12]]
+
+    mixed, exact = losses(**{precision: True}), losses()
+    assert mixed[0] == pytest.approx(exact[0], rel=0.05)
+    assert mixed[-1] < mixed[0] - (exact[0] - exact[-1]) / 3 < mixed[0]
+
+
+def test_a_resumed_run_ends_where_a_whole_one_does_and_loads_on_the_cpu(tmp_path):
+    options = {"peft_config": lora(lora_dropout=0.1), "max_steps": 4, "save_strategy": "steps", "save_steps": 2}
+    for name, checkpoint in (("whole", None), ("resumed", str(tmp_path / "whole/checkpoint-2"))):
+        trainer = gpu_trainer(latent_model(), tmp_path / name, eval_rows=uneven_rows(), **options)
+        trainer.train(checkpoint)
+        trainer.save_model()
+    assert trainer.evaluate()["eval_generated_rows"] == 8
+    whole, resumed = (AutoModel.from_pretrained(tmp_path / name) for name in ("whole", "resumed"))
+    assert_close(resumed.state_dict(), whole.state_dict(), 1e-3)
+    assert_close(logits_of(generate(resumed)), logits_of(generate(trainer.model)).cpu(), 2e-3)
+
+
+def test_the_commands_use_the_gpu(tmp_path, capsys):
+    out, rows = tmp_path / "out", ["task:chain", "--split", "test[:90]"]
+    data = ["--dataset_name", "task:chain", "--dataset_train_split", "train[:64]"]
+    for command in [
+        ["train", "--model_name_or_path", "tiny", *data, "--max_steps", 2, "--bf16", "--output_dir", out],
+        ["eval", out, *rows, "--controls", "--max_new_tokens", 2, "--output_dir", tmp_path],
+        ["generate", out, QUESTIONS[0]],
+        ["inspect", out, QUESTIONS[0], "--output", tmp_path / "page.html"],
+        ["calibrate", out, *rows, "--max_new_tokens", 2],
+    ]:
+        before = torch.cuda.memory_stats().get("allocation.all.allocated", 0)
+        assert not main(list(map(str, command))), capsys.readouterr().err
+        assert torch.cuda.memory_stats()["allocation.all.allocated"] > before
