@@ -15,6 +15,7 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any
 
+import datasets
 import torch
 from transformers import PrinterCallback
 
@@ -22,6 +23,7 @@ from hf_latent.cli.options import read_recipe
 from hf_latent.cli.train import build_trainer
 from hf_latent.data.tasks import generate_rows
 from hf_latent.evaluation import is_correct, predict, predict_controls
+from hf_latent.hub.cards import hardware
 from hf_latent.training.persistence import last_checkpoint
 
 ARMS = ("answer-only", "explicit", "codi", "codi-pmps", "codi-pmps-no-bias", "codi-step-target", "everything")
@@ -41,6 +43,7 @@ def run_one(args: argparse.Namespace, recipe: Path, task: str, seed: int) -> dic
     if (done := folder / "ablation.json").exists():
         return json.loads(done.read_text())
     torch.set_num_threads(1)
+    datasets.disable_progress_bars()
     shared = {
         "config": recipe,
         "dataset_name": f"task:{task}",
@@ -69,6 +72,7 @@ def run_one(args: argparse.Namespace, recipe: Path, task: str, seed: int) -> dic
         name: fmean(is_correct(one.answer, row["completion"]) for one, row in zip(answers, test, strict=True))
         for name, answers in runs.items()
     }
+    result["hardware"] = hardware(model.device)
     result["curve"] = [
         [entry["step"], entry["eval_accuracy"]] for entry in trainer.state.log_history if "eval_accuracy" in entry
     ]
@@ -121,7 +125,9 @@ def main() -> None:
     parser.add_argument("--tasks", nargs="+", default=["chain", "graph"])
     parser.add_argument("--seeds", nargs="+", type=int, default=[0, 1, 2])
     parser.add_argument("--updates", type=int, default=800)
-    parser.add_argument("--jobs", type=int, default=1, help="Runs at a time, each on one core.")
+    parser.add_argument(
+        "--jobs", type=int, default=1, help="Runs at a time, each on one core, and on the GPU if there is one."
+    )
     parser.add_argument("--output_dir", type=Path, default=Path("outputs/ablation"))
     args = parser.parse_args()
     if len({recipe.stem for recipe in args.recipes}) < len(args.recipes):
@@ -135,6 +141,11 @@ def main() -> None:
     for (_, recipe, task, _), result in zip(runs, finished, strict=True):
         results[task, recipe.stem].append(result)
     (args.output_dir / "table.md").write_text(table(results))
+    each = (
+        json.dumps({"task": task, "recipe": recipe.stem, "seed": seed, **result}) + "\n"
+        for (_, recipe, task, seed), result in zip(runs, finished, strict=True)
+    )
+    (args.output_dir / "runs.jsonl").write_text("".join(each))
     plot(results, args.tasks, args.output_dir / "curves.png")
     print(table(results))
 

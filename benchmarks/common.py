@@ -12,7 +12,9 @@ from typing import Any
 import torch
 import transformers
 
-from hf_latent import load_examples
+from hf_latent import LatentForCausalLM, load_examples
+from hf_latent.cli.options import DTYPES
+from hf_latent.data.encoding import Encoder
 from hf_latent.hub.cards import hardware
 
 
@@ -21,7 +23,7 @@ def make_parser(description: str | None, name: str, model: str) -> argparse.Argu
     parser.add_argument("--model", default=model)
     parser.add_argument("--data", default="openai/gsm8k", help="GSM8K, as its Hub id or a local folder.")
     parser.add_argument("--device", default="cpu")
-    parser.add_argument("--dtype", default="float32", choices=["float32", "bfloat16", "float16"])
+    parser.add_argument("--dtype", default="float32", choices=DTYPES)
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--output", type=Path, default=Path(f"outputs/benchmarks/{name}.json"))
     return parser
@@ -29,6 +31,17 @@ def make_parser(description: str | None, name: str, model: str) -> argparse.Argu
 
 def gsm8k(source: str, split: str, **options: Any) -> list[dict[str, Any]]:
     return list(load_examples(source, split, config=None if Path(source).exists() else "main", **options))
+
+
+def written_ids(model: LatentForCausalLM, rows: list[dict[str, Any]]) -> list[dict[str, list[int]]]:
+    """Each row's prompt, chain, cue and answer with its EOS, as training encodes them."""
+    encoder = Encoder(model.tokenizer, model.config)
+    ids = encoder({name: [row[name] for row in rows] for name in ("prompt", "steps", "completion")})
+    chains = [[token for piece in encoder.chain_ids(steps) for token in piece] for steps in ids["step_ids"]]
+    return [
+        {"prompt": prompt, "chain": chain, "cue": encoder.cue_ids, "answer": [*answer, model.tokenizer.eos_token_id]}
+        for prompt, chain, answer in zip(ids["prompt_ids"], chains, ids["answer_ids"], strict=True)
+    ]
 
 
 def seconds(work: Callable[[], Any], device: str) -> float:

@@ -10,34 +10,27 @@ from statistics import fmean
 from typing import Any
 
 import torch
-from common import gsm8k, interleaved, make_parser, ratio, report, spread
+from common import gsm8k, interleaved, make_parser, ratio, report, spread, written_ids
 from decode import bare_backbone
 from transformers import DynamicCache
 
 from hf_latent import LatentForCausalLM
-from hf_latent.data.encoding import Encoder
 from hf_latent.model.thinking import Stream, think
 
 STEPS = 24
 
 
 def answers(model: LatentForCausalLM, args: Any) -> dict[str, Any]:
-    encoder, items = Encoder(model.tokenizer, model.config), []
     kinds = [gsm8k(args.data, f"test[:{args.questions}]", steps=kind) for kind in ("prose", "equations")]
-    for rows in zip(*kinds, strict=True):
-        ids = encoder({name: [row[name] for row in rows] for name in ("prompt", "steps", "completion")})
-        answer = len(ids["answer_ids"][0]) + 1
-        prose, equations = (
-            sum(map(len, encoder.chain_ids(steps))) + len(encoder.cue_ids) + answer for steps in ids["step_ids"]
-        )
-        items.append(
-            {
-                "ids": torch.tensor(ids["prompt_ids"][:1], device=args.device),
-                "answer": answer,
-                "prose": prose,
-                "equations": equations,
-            }
-        )
+    items = [
+        {
+            "ids": torch.tensor([prose["prompt"]], device=args.device),
+            "answer": len(prose["answer"]),
+            "prose": len(prose["chain"] + prose["cue"] + prose["answer"]),
+            "equations": len(equations["chain"] + equations["cue"] + equations["answer"]),
+        }
+        for prose, equations in zip(*(written_ids(model, rows) for rows in kinds), strict=True)
+    ]
 
     def contender(count: str, **options: Any) -> Any:
         return lambda item: model.generate(

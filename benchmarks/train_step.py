@@ -16,12 +16,11 @@ from typing import Any
 
 import torch
 from codi_schedule import codi_loss, written_batch
-from common import gsm8k, make_parser, report, seconds, spread
+from common import gsm8k, make_parser, report, seconds, spread, written_ids
 from peft import LoraConfig, get_peft_model
 from transformers import AutoModelForCausalLM, Trainer, TrainingArguments
 
 from hf_latent import LatentForCausalLM, LatentTrainer, LatentTrainingArguments
-from hf_latent.data.encoding import Encoder
 from hf_latent.data.tiny import tiny_backbone
 
 FOUR_TERMS = dict.fromkeys(("step_target_weight", "gate_weight", "decisiveness_weight", "halt_weight"), 0)
@@ -55,26 +54,16 @@ def _ours(args: Any, model: LatentForCausalLM, rows: list[dict[str, Any]], weigh
     return model, lambda: trainer.training_step(model, batch)
 
 
-def _ids(args: Any, model: LatentForCausalLM) -> list[dict[str, list[int]]]:
-    encoder, rows = Encoder(model.tokenizer, model.config), _rows(args)
-    ids = encoder({name: [row[name] for row in rows] for name in ("prompt", "steps", "completion")})
-    chains = [[token for piece in encoder.chain_ids(steps) for token in piece] for steps in ids["step_ids"]]
-    return [
-        {"prompt": prompt, "chain": chain, "cue": encoder.cue_ids, "answer": [*answer, model.tokenizer.eos_token_id]}
-        for prompt, chain, answer in zip(ids["prompt_ids"], chains, ids["answer_ids"], strict=True)
-    ]
-
-
 def _codi(args: Any) -> Step:
     model = _model(args)
     model.add_adapters(_lora())
-    rows, thinker = _ids(args, model), model.thinker
+    rows, thinker = written_ids(model, _rows(args)), model.thinker
     assert thinker is not None
     return model, lambda: codi_loss(model.backbone, thinker, 6, rows, args.device).backward()
 
 
 def _stock(args: Any) -> Step:
-    batch = written_batch(_ids(args, _model(args)), args.device)
+    batch = written_batch(written_ids(_model(args), _rows(args)), args.device)
     model = get_peft_model(AutoModelForCausalLM.from_pretrained(args.model, dtype=args.dtype), _lora())
     trainer = Trainer(model, TrainingArguments(**_settings(args)))
     trainer.current_gradient_accumulation_steps = 1

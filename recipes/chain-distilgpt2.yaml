@@ -22,6 +22,7 @@ step_decay: 0.2
 gate_weight: 0
 decisiveness_weight: 0
 exit_weight: 0
+skip_weight: 0
 halt_weight: 0
 
 output_dir: outputs/chain-distilgpt2

@@ -22,6 +22,7 @@ step_target_weight: 1
 gate_weight: 0.1
 decisiveness_weight: 0.01
 exit_weight: 0
+skip_weight: 0
 halt_weight: 0.5
 step_decay: 0.95  # a paragraph is a long step
 drop_last_step: false

@@ -27,6 +27,7 @@ class EvalOptions:
     max_rows: int | None = option(None, "Score only the first rows of each set.")
     reasoning: str | None = option(None, "Only this way of reasoning.", choices=["latent", "explicit"])
     controls: bool = option(False, "Also answer with no latents, fewer, another question's, and noise.")
+    by_steps: bool = option(False, "Also score the rows of each number of steps apart.")
     scorer: str | None = option(None, "module:function, from an answer and its reference to a score from 0 to 1.")
     batch_size: int = option(16, "Questions per batch. Use 1 to time single answers.")
     output_dir: str | None = option(None, "For predictions.jsonl and results.json; by default under outputs/eval.")
@@ -47,6 +48,16 @@ def _load_sets(entries: Any, options: EvalOptions, reading: ReadOptions) -> dict
         rows = held_out(load_examples, source, entry.get("split", options.split), "test", **own.for_loading())
         sets[name] = list(rows.select(range(min(len(rows), options.max_rows or len(rows)))))
     return sets
+
+
+def _groups(name: str, rows: list[dict[str, Any]], by_steps: bool) -> dict[str, list[int]]:
+    """The places of the rows that are scored together: all of them, then those of each length."""
+    lengths = [len(row["steps"]) for row in rows]
+    groups = {name: list(range(len(rows)))}
+    for length in sorted(set(lengths)) if by_steps else ():
+        label = f"{name}, {length} step{'' if length == 1 else 's'}"
+        groups[label] = [place for place, own in enumerate(lengths) if own == length]
+    return groups
 
 
 def run(argv: list[str]) -> None:
@@ -78,7 +89,9 @@ def run(argv: list[str]) -> None:
         runs = {mode: predict(model, rows, options.batch_size, mode, reasoning=mode, **generation) for mode in modes}
         for mode, predictions in (runs | controls).items():
             scores = [float(scorer(one.answer, row["completion"])) for one, row in zip(predictions, rows, strict=True)]
-            results.setdefault(name, {})[mode] = summarize(predictions, scores)
+            for label, places in _groups(name, rows, options.by_steps).items():
+                summary = summarize([predictions[place] for place in places], [scores[place] for place in places])
+                results.setdefault(label, {})[mode] = summary
             for row, one, score in zip(rows, predictions, scores, strict=True):
                 line = {
                     "set": name,
@@ -106,7 +119,7 @@ def _show(results: dict[str, dict[str, Any]]) -> None:
     columns = ["set", "mode", "rows", "accuracy", "95% interval", "latents", "tokens", "depth", "ms", "cut off"]
     rows = [
         [
-            Path(name).name if Path(name).exists() else name,
+            Path(name).name if Path(name.rsplit(", ", 1)[0]).exists() else name,
             mode,
             result["rows"],
             f"{result['accuracy']:.1%}",

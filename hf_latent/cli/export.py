@@ -11,7 +11,7 @@ from pathlib import Path
 from ..hub.cards import describe_model, render_card
 from ..hub.codi import import_codi
 from ..hub.exporting import FORMS, check_is_free, export
-from .options import Parser, given, option
+from .options import DTYPES, Parser, given, option
 from .terminal import say
 
 
@@ -20,9 +20,7 @@ class ExportOptions:
     form: str = option(FORMS[0], "backbone is the plain merged LM, which can only reason explicitly.", choices=FORMS)
     keep_adapters: bool = option(False, "Do not merge LoRA, so that it can be trained further.")
     base: str | None = option(None, "With --from: the model that the checkpoint was trained from.")
-    dtype: str | None = option(
-        None, "By default the checkpoint's own, or float32 after merging.", choices=["float32", "bfloat16", "float16"]
-    )
+    dtype: str | None = option(None, "By default the checkpoint's own, or float32 after merging.", choices=DTYPES)
     revision: str | None = option(None, "A branch, tag or commit of a Hub checkpoint.")
 
 

@@ -14,6 +14,8 @@ from transformers import HfArgumentParser
 
 from ..model import LatentForCausalLM
 
+DTYPES = ["float32", "bfloat16", "float16"]
+
 
 def option(default: Any, help: str, **metadata: Any) -> Any:
     return field(default=default, metadata={"help": help, **metadata})
@@ -123,7 +125,7 @@ class ReadOptions:
 @dataclass
 class LoadOptions:
     device: str | None = option(None, "cpu, cuda, mps, or auto to spread the model out. By default the best one.")
-    dtype: str | None = option(None, "By default the checkpoint's own.", choices=["float32", "bfloat16", "float16"])
+    dtype: str | None = option(None, "By default the checkpoint's own.", choices=DTYPES)
     revision: str | None = option(None, "A branch, tag or commit of a Hub checkpoint.")
     subfolder: str | None = option(None, "The checkpoint's folder within the repo.")
 

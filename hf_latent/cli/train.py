@@ -25,7 +25,7 @@ from transformers import BitsAndBytesConfig, TrainingArguments, set_seed
 from ..data import load_examples, split_examples
 from ..training import LatentTrainer, LatentTrainingArguments
 from ..training.preparation import open_model
-from .options import Parser, ReadOptions, given, option
+from .options import DTYPES, Parser, ReadOptions, given, option
 from .terminal import say
 
 COMMON_OPTIONS = (
@@ -39,9 +39,7 @@ COMMON_OPTIONS = (
 class ModelOptions:
     model_name_or_path: str | None = option(None, "A causal LM, a latent checkpoint to train further, or `tiny`.")
     model_revision: str | None = option(None, "Its branch, tag or commit.")
-    dtype: str | None = option(
-        None, "The base weights' type; float32 by default.", choices=["float32", "bfloat16", "float16"]
-    )
+    dtype: str | None = option(None, "The base weights' type; float32 by default.", choices=DTYPES)
     attn_implementation: str | None = option(None, "Such as sdpa or eager.")
     load_in_4bit: bool = option(False, "Quantize the base with bitsandbytes (QLoRA).")
     num_latent_steps: int | None = option(None, "6 by default. 0 gives a plain LM with exits.")

@@ -12,6 +12,7 @@ step_target_weight: 1
 gate_weight: 0
 decisiveness_weight: 0
 exit_weight: 0
+skip_weight: 0
 halt_weight: 0
 step_decay: 0.7
 

@@ -12,6 +12,7 @@ step_target_weight: 1
 gate_weight: 0.1
 decisiveness_weight: 0.01
 exit_weight: 0
+skip_weight: 0
 halt_weight: 0.5
 position_bias_start: 10
 position_bias_ratio: 0.5

@@ -26,6 +26,7 @@ step_target_weight: 0
 gate_weight: 0
 decisiveness_weight: 0
 exit_weight: 0
+skip_weight: 0
 halt_weight: 0
 drop_last_step: false
 

@@ -25,13 +25,14 @@ def make_trainer(folder, variant, ranks, **options):
     rows[1]["steps"], rows[6]["steps"], rows[7]["steps"] = ["1", "2"], [], []
     # With the helpers' larger weights, each update would magnify rounding some twenty times.
     family, calm = "gpt2" if variant == "full" else "llama", {"initializer_range": 0.08}
-    model = latent_model(family, base=calm, pmps_options={"direction": "both"})
+    model = latent_model(family, base=calm, pmps_options={"direction": "both"}, exit_threshold=0.5)
     scramble(model.exit_gates, model.halt_head, std=0.05)
     settings = {
         "optim": "sgd",
         "learning_rate": 0.05,
         "max_steps": 4,
         "exit_weight": 0.5,
+        "skip_weight": 0.5,
         "per_device_train_batch_size": 4 // ranks,
         "per_device_eval_batch_size": 2,
         "train_sampling_strategy": "sequential",

@@ -37,7 +37,7 @@ def test_two_ranks_train_evaluate_save_and_resume_like_one_process(engine, tmp_p
         )
         assert (report["world_size"], alone["world_size"]) == (2, 1)
         assert set(report["sharded"]) == {engine == "fsdp2"}
-        assert len([name for name in report["logs"][0] if name.startswith("loss/")]) == 10
+        assert len([name for name in report["logs"][0] if name.startswith("loss/")]) == 11
         for ours, expected in zip(report["logs"], alone["logs"], strict=True):
             assert ours == pytest.approx(expected, abs=1e-3, rel=1e-3)
         assert report["eval_loss"] == pytest.approx(alone["eval_loss"], abs=1e-4)
