@@ -29,7 +29,7 @@ from hf_latent.training.persistence import last_checkpoint
 ARMS = ("answer-only", "explicit", "codi", "codi-pmps", "codi-pmps-no-bias", "codi-step-target", "everything")
 RECIPES = Path(__file__).parents[1] / "recipes/ablation"
 BATCH_SIZE, CURVE_ROWS, CURVE_EVERY, GOAL = 64, 250, 50, 0.9
-CONTROLS = ("no latents", "another's latents", "noise")
+CONTROLS = ("no_latents", "other_latents", "noise")
 
 
 def folder_of(args: argparse.Namespace, recipe: Path, task: str, seed: int) -> Path:

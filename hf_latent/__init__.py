@@ -6,6 +6,7 @@ Importing the package registers its model with the Auto classes.
 from .data import load_examples
 from .model import ExitGate, LatentConfig, LatentForCausalLM, PMPSLatentSupervisor
 from .training import LatentStates, LatentTrainer, LatentTrainingArguments
+from .version import __version__
 
 __all__ = [
     "ExitGate",
@@ -15,5 +16,6 @@ __all__ = [
     "LatentTrainer",
     "LatentTrainingArguments",
     "PMPSLatentSupervisor",
+    "__version__",
     "load_examples",
 ]

@@ -22,7 +22,12 @@ def run(script, *options):
 @pytest.mark.parametrize(
     ("script", "model", "options", "key"),
     [
-        ("decode.py", "latent", ["--questions", 2, "--tokens", 9, "--batch_sizes", 1], "batch 1"),
+        (
+            "decode.py",
+            "latent",
+            ["--questions", 2, "--agreement_questions", 2, "--tokens", 9, "--batch_sizes", 1],
+            "batch 1",
+        ),
         ("latency.py", "base", ["--questions", 2], "latent_against_prose"),
         ("train_step.py", "base", ["--rows", 2, "--only", "ours", "CODI's schedule"], "ratios"),
     ],

@@ -4,8 +4,8 @@ import logging
 import os
 import sys
 from importlib import import_module
-from importlib.metadata import version
 
+from ..version import __version__
 from .terminal import plain
 
 VERBS = {
@@ -30,7 +30,7 @@ USAGE = "\n".join(
 def main(argv: list[str] | None = None) -> int:
     verb, *options = (sys.argv[1:] if argv is None else argv) or ["--help"]
     if verb in ("-h", "--help", "--version"):
-        print(version("hf-latent") if verb == "--version" else USAGE)
+        print(__version__ if verb == "--version" else USAGE)
         return 0
     try:
         if verb not in VERBS:

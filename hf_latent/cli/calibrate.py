@@ -19,7 +19,7 @@ from .terminal import say, show_table
 
 @dataclass
 class CalibrateOptions:
-    split: str | None = option(None, "By default validation, or the only split.")
+    split: str | None = option(None, "By default validation, or the whole of a file.")
     tolerance: float = option(0.05, "The share of answers that may change.")
     confidence: float = option(0.95, "How sure that bound must be.")
     scorer: str | None = option(None, "module:function, from a new and an old answer to their likeness from 0 to 1.")

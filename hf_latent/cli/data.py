@@ -25,7 +25,7 @@ DEFAULT_MODEL = "openai-community/gpt2"
 class PreviewOptions:
     split: str | None = option(None, "By default train, or the only split.")
     test: str | None = option(None, "A test source, whose prompts are looked for among these rows.")
-    test_split: str | None = option(None, "By default test, or the only split.")
+    test_split: str | None = option(None, "By default test, or the whole of a file.")
     model_name_or_path: str | None = option(None, f"Whose tokenizer and template to use; {DEFAULT_MODEL} by default.")
     examples: int = option(2, "How many rows to show.")
 

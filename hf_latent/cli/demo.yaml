@@ -13,6 +13,7 @@ use_muon: true
 learning_rate: 5e-3
 warmup_steps: 50
 adam_beta2: 0.98
+use_cpu: true
 logging_steps: 100
 save_strategy: "no"
 seed: 0

@@ -9,12 +9,13 @@ A recipe's `sets` is a list. Each entry has a dataset_name, and may have a name,
 
 import dataclasses
 import json
+from collections import defaultdict
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from ..data import load_examples
-from ..evaluation import predict, predict_controls, summarize
+from ..evaluation import Prediction, predict, predict_controls, summarize
 from ..evaluation.scoring import load_scorer
 from ..hub.cards import RESULTS, hardware
 from .options import GenerateOptions, LoadOptions, Parser, ReadOptions, given, held_out, option
@@ -23,7 +24,7 @@ from .terminal import say, show_table
 
 @dataclass
 class EvalOptions:
-    split: str | None = option(None, "Such as test or test[:100]. By default test, or the only split.")
+    split: str | None = option(None, "Such as test or test[:100]. By default test, or the whole of a file.")
     max_rows: int | None = option(None, "Score only the first rows of each set.")
     reasoning: str | None = option(None, "Only this way of reasoning.", choices=["latent", "explicit"])
     controls: bool = option(False, "Also answer with no latents, fewer, another question's, and noise.")
@@ -50,14 +51,11 @@ def _load_sets(entries: Any, options: EvalOptions, reading: ReadOptions) -> dict
     return sets
 
 
-def _groups(name: str, rows: list[dict[str, Any]], by_steps: bool) -> dict[str, list[int]]:
-    """The places of the rows that are scored together: all of them, then those of each length."""
-    lengths = [len(row["steps"]) for row in rows]
-    groups = {name: list(range(len(rows)))}
-    for length in sorted(set(lengths)) if by_steps else ():
-        label = f"{name}, {length} step{'' if length == 1 else 's'}"
-        groups[label] = [place for place, own in enumerate(lengths) if own == length]
-    return groups
+def _by_steps(rows: list[dict[str, Any]], predictions: list[Prediction], scores: list[float]) -> dict[int, Any]:
+    groups = defaultdict(list)
+    for row, one, score in zip(rows, predictions, scores, strict=True):
+        groups[len(row["steps"])].append((one, score))
+    return {steps: summarize(*zip(*groups[steps], strict=True)) for steps in sorted(groups)}
 
 
 def run(argv: list[str]) -> None:
@@ -89,9 +87,8 @@ def run(argv: list[str]) -> None:
         runs = {mode: predict(model, rows, options.batch_size, mode, reasoning=mode, **generation) for mode in modes}
         for mode, predictions in (runs | controls).items():
             scores = [float(scorer(one.answer, row["completion"])) for one, row in zip(predictions, rows, strict=True)]
-            for label, places in _groups(name, rows, options.by_steps).items():
-                summary = summarize([predictions[place] for place in places], [scores[place] for place in places])
-                results.setdefault(label, {})[mode] = summary
+            parts = {"by_steps": _by_steps(rows, predictions, scores)} if options.by_steps else {}
+            results.setdefault(name, {})[mode] = summarize(predictions, scores) | parts
             for row, one, score in zip(rows, predictions, scores, strict=True):
                 line = {
                     "set": name,
@@ -119,8 +116,8 @@ def _show(results: dict[str, dict[str, Any]]) -> None:
     columns = ["set", "mode", "rows", "accuracy", "95% interval", "latents", "tokens", "depth", "ms", "cut off"]
     rows = [
         [
-            Path(name).name if Path(name.rsplit(", ", 1)[0]).exists() else name,
-            mode,
+            Path(name).name if Path(name).exists() else name,
+            mode if steps is None else f"  {steps} step{'' if steps == 1 else 's'}",
             result["rows"],
             f"{result['accuracy']:.1%}",
             "{:.1%}–{:.1%}".format(*result["interval"]),
@@ -129,7 +126,8 @@ def _show(results: dict[str, dict[str, Any]]) -> None:
             result["cut_off"],
         ]
         for name, modes in results.items()
-        for mode, result in modes.items()
+        for mode, whole in modes.items()
+        for steps, result in [(None, whole), *whole.get("by_steps", {}).items()]
     ]
     show_table("Accuracy, and the mean cost of an answer", columns, rows)
     if any(row[-1] for row in rows):

@@ -28,12 +28,12 @@ def run(argv: list[str]) -> None:
     parser = Parser("export", __doc__, ExportOptions)
     parser.add_argument("checkpoint", help="A folder or Hub id; with --from, also a file.")
     parser.add_argument("output_dir", help="A new or empty folder.")
-    parser.add_argument("--from", dest="layout", choices=["codi"], help="The checkpoint is CODI's or SIM-CoT's.")
+    parser.add_argument("--from", choices=["codi"], help="The checkpoint is CODI's or SIM-CoT's.")
     given_args, options = parser.parse(argv)
-    folder = Path(given_args.output_dir)
-    if bool(given_args.layout) != bool(options.base):
+    folder, layout = Path(given_args.output_dir), vars(given_args)["from"]
+    if bool(layout) != bool(options.base):
         raise ValueError("--from and --base go together, as in: --from codi --base openai-community/gpt2")
-    if not given_args.layout:
+    if not layout:
         export(
             given_args.checkpoint,
             folder,

@@ -17,7 +17,7 @@ from .terminal import say
 @dataclass
 class InspectOptions:
     dataset_name: str | None = option(None, "Take questions, with their steps, from this file, folder or Hub id.")
-    split: str | None = option(None, "By default test, or the only split.")
+    split: str | None = option(None, "By default test, or the whole of a file.")
     max_rows: int = option(4, "How many of its rows to show.")
     output: str = option("outputs/inspect.html", "Where the page goes.")
 

@@ -4,7 +4,7 @@ import argparse
 import dataclasses
 import difflib
 import json
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -13,12 +13,10 @@ import yaml
 from transformers import HfArgumentParser
 
 from ..model import LatentForCausalLM
+from ..model.adapters import merge_obstacle
+from ..training.arguments import option
 
 DTYPES = ["float32", "bfloat16", "float16"]
-
-
-def option(default: Any, help: str, **metadata: Any) -> Any:
-    return field(default=default, metadata={"help": help, **metadata})
 
 
 class _Formatter(argparse.RawDescriptionHelpFormatter, argparse.ArgumentDefaultsHelpFormatter):
@@ -57,7 +55,8 @@ class Parser(HfArgumentParser):
         return argparse.Namespace(**namespace), *groups
 
     def _recipe_values(self, path: str, recipe: dict[str, Any]) -> dict[str, Any]:
-        actions = {action.dest: action for action in reversed(self._actions)}
+        flags = [action for action in reversed(self._actions) if action.option_strings]
+        actions = {action.dest: action for action in flags if action.dest not in ("config", "help", "help_all")}
         values: dict[str, Any] = {}
         for key, value in recipe.items():
             if key not in actions:
@@ -140,12 +139,8 @@ class LoadOptions:
     def load_fast(self, checkpoint: str) -> Any:
         """With the adapters merged, where that rounds nothing away."""
         model = self.load(checkpoint)
-        is_whole = self.device != "auto" and not getattr(model.backbone, "is_quantized", False)
-        is_tied = any(
-            end is not None and hasattr(end, "active_adapters")
-            for end in (model.get_input_embeddings(), model.get_output_embeddings())
-        )
-        return model.merge_adapters() if model.backbone.dtype == torch.float32 and is_whole and not is_tied else model
+        is_exact = model.backbone.dtype == torch.float32 and not merge_obstacle(model.backbone)
+        return model.merge_adapters() if is_exact else model
 
 
 @dataclass

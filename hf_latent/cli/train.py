@@ -25,7 +25,7 @@ from transformers import BitsAndBytesConfig, TrainingArguments, set_seed
 from ..data import load_examples, split_examples
 from ..training import LatentTrainer, LatentTrainingArguments
 from ..training.preparation import open_model
-from .options import DTYPES, Parser, ReadOptions, given, option
+from .options import DTYPES, Parser, ReadOptions, given, held_out, option
 from .terminal import say
 
 COMMON_OPTIONS = (
@@ -47,11 +47,14 @@ class ModelOptions:
     cue: str | None = option(None, "The text before the answer; `The answer is:` by default.")
     prompt_format: str | None = option(None, "chat puts bare questions in the chat template.", choices=["text", "chat"])
     exit_layers: list[int] | None = option(None, "The layers, from 0, after which a token may exit.")
+    exit_threshold: float | None = option(
+        None, "The confidence at which the skip term lets a token exit; 0.85 by default."
+    )
     pmps_options: str | None = option(None, "PMPSLatentSupervisor's options, as JSON.")
-    use_peft: bool = option(False, "Train LoRA adapters, not every weight.")
-    lora_r: int = option(128, "LoRA's rank.")
-    lora_alpha: int = option(32, "LoRA's scale.")
-    lora_dropout: float = option(0.0, "LoRA's dropout.")
+    use_peft: bool | None = option(None, "Train LoRA adapters, not every weight.")
+    lora_r: int | None = option(None, "LoRA's rank; 128 by default.")
+    lora_alpha: int | None = option(None, "LoRA's scale; 32 by default.")
+    lora_dropout: float | None = option(None, "LoRA's dropout; 0 by default.")
     lora_target_modules: list[str] | None = option(None, "By default every linear layer.")
 
     def open(self, args: LatentTrainingArguments) -> Any:
@@ -64,6 +67,7 @@ class ModelOptions:
             "cue",
             "prompt_format",
             "exit_layers",
+            "exit_threshold",
         )
         options |= {"revision": self.model_revision} if self.model_revision else {}
         options |= {"token": args.hub_token} if args.hub_token else {}
@@ -80,12 +84,14 @@ class ModelOptions:
         return open_model(str(self.model_name_or_path), **options)
 
     def peft_config(self) -> LoraConfig | None:
-        targets = self.lora_target_modules or ["all-linear"]
-        modules = "all-linear" if targets == ["all-linear"] else targets
-        config = LoraConfig(
-            r=self.lora_r, lora_alpha=self.lora_alpha, lora_dropout=self.lora_dropout, target_modules=modules
-        )
-        return config if self.use_peft else None
+        chosen = given(self, "lora_r", "lora_alpha", "lora_dropout", "lora_target_modules")
+        if chosen and self.use_peft is None:
+            raise ValueError(f"{', '.join(chosen)} has no effect without use_peft; add --use_peft")
+        if not self.use_peft:
+            return None
+        targets = chosen.pop("lora_target_modules", None) or ["all-linear"]
+        settings = {"r": chosen.pop("lora_r", 128), "lora_alpha": 32} | chosen
+        return LoraConfig(target_modules="all-linear" if targets == ["all-linear"] else targets, **settings)
 
 
 @dataclass
@@ -94,7 +100,9 @@ class DataOptions:
     dataset_train_split: str | None = option(None, "The split to train on, such as train or train[:1000].")
     dataset_streaming: bool = option(False, "Stream the training rows. Needs --max_steps.")
     dataset_test_split: str | None = option(None, "The split to evaluate on during training and at its end.")
-    eval_dataset_name: str | None = option(None, "Where the held-out rows are, if not in dataset_name.")
+    eval_dataset_name: str | None = option(
+        None, "Or held-out rows from here: a file, or by default its validation split."
+    )
     validation_size: float | None = option(None, "Or hold this many rows, or this share, out of the training rows.")
 
     def load(self, reading: ReadOptions, seed: int) -> tuple[Any, Any]:
@@ -107,9 +115,19 @@ class DataOptions:
             )
         if size := self.validation_size:
             return split_examples(train, int(size) if size >= 1 else size, seed)
-        return train, load_examples(
-            self.eval_dataset_name or source, self.dataset_test_split, **options
-        ) if has_own_rows else None
+        if not has_own_rows:
+            return train, None
+        source = self.eval_dataset_name or source
+        return train, held_out(load_examples, source, self.dataset_test_split, "validation", **options)
+
+    def describe(self) -> dict[str, Any]:
+        """For the model card, without local paths."""
+        source, other = str(self.dataset_name), self.eval_dataset_name or str(self.dataset_name)
+        name, evaluated = (Path(text).name if Path(text).exists() else text for text in (source, other))
+        is_on_hub = not Path(source).exists() and not source.startswith("task:")
+        is_evaluated = self.validation_size or self.eval_dataset_name or self.dataset_test_split
+        held = f"{evaluated} {self.dataset_test_split or ''}".strip() if is_evaluated else None
+        return {"name": name, "is_on_hub": is_on_hub, "held_out": held}
 
 
 def parse(argv: list[str]) -> tuple[Any, ...]:
@@ -130,15 +148,12 @@ def build_trainer(argv: list[str]) -> LatentTrainer:
         args.resume_from_checkpoint = True
     elif str(args.resume_from_checkpoint).lower() == "false":
         args.resume_from_checkpoint = None
+    peft_config = model.peft_config()
     with args.main_process_first(desc="reading the data"):
-        train, held_out = data.load(reading, args.seed)
+        train, held = data.load(reading, args.seed)
     set_seed(args.seed)
-    trainer = LatentTrainer(
-        model.open(args), args, train_dataset=train, eval_dataset=held_out, peft_config=model.peft_config()
-    )
-    source = Path(data.dataset_name)
-    is_on_hub = not source.exists() and not data.dataset_name.startswith("task:")
-    trainer.data_summary |= {"name": source.name if source.exists() else data.dataset_name, "is_on_hub": is_on_hub}
+    trainer = LatentTrainer(model.open(args), args, train_dataset=train, eval_dataset=held, peft_config=peft_config)
+    trainer.data_summary |= data.describe()
     return trainer
 
 

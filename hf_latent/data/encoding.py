@@ -49,7 +49,15 @@ class Encoder:
 
     def _prompts(self, rows: Sequence[Mapping[str, Any]]) -> tuple[list[str], list[list[int]]]:
         texts = [self.prompt_text(row) for row in rows]
-        ids = self.text_ids(texts, special=not self.is_chat and all(isinstance(row["prompt"], str) for row in rows))
+        # A chat template writes its own special tokens.
+        is_bare = [not self.is_chat and isinstance(row["prompt"], str) for row in rows]
+        kinds = {
+            special: iter(
+                self.text_ids([text for text, bare in zip(texts, is_bare, strict=True) if bare == special], special)
+            )
+            for special in set(is_bare)
+        }
+        ids = [next(kinds[bare]) for bare in is_bare]
         if not all(ids):
             raise ValueError(f"the prompt {texts[ids.index([])]!r} has no tokens; remove that row")
         return texts, ids

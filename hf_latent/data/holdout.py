@@ -64,10 +64,10 @@ def _keys(dataset: "Dataset") -> Iterator[tuple[int, tuple[str, str]]]:
             batches = dataset.select_columns(name).with_format(None).iter(1000)
             for row, value in enumerate(value for batch in batches for value in batch[name]):
                 if value not in (None, ""):
-                    yield row, (name, _prompt_key(value) if name == "prompt" else str(value))
+                    yield row, (name, prompt_key(value) if name == "prompt" else str(value))
 
 
-def _prompt_key(prompt: Any) -> str:
+def prompt_key(prompt: Any) -> str:
     """Spacing, case and message ids do not make a question new."""
     text = prompt if isinstance(prompt, str) else " ".join(str(message.get("content")) for message in prompt)
     return " ".join(text.casefold().split())

@@ -1,20 +1,16 @@
 """What a dataset holds, in the terms that decide how to train on it."""
 
-import json
 from collections import defaultdict
 from typing import Any
 
 import numpy as np
 
 from .encoding import Encoder, tokenize
+from .holdout import prompt_key
 
 PERCENTILES = {"min": 0, "median": 50, "95%": 95, "max": 100}
 # Training takes one sequential pass per latent, and no published run that worked used more.
 MOST_SUGGESTED_LATENTS = 24
-
-
-def _key(prompt: Any) -> str:
-    return " ".join((prompt if isinstance(prompt, str) else json.dumps(prompt, sort_keys=True)).casefold().split())
 
 
 def describe_examples(examples: Any, encoder: Encoder, test: Any = None) -> dict[str, Any]:
@@ -22,7 +18,7 @@ def describe_examples(examples: Any, encoder: Encoder, test: Any = None) -> dict
     sizes: dict[str, list[int]] = defaultdict(list)
     answers: dict[str, set[str]] = defaultdict(set)
     for row in tokenize(examples, encoder):
-        answers[_key(row["prompt"])].add(row["completion"])
+        answers[prompt_key(row["prompt"])].add(row["completion"])
         sizes["prompt tokens"].append(len(row["prompt_ids"]))
         sizes["chain tokens"].append(sum(map(len, row["step_ids"])))
         sizes["answer tokens"].append(len(row["answer_ids"]))
@@ -36,7 +32,9 @@ def describe_examples(examples: Any, encoder: Encoder, test: Any = None) -> dict
         "rows_without_steps": len(examples) - len(steps),
         "repeated_prompts": len(examples) - len(answers),
         "prompts_with_conflicting_answers": sum(len(given) > 1 for given in answers.values()),
-        "test_prompts_also_here": None if test is None else sum(_key(prompt) in answers for prompt in test["prompt"]),
+        "test_prompts_also_here": None
+        if test is None
+        else sum(prompt_key(prompt) in answers for prompt in test["prompt"]),
         "suggested_num_latent_steps": min(enough, MOST_SUGGESTED_LATENTS),
         "lengths": {
             name: np.percentile(values, list(PERCENTILES.values()), method="higher").tolist()

@@ -40,6 +40,8 @@ class Calibration:
     tolerance: float
     confidence: float
     rows: int
+    scorer: str
+    max_new_tokens: int | None
     trials: list[Trial]
     chosen: Trial
 
@@ -48,7 +50,7 @@ class Calibration:
         config.early_exit, threshold, config.halt_threshold = self.chosen.setting
         config.exit_threshold = threshold or config.exit_threshold
         config.calibration = {
-            **{name: getattr(self, name) for name in ("tolerance", "confidence", "rows")},
+            **{name: getattr(self, name) for name in ("tolerance", "confidence", "rows", "scorer", "max_new_tokens")},
             **self.chosen.setting._asdict(),
             **{name: getattr(self.chosen, name) for name in ("changed", "speedup")},
         }
@@ -59,6 +61,7 @@ def calibrate(
     rows: Sequence[str | Mapping[str, Any]],
     tolerance: float = 0.05,
     confidence: float = 0.95,
+    *,
     scorer: Scorer = is_correct,
     batch_size: int = 16,
     **options: Any,
@@ -90,7 +93,8 @@ def calibrate(
     def changes(setting: Setting) -> list[float]:
         answers[setting] = predict(model, rows, batch_size, progress=describe(setting), **setting._asdict(), **options)
         return [
-            1 - scorer(new.answer, old.answer) if new.text != old.text else 0.0
+            # Two texts that never reached their cue have no answers to agree on.
+            0.0 if new.text == old.text else 1 - scorer(new.answer, old.answer) if old.answer else 1.0
             for new, old in zip(answers[setting], answers[Setting()], strict=True)
         ]
 
@@ -120,7 +124,9 @@ def calibrate(
     _time(
         model, rows[:: len(rows) // TIMED_ROWS or 1][:TIMED_ROWS], [trial for trial in trials if trial.holds], options
     )
-    return Calibration(tolerance, confidence, len(rows), trials, _fastest(trials, halting, len(model.exit_gates)))
+    name, chosen = getattr(scorer, "__name__", type(scorer).__name__), _fastest(trials, halting, len(model.exit_gates))
+    limit = options.get("max_new_tokens") or model.generation_config.max_new_tokens
+    return Calibration(tolerance, confidence, len(rows), name, limit, trials, chosen)
 
 
 def _time(model: LatentForCausalLM, rows: Sequence[Any], trials: list[Trial], options: dict[str, Any]) -> None:

@@ -33,7 +33,7 @@ def _with_donors(model: LatentForCausalLM, rows: Rows, donors: Rows, options: di
 
 
 def predict_controls(
-    model: LatentForCausalLM, rows: Rows, batch_size: int = 16, seed: int = 0, **options: Any
+    model: LatentForCausalLM, rows: Rows, batch_size: int = 16, *, seed: int = 0, **options: Any
 ) -> dict[str, list[Prediction]]:
     """The predictions under each control, with halting off. Compare them with those of `predict`."""
     steps = options.pop("num_latent_steps", model.config.num_latent_steps)
@@ -50,11 +50,9 @@ def predict_controls(
     def run(name: str, **change: Any) -> list[Prediction]:
         return predict(model, rows, batch_size, progress=name, **options | change)
 
-    results = {"no latents": run("no latents", num_latent_steps=0)}
+    results = {"no_latents": run("no latents", num_latent_steps=0)}
     if steps > 1:
-        results["fewer latents"] = run("fewer latents", num_latent_steps=steps // 2)
+        results["fewer_latents"] = run("fewer latents", num_latent_steps=steps // 2)
     parts = [slice(start, start + batch_size) for start in range(0, len(rows), batch_size)]
-    results["another's latents"] = [
-        one for part in parts for one in _with_donors(model, rows[part], donors[part], options)
-    ]
+    results["other_latents"] = [one for part in parts for one in _with_donors(model, rows[part], donors[part], options)]
     return results | {"noise": run("noise", latent_hook=noise)}

@@ -27,6 +27,7 @@ def predict(
     model: LatentForCausalLM,
     rows: Iterable[str | Mapping[str, Any]],
     batch_size: int = 16,
+    *,
     progress: str | None = None,
     **options: Any,
 ) -> list[Prediction]:
@@ -35,6 +36,8 @@ def predict(
         raise ValueError("this model has no tokenizer; call model.set_tokenizer(tokenizer)")
     if batch_size < 1:
         raise ValueError(f"batch_size is {batch_size}, but must be 1 or more")
+    if (options.get("num_return_sequences") or 1) > 1:
+        raise ValueError("predict gives one answer per row; repeat the rows in place of num_return_sequences")
     prompts = Encoder(model.tokenizer, model.config).prompt_ids(
         [{"prompt": row} if isinstance(row, str) else row for row in rows]
     )
@@ -107,5 +110,6 @@ def predict_ids(
 
 def _after_cue(tokenizer: Any, tokens: list[int], config: Any) -> str:
     """What follows the last cue, or nothing if the model never wrote one."""
-    _, cue, answer = tokenizer.decode(tokens).rpartition(tokenizer.decode(config.cue_ids).strip())
-    return answer if cue else ""
+    cue = tokenizer.decode(config.cue_ids)
+    _, found, answer = tokenizer.decode(tokens).rpartition(cue.strip() or cue)
+    return answer if found else ""

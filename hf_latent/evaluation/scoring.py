@@ -1,5 +1,6 @@
 """Whether an answer is right: numbers by value, choices by their letter, and text as text."""
 
+import functools
 import importlib
 import os
 import re
@@ -10,9 +11,12 @@ from decimal import Decimal
 
 Scorer = Callable[[str, str], float]
 
-NUMBER = re.compile(r"-?[$€£]?-?(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?(?:[eE][-+]?\d+)?|-?[$€£]?\.\d+")
+NUMBER = re.compile(r"-?[$€£]?-?(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?(?:[eE][-+]?\d{1,4})?|-?[$€£]?\.\d+")
+# Words that change the number before them, and so are no unit.
+SCALES = r"dozen|hundred|thousand|\w*illion|(?:[km]|pi|π|squared|cubed|factorial|half|halves)\b"
+FRACTIONS = r"(?:third|fourth|fifth|sixth|seventh|eighth|ninth|tenth)s?\b"
 # One number with only its unit after it, as in "72 clips". A sentence may well deny the number in it.
-QUANTITY = re.compile(rf"({NUMBER.pattern})(?:\s?%|\s(?!dozen|hundred|thousand|\w*illion|[km]\b)[^\W\d]+)?")
+QUANTITY = re.compile(rf"({NUMBER.pattern})(?:\s?%|\s(?!{SCALES}|{FRACTIONS})[^\W\d]+)?")
 CHOICE = re.compile(r"\(?([a-j])(?:[).:](?:\s.*)?)?", re.DOTALL)
 EXPRESSION = re.compile(r"[-+*/^(){}.,$%=\s\d\\]*(?:\\[a-z]+[-+*/^(){}.,$%=\s\d]*)*")
 
@@ -61,6 +65,7 @@ def load_scorer(name: str | None) -> Scorer:
     except (ImportError, AttributeError, ValueError) as error:
         raise ValueError(f"cannot load the scorer {name!r} ({error}); give it as module:function") from error
 
+    @functools.wraps(scorer)
     def checked(answer: str, reference: str) -> float:
         score = scorer(answer, reference)
         if not hasattr(score, "__float__") or not 0 <= score <= 1:

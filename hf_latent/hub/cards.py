@@ -18,18 +18,10 @@ from ..model import LatentConfig
 from ..model.publishing import CARD, stamp, write_card
 from ..model.saving import staged
 from ..model.weights import find_file
+from ..version import __version__
 
 RESULTS = "results.json"
 MODEL_SETTINGS = ("reasoning", "num_latent_steps", "latent_iterations", "cue", "exit_layers", "pmps_options")
-RUN_SETTINGS = (
-    "learning_rate",
-    "warmup_steps",
-    "weight_decay",
-    "max_grad_norm",
-    "max_length",
-    "mixed_precision",
-    "seed",
-)
 
 
 def hardware(device: torch.device | str = "cpu") -> str:
@@ -65,33 +57,12 @@ def describe_model(model: Any, name: str, token: str | None = None) -> dict[str,
         "calibration": config.calibration,
         "data": {},
         "metrics": {},
-        "versions": {"transformers": transformers.__version__, "torch": str(torch.__version__)},
+        "versions": {
+            "hf_latent": __version__,
+            "transformers": transformers.__version__,
+            "torch": str(torch.__version__),
+        },
     }
-
-
-def describe_run(trainer: Any) -> dict[str, Any]:
-    args, state = trainer.args, trainer.state
-    name = trainer.hub_model_id or args.hub_model_id or Path(args.output_dir).resolve().name
-    run = describe_model(trainer.model, name, args.hub_token)
-    run["settings"] |= {f"{term}_weight": weight for term, weight in trainer.objective.weights.items()}
-    run["settings"] |= {key: getattr(args, key) for key in RUN_SETTINGS}
-    run["settings"] |= {
-        "updates": state.global_step,
-        "global_batch": args.train_batch_size * args.gradient_accumulation_steps * args.world_size,
-        "hardware": f"{args.world_size} × {hardware(args.device)}" if args.world_size > 1 else hardware(args.device),
-    }
-    # Only what was measured on the weights being saved: after load_best_model_at_end, those of the best step.
-    restored = args.load_best_model_at_end and state.best_model_checkpoint and not trainer.is_in_train
-    steps = (state.best_global_step if restored else state.global_step,)
-    ends = [index for index, entry in enumerate(state.log_history) if "train_runtime" in entry]
-    for index, entry in enumerate(state.log_history):
-        if entry["step"] in steps or (restored and ends and index > ends[-1]):
-            run["metrics"] |= {
-                key: value for key, value in entry.items() if re.match(r"loss/|.+_(loss|accuracy|rows)$", key)
-            }
-    run["metrics"].pop("train_loss", None)
-    run["data"] = trainer.data_summary
-    return run
 
 
 def write_results(folder: Path, run: dict[str, Any]) -> None:
@@ -122,18 +93,18 @@ def _python(text: str) -> str:
 
 
 def render_card(run: dict[str, Any]) -> str:
-    accuracy, dataset = run["metrics"].get("eval_accuracy"), run["data"].get("name") or "held-out rows"
+    accuracy, held_out = run["metrics"].get("eval_accuracy"), run["data"].get("held_out") or "held-out rows"
     metadata = ModelCardData(
         library_name="transformers",
         pipeline_tag="text-generation",
         tags=["hf_latent", "latent-reasoning", "custom_code"],
         base_model=run["base_model"] if run["base_is_on_hub"] else None,
         license=run["license"],
-        datasets=[dataset] if run["data"].get("is_on_hub") else None,
+        datasets=[run["data"]["name"]] if run["data"].get("is_on_hub") else None,
         model_name=run["name"],
         eval_results=None
         if accuracy is None
-        else [EvalResult("text-generation", dataset, dataset, "accuracy", accuracy)],
+        else [EvalResult("text-generation", held_out, held_out, "accuracy", accuracy)],
     )
     environment = Environment(undefined=StrictUndefined, trim_blocks=True, lstrip_blocks=True)
     environment.filters |= {"text": _text, "python": _python}

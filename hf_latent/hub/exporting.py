@@ -1,12 +1,15 @@
 """Writing a checkpoint in a form that needs less: no base model, no peft, or no remote code."""
 
-import shutil
+import json
 from pathlib import Path
 from typing import Any
 
 from ..model import LatentConfig, LatentForCausalLM
+from ..model.loading import HUB_OPTIONS
+from ..model.publishing import is_as_written
 from ..model.saving import staged
-from .cards import RESULTS, describe_model, render_card
+from ..model.weights import find_file
+from .cards import RESULTS, describe_model, render_card, write_results
 
 FORMS = ("self-contained", "backbone")
 
@@ -23,7 +26,7 @@ def export(
     if form not in FORMS or (form == "backbone" and not merge):
         raise ValueError(f"form is {form!r}, but must be one of {FORMS}, and a plain backbone is always merged")
     check_is_free(folder := Path(folder))
-    hub = {name: options[name] for name in ("revision", "subfolder", "token") if name in options}
+    hub = {name: options[name] for name in HUB_OPTIONS if name in options}
     config = LatentConfig.from_pretrained(checkpoint, **hub)
     if vars(config.text_config).pop("quantization_config", None) is not None:
         options["config"] = config
@@ -39,8 +42,12 @@ def export(
             if model.tokenizer is not None:
                 model.tokenizer.save_pretrained(scratch)
         return
-    results = Path(checkpoint) / RESULTS
-    model.model_card = model.model_card or render_card(describe_model(model, folder.name))
+    results = find_file(checkpoint, RESULTS, hub)
+    run = describe_model(model, folder.name)
+    if results:
+        trained = json.loads(Path(results).read_text(encoding="utf-8"))
+        run = trained | {"name": folder.name, "settings": trained["settings"] | run["settings"]}
+    if model.model_card is None or is_as_written(model.model_card):
+        model.model_card = render_card(run)
     model.save_pretrained(folder, include_backbone=True)
-    if results.exists():
-        shutil.copyfile(results, folder / RESULTS)
+    write_results(folder, run)

@@ -13,6 +13,8 @@ from .backbone import input_device
 
 # These only choose the starting weights, which a checkpoint replaces, or describe where the config came from.
 UNSAVED_FIELDS = ("init_lora_weights", "inference_mode", "task_type", "peft_type", "peft_version", "revision")
+UNSAVED_CONFIGS = ("runtime_config", "loftq_config", "eva_config", "corda_config", "lora_ga_config")
+INITS_THAT_KEEP_THE_BASE = (True, False, "gaussian", "eva", "orthogonal")
 
 
 def _peft() -> ModuleType:
@@ -33,8 +35,10 @@ def describe(peft_config: Any) -> dict[str, Any]:
     defaults, settings = _peft().LoraConfig(), {}
     for name in (field.name for field in dataclasses.fields(peft_config)):
         value = getattr(peft_config, name)
-        if name in (*UNSAVED_FIELDS, "base_model_name_or_path") or name.endswith("_config"):
+        if name in (*UNSAVED_FIELDS, *UNSAVED_CONFIGS, "base_model_name_or_path"):
             continue
+        if value and (name.endswith("_config") or dataclasses.is_dataclass(value)):
+            raise ValueError(f"a LoRA variant with {name} cannot be saved in a checkpoint; leave it out")
         if name in ("r", "lora_alpha") or value != getattr(defaults, name):
             settings[name] = sorted(value) if isinstance(value, set) else value
     return settings
@@ -43,6 +47,12 @@ def describe(peft_config: Any) -> dict[str, Any]:
 def inject(backbone: PreTrainedModel, peft_config: Any) -> None:
     """Add adapters from a `LoraConfig` or its JSON form. They are the only trainable weights, and stay in fp32."""
     config = _peft().LoraConfig(**peft_config) if isinstance(peft_config, dict) else copy.deepcopy(peft_config)
+    changes_base = config.bias != "none" or config.init_lora_weights not in INITS_THAT_KEEP_THE_BASE
+    if changes_base and getattr(backbone, "is_quantized", False):
+        raise ValueError(
+            f"bias={config.bias!r} with init_lora_weights={config.init_lora_weights!r} changes the base, and a "
+            "quantized base is never saved; leave both at their defaults"
+        )
     with warnings.catch_warnings():
         # peft corrects this setting by itself, for GPT-2's layers.
         warnings.filterwarnings("ignore", "fan_in_fan_out")
@@ -57,14 +67,23 @@ def inject(backbone: PreTrainedModel, peft_config: Any) -> None:
                 weight.data = weight.data.float()
 
 
-def merge(backbone: PreTrainedModel) -> None:
-    if getattr(backbone, "is_quantized", False) or any(weight.is_meta for weight in backbone.parameters()):
-        raise ValueError("adapters cannot be merged into a quantized or offloaded base; load it whole and unquantized")
-    wrappers = (_peft().tuners.tuners_utils.BaseTunerLayer, _peft().utils.other.AuxiliaryTrainingWrapper)
-    ends = (backbone.get_input_embeddings(), backbone.get_output_embeddings())
-    if getattr(backbone.config, "tie_word_embeddings", False) and any(isinstance(end, wrappers) for end in ends):
-        raise ValueError("an adapter on tied embeddings cannot be merged: it would change both; keep the adapters")
+def _wrappers() -> tuple[type, ...]:
+    return _peft().tuners.tuners_utils.BaseTunerLayer, _peft().utils.other.AuxiliaryTrainingWrapper
 
+
+def merge_obstacle(backbone: PreTrainedModel) -> str | None:
+    """Why the adapters cannot be merged, if they cannot."""
+    if getattr(backbone, "is_quantized", False) or any(weight.is_meta for weight in backbone.parameters()):
+        return "adapters cannot be merged into a quantized or offloaded base; load it whole and unquantized"
+    ends = (backbone.get_input_embeddings(), backbone.get_output_embeddings())
+    if getattr(backbone.config, "tie_word_embeddings", False) and any(isinstance(end, _wrappers()) for end in ends):
+        return "an adapter on tied embeddings cannot be merged: it would change both; keep the adapters"
+    return None
+
+
+def merge(backbone: PreTrainedModel) -> None:
+    if obstacle := merge_obstacle(backbone):
+        raise ValueError(obstacle)
     if backbone.dtype in (torch.float16, torch.bfloat16):
         warnings.warn(
             f"merging into {backbone.dtype} rounds small updates away; load with dtype='float32' first", stacklevel=3
@@ -72,7 +91,7 @@ def merge(backbone: PreTrainedModel) -> None:
 
     def unwrap(parent: torch.nn.Module) -> None:
         for name, child in list(parent.named_children()):
-            if not isinstance(child, wrappers):
+            if not isinstance(child, _wrappers()):
                 unwrap(child)
             elif hasattr(child, "unload_and_optionally_merge_module"):
                 setattr(parent, name, child.unload_and_optionally_merge_module(True, False, None))

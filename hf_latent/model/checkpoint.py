@@ -20,6 +20,8 @@ logger = logging.get_logger("transformers.hf_latent")
 
 OWN_MODULES = ("backbone", "exit_gates", "exit_maps", "thinker", "halt_head", "pmps")
 ADAPTER_PREFIX = "adapters."
+CALIBRATED = ("early_exit", "exit_threshold", "halt_threshold")
+CALIBRATED_ON = ("num_latent_steps", "latent_iterations", "reasoning", "cue", "exit_layers")
 # The Auto classes and `pipeline` pass these along, and nothing here needs them.
 PASSED_ALONG = ("trust_remote_code", "adapter_kwargs", "code_revision", "name_or_path", "_from_auto", "_from_pipeline")
 
@@ -52,9 +54,7 @@ class CheckpointMixin(PreTrainedModel):
     def base_fingerprint(self) -> int:
         config = self.config
         if config.base_fingerprint is None:
-            hub = {"revision": config.base_revision, "subfolder": config.base_subfolder}
-            base = load_base(config.base_model_name_or_path, hub, {"dtype": self.backbone.dtype})
-            config.base_fingerprint = fingerprint({w.data_ptr(): w for w in base.state_dict().values()}.values())
+            config.base_fingerprint = _read_fingerprint(config, self.backbone.dtype)
         return config.base_fingerprint
 
     def save_pretrained(
@@ -90,8 +90,6 @@ class CheckpointMixin(PreTrainedModel):
         self, repo_id: str, include_backbone: bool | None = None, *, max_shard_size: int | str = "50GB", **hub: Any
     ) -> Any:
         """`hub` takes `token`, `private`, `revision`, `subfolder`, `commit_message` and `create_pr`."""
-        if include_backbone is False and Path(str(self.config.base_model_name_or_path)).is_absolute():
-            raise ValueError("the base model is a local folder, which others cannot load; pass include_backbone=True")
         if hub.pop("tags", None):
             logger.warning("tags are not applied; add them to the model card, which is then never replaced")
         with tempfile.TemporaryDirectory() as folder:
@@ -115,6 +113,7 @@ class CheckpointMixin(PreTrainedModel):
         if config is None:
             config, options = LatentConfig.from_dict(stored.to_dict(), return_unused_kwargs=True, **options)
         config, weights = copy.deepcopy(config), read_weights(source, hub)
+        _reconcile(config, stored)
         options["dtype"] = stored.text_config.dtype if dtype == "auto" else dtype
         model = cls(config, load_backbone(source, config, weights, hub, options))
         _fill(source, model, stored, weights)
@@ -150,6 +149,28 @@ def _read_config(source: str, hub: dict[str, Any]) -> LatentConfig:
     return LatentConfig.from_dict(stored)
 
 
+def _reconcile(config: LatentConfig, stored: LatentConfig) -> None:
+    """Make the rest of `config` agree with its overrides."""
+    base = config.base_model_name_or_path
+    if base and base != stored.base_model_name_or_path and Path(base).is_dir():
+        config.base_model_name_or_path = str(Path(base).resolve())
+    names = (*CALIBRATED_ON, *CALIBRATED)
+    changed = {name: getattr(config, name) for name in names if getattr(config, name) != getattr(stored, name)}
+    if config.calibration is None or not changed:
+        return
+    config.calibration = None
+    if changed.keys() & set(CALIBRATED_ON):
+        logger.warning("overriding %s voids the calibration and its thresholds", ", ".join(changed))
+        config.forget_calibration()
+        config.update(changed)
+
+
+def _read_fingerprint(config: LatentConfig, dtype: Any) -> int:
+    hub = {"revision": config.base_revision, "subfolder": config.base_subfolder}
+    base = load_base(str(config.base_model_name_or_path), hub, {"dtype": dtype})
+    return fingerprint({weight.data_ptr(): weight for weight in base.state_dict().values()}.values())
+
+
 def _optional_modules(config: LatentConfig) -> set[str]:
     latent = {"thinker.", "halt_head.", "pmps."} if config.num_latent_steps else set()
     return latent | {f"exit_maps.{layer}." for layer in config.exit_layers or ()}
@@ -172,6 +193,10 @@ def _check_base(source: str, model: PreTrainedModel, stored: LatentConfig) -> No
     """A base on the Hub is pinned by its revision. A local one is known by its weights."""
     base = str(model.config.base_model_name_or_path)
     model.note_base(is_on_hub=not Path(base).is_dir())
-    is_comparable = not model.base_is_on_hub and model.backbone.dtype == stored.text_config.dtype
-    if is_comparable and stored.base_fingerprint not in (None, model.config.base_fingerprint):
+    if model.base_is_on_hub or stored.base_fingerprint is None:
+        return
+    dtype = stored.text_config.dtype
+    is_as_stored = model.backbone.dtype == dtype and not getattr(model.backbone, "is_quantized", False)
+    found = model.config.base_fingerprint if is_as_stored else _read_fingerprint(model.config, dtype)
+    if found != stored.base_fingerprint:
         raise ValueError(f"the weights in {base} are not those that {source} was trained on")

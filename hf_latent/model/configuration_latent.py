@@ -16,6 +16,7 @@ from transformers.configuration_utils import SubConfigSpec
 
 FORMAT_VERSION = 1
 DEFAULT_CUE = "The answer is:"
+DEFAULT_EXIT_THRESHOLD = 0.85
 CHOICES = {
     "reasoning": ("latent", "explicit"),
     "early_exit": ("off", "skip", "verified"),
@@ -56,7 +57,7 @@ class LatentConfig(PreTrainedConfig):
     pmps_options: dict[str, Any] | None = None
     exit_layers: list[int] | None = None
     early_exit: str = "off"
-    exit_threshold: float = 0.85
+    exit_threshold: float = DEFAULT_EXIT_THRESHOLD
     halt_threshold: float | None = None
     calibration: dict[str, Any] | None = None
 
@@ -107,6 +108,10 @@ class LatentConfig(PreTrainedConfig):
                 raise ValueError(
                     f"exit_layers has {layer}, but this model's layers are 0–{last}, and the last cannot be an exit"
                 )
+
+    def forget_calibration(self) -> None:
+        self.calibration, self.early_exit, self.halt_threshold = None, "off", None
+        self.exit_threshold = DEFAULT_EXIT_THRESHOLD
 
     def get_text_config(self, decoder: bool | None = None, encoder: bool | None = None) -> PreTrainedConfig:
         return self.text_config.get_text_config(decoder=decoder, encoder=encoder)

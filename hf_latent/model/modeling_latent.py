@@ -19,7 +19,7 @@ from .gates import ExitGate, ExitMap, HaltHead
 from .generation import LatentGenerationMixin
 from .layers import readout
 from .loading import HUB_OPTIONS, LOAD_OPTIONS, load_base, pin_revision, take
-from .pmps import PMPSLatentSupervisor
+from .pmps import PMPSLatentSupervisor, default_options
 from .prompts import adopt_tokenizer
 from .thinking import Thinker
 
@@ -53,6 +53,9 @@ class LatentForCausalLM(CheckpointMixin, LatentGenerationMixin):
             self.thinker = Thinker(size, float(embeds.std())) if thinks else None
             self.halt_head = HaltHead(size) if thinks else None
             self.pmps = PMPSLatentSupervisor(size, **(config.pmps_options or {})) if thinks else None
+        if self.pmps is not None:
+            # Written out, so that a new default cannot change a saved model.
+            config.pmps_options = default_options() | (config.pmps_options or {})
         if config.adapter_config is not None:
             inject(backbone, config.adapter_config)
         if hasattr(backbone, "hf_device_map"):

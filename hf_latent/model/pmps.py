@@ -4,6 +4,9 @@ Latents and chain tokens are each assigned to prototypes, matched through those 
 one another's. Everything runs in fp32, Sinkhorn in the log domain, and padding never enters a sum.
 """
 
+import inspect
+from typing import Any
+
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
@@ -167,6 +170,11 @@ class PMPSLatentSupervisor(nn.Module):
     def _mean(self, values: Tensor, mask: Tensor) -> Tensor:
         total, count = _total(torch.stack([(values * mask).sum(), mask.sum().float()]), self.across_ranks)
         return total / count.detach().clamp(min=1)
+
+
+def default_options() -> dict[str, Any]:
+    _, *options = inspect.signature(PMPSLatentSupervisor).parameters.values()
+    return {option.name: option.default for option in options}
 
 
 def _valid_masks(

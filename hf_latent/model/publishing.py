@@ -1,6 +1,7 @@
 """Uploading a checkpoint, without replacing a model card that someone has edited."""
 
 import hashlib
+import json
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -35,13 +36,14 @@ def stamp(card: str) -> str:
     return f"{card}\n<!-- Written by hf_latent; an edited card is never replaced. {_digest(card)} -->\n"
 
 
+def is_as_written(card: str) -> bool:
+    found = STAMP.search(card)
+    return found is not None and found[1] == _digest(card[: found.start()])
+
+
 def is_edited(path: Path) -> bool:
     """Whether there is a card that is not exactly as this library wrote it."""
-    if not path.exists():
-        return False
-    text = path.read_text(encoding="utf-8", errors="replace")
-    found = STAMP.search(text)
-    return found is None or found[1] != _digest(text[: found.start()])
+    return path.exists() and not is_as_written(path.read_text(encoding="utf-8", errors="replace"))
 
 
 def write_card(folder: Path, card: str) -> None:
@@ -81,6 +83,12 @@ def upload(
     **options: Any,
 ) -> Any:
     """Upload `folder`. `options` go to `HfApi.upload_folder`."""
+    config = json.loads((folder / "config.json").read_text(encoding="utf-8"))
+    if not config["includes_backbone"] and Path(config["base_model_name_or_path"]).is_absolute():
+        raise ValueError(
+            "this checkpoint's base model is a local folder, which others cannot load; pass include_backbone=True, "
+            "or push what `hf-latent export` writes"
+        )
     api = HfApi(token=token)
     ignored = ["_*", "checkpoint-*", "runs/*", *ignore]
     with hub_errors(repo_id):

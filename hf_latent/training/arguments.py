@@ -13,8 +13,8 @@ DEFAULT_HALT_WEIGHT = 0.5
 UNSUPPORTED = ("label_smoothing_factor", "deepspeed", "use_liger_kernel", "torch_compile", "parallelism_config")
 
 
-def option(default: Any, help: str) -> Any:
-    return field(default=default, metadata={"help": help})
+def option(default: Any, help: str, **metadata: Any) -> Any:
+    return field(default=default, metadata={"help": help, **metadata})
 
 
 @dataclass
@@ -29,7 +29,7 @@ class LatentTrainingArguments(TrainingArguments):
     gate_weight: float = option(0.1, "Trains the exit gates and maps, without moving the backbone.")
     decisiveness_weight: float = option(0.01, "Pushes the gates' confidence away from 0.5.")
     exit_weight: float = option(0.0, "Teaches the backbone's early layers to finish easy tokens.")
-    skip_weight: float = option(0.0, "Teaches the backbone to keep its predictions when tokens skip layers.")
+    skip_weight: float = option(0.0, "Teaches the backbone to mark safe exits, and to bear skipped layers.")
     halt_weight: float | None = option(
         None, "Trains halting. By default 0.5 for sequential latents with the answer and step_target terms, else 0."
     )

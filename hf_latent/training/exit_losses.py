@@ -1,5 +1,7 @@
 """The loss terms that train exits, each as a sum over one shared sample of the generated tokens."""
 
+from functools import partial
+
 import torch
 from torch import Tensor
 from torch.nn import functional as F
@@ -51,19 +53,24 @@ def exit_losses(
 
     *exits, final = (sampled([branch.layers[layer] for branch in branches]) for layer in (*layers, -1))
     gates = [model.exit_gates[layer] for layer in layers]
-    logits = torch.cat([gate.gate_proj(rms_norm(x.detach())) for gate, x in zip(gates, exits, strict=True)], dim=1)
+
+    def gate_logits(inputs: list[Tensor]) -> Tensor:
+        return torch.cat([gate.gate_proj(rms_norm(x)) for gate, x in zip(gates, inputs, strict=True)], dim=1)
+
+    detached = [x.detach() for x in exits]
+    logits = gate_logits(detached)
     losses = {
         "decisiveness": gates[0].auxiliary_loss(logits.sigmoid()) * logits.numel() if len(final) else logits.sum()
     }
-    if terms & {"gate", "exit"}:
-        detached = mapped([x.detach() for x in exits])
-        value, gradient, agrees = _divergence(model, detached, final)
-        agreement = F.binary_cross_entropy_with_logits(logits, agrees, reduction="sum")
-        losses["gate"] = with_gradients(value, [detached], [gradient]) + agreement
-        if "exit" in terms:
-            losses["exit"] = with_gradients(value, [mapped(exits)], [gradient])
+    if terms - {"decisiveness"}:
+        value, gradient, agrees = _divergence(model, states := mapped(detached), final)
+        agreement = partial(F.binary_cross_entropy_with_logits, target=agrees, reduction="sum")
+        losses["gate"] = with_gradients(value, [states], [gradient]) + agreement(logits)
+    if "exit" in terms:
+        losses["exit"] = with_gradients(value, [mapped(exits)], [gradient])
     if "skip" in terms:
         skipped = sampled([branch.skipped for branch in branches if branch.skipped is not None])[:, None]
         value, gradient, _ = _divergence(model, skipped, final)
-        losses["skip"] = with_gradients(value, [skipped], [gradient])
+        # Not detached: a linear gate can tell a safe token only if the backbone marks it.
+        losses["skip"] = with_gradients(value, [skipped], [gradient]) + agreement(gate_logits(exits)) / len(layers)
     return {term: loss for term, loss in losses.items() if term in terms}

@@ -50,7 +50,7 @@ class Objective:
         terms = self.weights.keys()
         model.extra_losses = nn.ModuleDict(self.extras)
         for layer, gate in enumerate(model.exit_gates):
-            gate.requires_grad_(layer in self.config.exit_layers and bool(terms & {"gate", "decisiveness"}))
+            gate.requires_grad_(layer in self.config.exit_layers and bool(terms & {"gate", "decisiveness", "skip"}))
         model.exit_maps.requires_grad_(bool(terms & {"gate", "exit", "skip"}))
         moves_backbone = bool(terms - {"gate", "decisiveness"})
         if model.thinker is not None and model.halt_head is not None and model.pmps is not None:
@@ -60,8 +60,9 @@ class Objective:
             if model.pmps.projector is not None:
                 # BatchNorm cancels this bias. Its gradient is only rounding, which Adam would turn into drift.
                 model.pmps.projector[0].bias.requires_grad_(False)
+        unmoved = set() if moves_backbone else set(model.backbone.parameters())
         for weight in model.parameters():
-            if weight.requires_grad and weight.dtype in (torch.float16, torch.bfloat16):
+            if weight.requires_grad and weight not in unmoved and weight.dtype in (torch.float16, torch.bfloat16):
                 weight.data = weight.data.float()
 
     def plan_update(self, batches: list[dict[str, Tensor]], step: int = 0, total_steps: int = 1) -> Update:

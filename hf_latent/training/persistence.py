@@ -14,10 +14,11 @@ from torch.distributed.checkpoint.state_dict import StateDictOptions, get_optimi
 from transformers import Trainer
 from transformers.trainer import OPTIMIZER_NAME, SCHEDULER_NAME, TRAINER_STATE_NAME
 
-from ..hub.cards import describe_run, render_card, write_results
+from ..hub.cards import render_card, write_results
 from ..model import LatentConfig
 from ..model.publishing import hub_errors, upload
 from ..model.weights import copy_weights, read_weights
+from .report import describe_run
 from .sharding import gathered, reshard, shaped_like, whole
 
 logger = logging.getLogger(__name__)
@@ -85,14 +86,15 @@ class PersistentTrainer(Trainer):
                 raise FloatingPointError(f"{name} is not finite, so nothing was saved; lower the learning rate")
         state = gathered(model.state_dict(), keep=self.args.should_save) if model.is_sharded else None
         if self.args.should_save:
-            # Not before now: until this run has something to save, the old one is all that there is.
-            for path in filter(Path.exists, self._outdated):
-                logger.warning("removing %s, which is incomplete or from the run being replaced", path)
-                shutil.rmtree(path)
-            self._outdated = ()
             model.model_card = render_card(run := describe_run(self))
             model.save_pretrained(folder, state_dict=state)
             write_results(folder, run)
+            # Not before now: until this run has saved something, the old one is all that there is.
+            for path in self._outdated:
+                if path.exists() and path.resolve() != folder.resolve():
+                    logger.warning("removing %s, which is incomplete or from the run being replaced", path)
+                    shutil.rmtree(path)
+            self._outdated = ()
         self.accelerator.wait_for_everyone()
         if self.args.push_to_hub and not _internal_call:
             self.push_to_hub(commit_message="Model save")
@@ -215,5 +217,5 @@ class PersistentTrainer(Trainer):
             if strategy in ("checkpoint", "all_checkpoints"):
                 subfolder = "last-checkpoint" if strategy == "checkpoint" else Path(checkpoint_folder).name
                 self._upload(checkpoint_folder, commit_message=f"{message}, checkpoint", subfolder=subfolder)
-        except OSError as error:
+        except (OSError, ValueError) as error:
             logger.warning("%s. Training goes on", error)

@@ -12,6 +12,7 @@ from transformers import PreTrainedConfig
 from ..data.tiny import TINY, tiny_backbone
 from ..model import LatentConfig, LatentForCausalLM
 from ..model.configuration_latent import DEFAULT_CUE
+from ..model.loading import HUB_OPTIONS
 from ..model.prompts import BARE_MARK
 from .objective import Objective
 
@@ -28,7 +29,7 @@ def open_model(name: str | Path, **options: Any) -> LatentForCausalLM:
         dtype = getattr(torch, options.pop("dtype", "float32"))
         backbone, tokenizer = tiny_backbone(attn_implementation=options.pop("attn_implementation", None))
         return LatentForCausalLM.from_backbone(backbone.to(dtype), tokenizer, **options)
-    hub = {key: options[key] for key in ("revision", "token", "subfolder") if key in options}
+    hub = {key: options[key] for key in HUB_OPTIONS if key in options}
     is_latent = PreTrainedConfig.get_config_dict(name, **hub)[0].get("model_type") == LatentConfig.model_type
     return (LatentForCausalLM.from_pretrained if is_latent else LatentForCausalLM.from_backbone)(name, **options)
 
@@ -40,6 +41,11 @@ def as_latent_model(model: Any, tokenizer: Any, peft_config: Any) -> LatentForCa
         model = LatentForCausalLM.from_backbone(model)
     if tokenizer is None and model.tokenizer is None:
         raise ValueError("there is no tokenizer; pass processing_class, or give one to from_backbone")
+    if len(devices := {str(weight.device) for weight in model.backbone.parameters()}) > 1:
+        raise ValueError(
+            f"the model is spread over {', '.join(sorted(devices))}, which cannot be trained; load it without "
+            "device_map, and use FSDP if it does not fit on one device"
+        )
     if peft_config is not None:
         model.add_adapters(peft_config)
     elif getattr(model.backbone, "is_quantized", False) and model.config.adapter_config is None:
@@ -97,7 +103,7 @@ def _choose_reasoning(config: LatentConfig, objective: Objective, has_steps: boo
 def forget_calibration(config: LatentConfig) -> None:
     if config.calibration is not None:
         logger.warning("training voids the calibration, so exits and halting are now off; calibrate again afterwards")
-        config.calibration, config.early_exit, config.halt_threshold = None, "off", None
+        config.forget_calibration()
 
 
 def fitting_new_tokens(encoded: Any, writes_chains: bool) -> int:

@@ -58,13 +58,9 @@ def test_eval_scores_each_number_of_steps_apart(folder, tmp_path, capsys):
     rows = [row | {"steps": ["a", "b"]} for row in seen[:3]] + [seen[3] | {"steps": ["a"], "completion": "wrong"}]
     (source := tmp_path / "rows.json").write_text(json.dumps(rows))
     table = run(capsys, "eval", folder / "out", source, "--by_steps", "--output_dir", tmp_path)
-    results = json.loads((tmp_path / "results.json").read_text())["sets"]
-    assert {name: (modes["latent"]["rows"], modes["latent"]["accuracy"]) for name, modes in results.items()} == {
-        f"{source}": (4, 0.75),
-        f"{source}, 1 step": (1, 0),
-        f"{source}, 2 steps": (3, 1),
-    }
-    assert "rows.json, 2 steps" in table and tmp_path.name not in table.partition("Predictions")[0]
+    result = json.loads((tmp_path / "results.json").read_text())["sets"][str(source)]["latent"]
+    parts = {steps: (part["rows"], part["accuracy"]) for steps, part in result["by_steps"].items()}
+    assert (result["accuracy"], parts) == (0.75, {"1": (1, 0), "2": (3, 1)}) and "2 steps" in table
 
 
 def test_eval_counts_cut_off_answers_and_takes_a_scorer(folder, tmp_path, capsys, monkeypatch):

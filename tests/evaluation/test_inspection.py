@@ -51,16 +51,16 @@ def test_the_controls_change_the_latents_as_they_say(model):
     rows = [{"prompt": question} for question in QUESTIONS[:2]]
     controls = predict_controls(model, rows, batch_size=1)
     assert {name: results[0].latents for name, results in controls.items()} == {
-        "no latents": 0,
-        "fewer latents": 1,
-        "another's latents": 3,
+        "no_latents": 0,
+        "fewer_latents": 1,
+        "other_latents": 3,
         "noise": 3,
     }
     others = []
     generate(model, QUESTIONS[1], latent_hook=lambda step, z: others.append(z))
     swapped = generate(model, QUESTIONS[0], 4, latent_hook=lambda step, z: others[step])
     assert (
-        controls["another's latents"][0].token_ids
+        controls["other_latents"][0].token_ids
         == swapped.sequences[0, -4:].tolist()
         != predict(model, rows)[0].token_ids
     )

@@ -38,8 +38,10 @@ def forced_logits(model, question, ids, **options):
 @pytest.mark.parametrize(("family", "latents"), [*((family, 2) for family in FAMILIES), ("llama", 0)])
 def test_the_term_is_the_divergence_of_skipped_decoding_from_full_depth(family, latents):
     model, rows = model_with_exits(family, num_latent_steps=latents), uneven_rows(4)
-    trainer = trainer_for(model, rows=rows, skip_weight=1, exit_sample_size=1000)
-    logged = loss_and_gradients(trainer)[0]["loss/skip"]
+    trainer = trainer_for(model, rows=rows, skip_weight=1, exit_weight=1, exit_sample_size=1000)
+    logs = loss_and_gradients(trainer)[0]
+    # The gate term is the gates' cross-entropy plus the exit term. The skip term holds that cross-entropy too.
+    logged = logs["loss/skip"] - (logs["loss/gate"] - logs["loss/exit"])
     states = run_passes(model.eval(), trainer.data_collator(list(trainer.train_dataset)), skip=True)
     divergences, depths = [], set()
     for name, reasoning in (("answer", "latent"), ("teacher", "explicit")):
@@ -60,7 +62,7 @@ def test_the_term_moves_the_adapters_and_maps_also_under_checkpointing_and_accum
     model = model_with_exits()
     trainer = trainer_for(model, skip_weight=1, **{f"{name}_weight": 0 for name in others})
     logs, gradients = loss_and_gradients(trainer)
-    assert gradients["exit_maps.0.weight"].any()
+    assert gradients["exit_maps.0.weight"].any() and gradients["exit_gates.0.gate_proj.weight"].any()
     assert gradients["backbone.model.layers.3.self_attn.k_proj.lora_A.default.weight"].any()
     model.activation_checkpointing_enable()
     assert_close(loss_and_gradients(trainer, 4), (logs, gradients))

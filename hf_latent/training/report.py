@@ -1,0 +1,43 @@
+"""What a model card says about a training run."""
+
+import re
+from pathlib import Path
+from typing import Any
+
+from ..hub.cards import describe_model, hardware
+
+RUN_SETTINGS = (
+    "learning_rate",
+    "warmup_steps",
+    "weight_decay",
+    "max_grad_norm",
+    "max_length",
+    "mixed_precision",
+    "use_muon",
+    "seed",
+)
+
+
+def describe_run(trainer: Any) -> dict[str, Any]:
+    args, state = trainer.args, trainer.state
+    name = trainer.hub_model_id or args.hub_model_id or Path(args.output_dir).resolve().name
+    run = describe_model(trainer.model, name, args.hub_token)
+    run["settings"] |= {f"{term}_weight": weight for term, weight in trainer.objective.weights.items()}
+    run["settings"] |= {key: getattr(args, key) for key in RUN_SETTINGS}
+    run["settings"] |= {
+        "updates": state.global_step,
+        "global_batch": args.train_batch_size * args.gradient_accumulation_steps * args.world_size,
+        "hardware": f"{args.world_size} × {hardware(args.device)}" if args.world_size > 1 else hardware(args.device),
+    }
+    # Only what was measured on the weights being saved: after load_best_model_at_end, those of the best step.
+    restored = args.load_best_model_at_end and state.best_model_checkpoint and not trainer.is_in_train
+    steps = (state.best_global_step if restored else state.global_step,)
+    ends = [index for index, entry in enumerate(state.log_history) if "train_runtime" in entry]
+    for index, entry in enumerate(state.log_history):
+        if entry["step"] in steps or (restored and ends and index > ends[-1]):
+            run["metrics"] |= {
+                key: value for key, value in entry.items() if re.match(r"loss/|.+_(loss|accuracy|rows)$", key)
+            }
+    run["metrics"].pop("train_loss", None)
+    run["data"] = trainer.data_summary
+    return run
