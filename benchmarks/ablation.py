@@ -2,6 +2,7 @@
 
   python benchmarks/ablation.py --jobs 2
   python benchmarks/ablation.py recipes/ablation/codi.yaml my-variant.yaml --tasks chain
+  python benchmarks/ablation.py recipes/ablation/codi-pmps.yaml --vary 'pmps_weight: 2' --set 'num_latent_steps: 3'
 
 A variant is a training recipe. Finished runs are kept and an interrupted one is resumed, so run it again to go on.
 The curves are measured on validation questions, and the final accuracy and the controls on test questions.
@@ -13,10 +14,11 @@ import json
 import multiprocessing
 from pathlib import Path
 from statistics import fmean
-from typing import Any
+from typing import Any, NamedTuple
 
 import datasets
 import torch
+import yaml
 from transformers import PrinterCallback
 
 from hf_latent.cli.options import read_recipe
@@ -32,20 +34,35 @@ BATCH_SIZE, CURVE_ROWS, CURVE_EVERY, GOAL = 64, 250, 50, 0.9
 CONTROLS = ("no_latents", "other_latents", "noise")
 
 
-def folder_of(args: argparse.Namespace, recipe: Path, task: str, seed: int) -> Path:
+class Recipe(NamedTuple):
+    name: str
+    settings: dict[str, Any]
+
+
+def changes(text: str) -> dict[str, Any]:
+    """`key: value, key: value`, as in YAML."""
+    try:
+        return dict(yaml.safe_load(f"{{{text}}}"))
+    except yaml.YAMLError as error:
+        raise ValueError(text) from error
+
+
+def folder_of(args: argparse.Namespace, recipe: Recipe, task: str, seed: int) -> Path:
     """Keyed on the settings, so that an edited recipe is run again."""
-    digest = hashlib.sha256(json.dumps([read_recipe(str(recipe)), args.updates], sort_keys=True).encode()).hexdigest()
-    return args.output_dir / f"{task}-{seed}-{digest[:8]}" / recipe.stem
+    digest = hashlib.sha256(json.dumps([recipe.settings, args.updates], sort_keys=True).encode()).hexdigest()
+    return args.output_dir / f"{task}-{seed}-{digest[:8]}" / recipe.name.partition(" with ")[0]
 
 
-def run_one(args: argparse.Namespace, recipe: Path, task: str, seed: int) -> dict[str, Any]:
+def run_one(args: argparse.Namespace, recipe: Recipe, task: str, seed: int) -> dict[str, Any]:
     folder = folder_of(args, recipe, task, seed)
     if (done := folder / "ablation.json").exists():
         return json.loads(done.read_text())
     torch.set_num_threads(1)
     datasets.disable_progress_bars()
+    folder.mkdir(parents=True, exist_ok=True)
+    (folder / "recipe.yaml").write_text(yaml.safe_dump(recipe.settings))
     shared = {
-        "config": recipe,
+        "config": folder / "recipe.yaml",
         "dataset_name": f"task:{task}",
         "dataset_train_split": f"train[:{args.updates * BATCH_SIZE}]",
         "dataset_test_split": f"validation[:{CURVE_ROWS}]",
@@ -78,7 +95,7 @@ def run_one(args: argparse.Namespace, recipe: Path, task: str, seed: int) -> dic
     ]
     (scratch := folder / "_ablation.json").write_text(json.dumps(result))
     scratch.replace(done)
-    print(f"{task}, {recipe.stem}, seed {seed}: {result['accuracy']:.1%}", flush=True)
+    print(f"{task}, {recipe.name}, seed {seed}: {result['accuracy']:.1%}", flush=True)
     return result
 
 
@@ -122,6 +139,8 @@ def plot(results: dict[tuple[str, str], list[dict[str, Any]]], tasks: list[str],
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("recipes", nargs="*", type=Path, default=[RECIPES / f"{arm}.yaml" for arm in ARMS])
+    parser.add_argument("--vary", nargs="+", type=changes, default=[], help="Each adds the last recipe, so changed.")
+    parser.add_argument("--set", type=changes, default={}, help="Changes every recipe.")
     parser.add_argument("--tasks", nargs="+", default=["chain", "graph"])
     parser.add_argument("--seeds", nargs="+", type=int, default=[0, 1, 2])
     parser.add_argument("--updates", type=int, default=800)
@@ -130,19 +149,24 @@ def main() -> None:
     )
     parser.add_argument("--output_dir", type=Path, default=Path("outputs/ablation"))
     args = parser.parse_args()
-    if len({recipe.stem for recipe in args.recipes}) < len(args.recipes):
-        parser.error("two recipes have the same file name")
-    runs = [(args, recipe, task, seed) for seed in args.seeds for task in args.tasks for recipe in args.recipes]
+    recipes = [Recipe(path.stem, read_recipe(str(path)) | args.set) for path in args.recipes]
+    name, settings = recipes[-1]
+    for change in args.vary:
+        shown = yaml.safe_dump(change, default_flow_style=True, sort_keys=False, width=200).strip()[1:-1]
+        recipes.append(Recipe(f"{name} with {shown}", settings | change))
+    if len({recipe.name for recipe in recipes}) < len(recipes):
+        parser.error("two recipes have the same name")
+    runs = [(args, recipe, task, seed) for seed in args.seeds for task in args.tasks for recipe in recipes]
     with multiprocessing.get_context("spawn").Pool(args.jobs) as pool:
         finished = pool.starmap(run_one, runs, chunksize=1)
     results: dict[tuple[str, str], list[dict[str, Any]]] = {
-        (task, recipe.stem): [] for task in args.tasks for recipe in args.recipes
+        (task, recipe.name): [] for task in args.tasks for recipe in recipes
     }
     for (_, recipe, task, _), result in zip(runs, finished, strict=True):
-        results[task, recipe.stem].append(result)
+        results[task, recipe.name].append(result)
     (args.output_dir / "table.md").write_text(table(results))
     each = (
-        json.dumps({"task": task, "recipe": recipe.stem, "seed": seed, **result}) + "\n"
+        json.dumps({"task": task, "recipe": recipe.name, "seed": seed, **result}) + "\n"
         for (_, recipe, task, seed), result in zip(runs, finished, strict=True)
     )
     (args.output_dir / "runs.jsonl").write_text("".join(each))

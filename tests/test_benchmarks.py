@@ -50,6 +50,10 @@ def test_a_benchmark_writes_its_ratios_with_the_hardware(tmp_path, script, model
 def test_the_ablation_keeps_its_finished_runs(tmp_path):
     options = [
         ROOT / "recipes/ablation/codi.yaml",
+        "--vary",
+        "distill_weight: 3",
+        "--set",
+        "num_latent_steps: 2",
         "--tasks",
         "graph",
         "--seeds",
@@ -61,4 +65,6 @@ def test_the_ablation_keeps_its_finished_runs(tmp_path):
     ]
     assert "graph, codi, seed 0" in run("ablation.py", *options)
     assert "seed 0" not in (again := run("ablation.py", *options)) and "| graph | codi |" in again
-    assert (tmp_path / "curves.png").exists()
+    assert (tmp_path / "curves.png").exists() and "| codi with distill_weight: 3 |" in again
+    settings = [json.loads(path.read_text())["settings"] for path in tmp_path.glob("*/codi/results.json")]
+    assert sorted((run["distill_weight"], run["num_latent_steps"]) for run in settings) == [(1, 2), (3, 2)]

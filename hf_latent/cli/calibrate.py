@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from ..data import load_prompts
-from ..evaluation.calibration import Calibration, calibrate, describe
+from ..evaluation.calibration import THRESHOLDS, Calibration, calibrate, describe
 from ..evaluation.scoring import load_scorer
 from ..hub.cards import store_calibration
 from .options import LoadOptions, Parser, ReadOptions, given, held_out, option
@@ -40,9 +40,12 @@ def show(calibration: Calibration) -> None:
             "chosen" if trial is calibration.chosen else "",
         ]
         for trial in calibration.trials
+        if trial.speedup is not None or not trial.holds
     ]
     title = f"At most {calibration.tolerance:.1%} of answers may change, with {calibration.confidence:.1%} confidence"
     show_table(title, ["setting", "changed", "bound holds", "latents", "depth", "speed", ""], rows)
+    if alike := len(calibration.trials) - len(rows):
+        say(f"{alike} more settings did the same work as one above.")
 
 
 def run(argv: list[str]) -> None:
@@ -58,8 +61,11 @@ def run(argv: list[str]) -> None:
     scorer = load_scorer(options.scorer)
     rows = held_out(load_prompts, given_args.source, options.split, "validation", **reading.for_loading())
     settings = given(options, "tolerance", "confidence", "batch_size", "max_new_tokens")
+    say(f"Answering {len(rows):,} rows under up to {1 + 3 * len(THRESHOLDS)} settings, then timing those that hold")
     calibration = calibrate(loading.load_fast(given_args.checkpoint), rows, scorer=scorer, **settings)
     show(calibration)
     if not options.dry_run:
         store_calibration(folder, calibration)
-        say(f"Stored in {folder}: {describe(calibration.chosen.setting)}.")
+        say(
+            f"Stored in {folder}: {describe(calibration.chosen.setting)} ({calibration.chosen.speedup:.2f}× the speed)."
+        )

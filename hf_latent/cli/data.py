@@ -11,7 +11,7 @@ from transformers import AutoConfig, AutoTokenizer, GenerationConfig
 
 from ..data import load_examples, load_prompts
 from ..data.encoding import Encoder
-from ..data.summary import PERCENTILES, as_the_model_sees, describe_examples
+from ..data.summary import PERCENTILES, as_the_model_sees, describe_examples, no_steps_notice
 from ..data.tiny import TINY, tiny_backbone
 from ..model import LatentConfig
 from ..model.prompts import adopt_tokenizer
@@ -78,3 +78,7 @@ def run(argv: list[str]) -> None:
         say(f"\nRow {index + 1}, as the model will see it")
         for part, text in as_the_model_sees(rows[index], encoder).items():
             say(f"  {part:<9}{text!r}")
+    if latents := summary["suggested_num_latent_steps"]:
+        say(f"\nTo give each step a latent, train with --num_latent_steps {latents}")
+    else:
+        say(f"\n{no_steps_notice(rows.column_names)}")

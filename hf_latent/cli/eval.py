@@ -84,7 +84,10 @@ def run(argv: list[str]) -> None:
     lines = []
     for name, rows in sets.items():
         controls = predict_controls(model, rows, options.batch_size, **generation) if options.controls else {}
-        runs = {mode: predict(model, rows, options.batch_size, mode, reasoning=mode, **generation) for mode in modes}
+        runs = {
+            mode: predict(model, rows, options.batch_size, progress=mode, reasoning=mode, **generation)
+            for mode in modes
+        }
         for mode, predictions in (runs | controls).items():
             scores = [float(scorer(one.answer, row["completion"])) for one, row in zip(predictions, rows, strict=True)]
             parts = {"by_steps": _by_steps(rows, predictions, scores)} if options.by_steps else {}
@@ -112,6 +115,14 @@ def run(argv: list[str]) -> None:
     say(f"Predictions and results.json are in {folder}")
 
 
+def _verdict(modes: dict[str, Any]) -> str:
+    best = max((modes[name] for name in ("no_latents", "other_latents", "noise")), key=lambda one: one["accuracy"])
+    if modes["latent"]["interval"][0] <= best["interval"][1]:
+        return "no evidence that the latents matter: a control's interval reaches that of the latents."
+    drop = 100 * (modes["latent"]["accuracy"] - best["accuracy"])
+    return f"the latents matter: removing or replacing them costs at least {drop:.1f} points."
+
+
 def _show(results: dict[str, dict[str, Any]]) -> None:
     columns = ["set", "mode", "rows", "accuracy", "95% interval", "latents", "tokens", "depth", "ms", "cut off"]
     rows = [
@@ -130,5 +141,8 @@ def _show(results: dict[str, dict[str, Any]]) -> None:
         for steps, result in [(None, whole), *whole.get("by_steps", {}).items()]
     ]
     show_table("Accuracy, and the mean cost of an answer", columns, rows)
+    for name, modes in results.items():
+        if {"latent", "no_latents"} <= modes.keys():
+            say(f"{name}: {_verdict(modes)}")
     if any(row[-1] for row in rows):
         say("Answers that were cut off reached max_new_tokens or the position limit before they ended.")

@@ -4,6 +4,7 @@ import argparse
 import dataclasses
 import difflib
 import json
+import re
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NoReturn
@@ -33,6 +34,9 @@ class Parser(HfArgumentParser):
         self.add_argument("--config", help="A YAML recipe whose keys are these options. Flags override it.")
 
     def error(self, message: str) -> NoReturn:
+        if unknown := re.match(r"unrecognized arguments: (--[\w-]+)", message):
+            close = difflib.get_close_matches(unknown[1], self._option_string_actions, n=1)
+            message += f" (did you mean {close[0]}?)" if close else ""
         raise ValueError(f"{message}; see hf-latent {self.verb} --help")
 
     def parse(self, argv: list[str], structured: tuple[str, ...] = ()) -> tuple[Any, ...]:

@@ -23,7 +23,7 @@ def plain(value: Any) -> str:
 
 
 def say(value: Any = "") -> None:
-    print(plain(value))
+    print(plain(value), flush=True)
 
 
 def show_table(title: str, columns: Sequence[str], rows: Iterable[Sequence[Any]]) -> None:

@@ -159,6 +159,10 @@ def build_trainer(argv: list[str]) -> LatentTrainer:
 
 def run(argv: list[str]) -> None:
     trainer = build_trainer(argv)
+    if trainer.is_world_process_zero():
+        rows, latents = trainer.data_summary["rows"], trainer.model.config.num_latent_steps
+        source = "a stream" if rows is None else f"{rows:,} rows"
+        say(f"Training on {source} with {latents} latents. Terms: {', '.join(trainer.objective.weights)}")
     trainer.train()
     metrics = {}
     if trainer.eval_dataset is not None:

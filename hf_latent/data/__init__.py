@@ -1,7 +1,7 @@
 """Users' files and generated tasks, as rows of prompt, steps and completion."""
 
 from .holdout import split_examples
-from .loading import as_example, as_examples, load_examples, load_prompts
+from .loading import as_examples, load_examples, load_prompts
 from .reading.chats import chat_inputs
 
-__all__ = ["as_example", "as_examples", "chat_inputs", "load_examples", "load_prompts", "split_examples"]
+__all__ = ["as_examples", "chat_inputs", "load_examples", "load_prompts", "split_examples"]

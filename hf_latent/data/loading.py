@@ -18,7 +18,6 @@ from .reading.arrow import dataset_records
 from .reading.columns import OWN_COLUMNS, Options
 from .reading.files import SUFFIXES, file_records
 from .reading.records import LiveNotes, Notes, Record, brief
-from .reading.rows import RowReader
 from .reading.splits import Part, files_of, parse_split
 from .reading.storage import cached_dataset, digest, memory_dataset
 from .reading.streams import stream_rows
@@ -171,14 +170,6 @@ def _from_dataset(dataset: "Dataset", name: str, options: Options) -> "Dataset":
 
 def _numbered(rows: Iterable[Any], label: str) -> Iterator[Record]:
     return ((f"{label} {number}", row) for number, row in enumerate(rows, 1))
-
-
-def as_example(row: Mapping[str, Any]) -> dict[str, Any]:
-    """One row of any supported shape as `prompt`, `steps` and `completion`, beside its other columns."""
-    rows = RowReader(Options(), LiveNotes()).read("the row", row)
-    if len(rows) != 1:
-        raise ValueError(f"the row gives {len(rows)} examples, not one; pass it in a list to as_examples")
-    return rows[0]
 
 
 def as_examples(rows: Any) -> "Dataset | IterableDataset":

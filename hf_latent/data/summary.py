@@ -1,16 +1,24 @@
 """What a dataset holds, in the terms that decide how to train on it."""
 
 from collections import defaultdict
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
 
 from .encoding import Encoder, tokenize
 from .holdout import prompt_key
+from .reading.columns import OWN_COLUMNS, listing
 
 PERCENTILES = {"min": 0, "median": 50, "95%": 95, "max": 100}
 # Training takes one sequential pass per latent, and no published run that worked used more.
 MOST_SUGGESTED_LATENTS = 24
+
+
+def no_steps_notice(columns: Iterable[str]) -> str:
+    unused = [name for name in columns if name not in OWN_COLUMNS]
+    remedy = f" If one of the unused columns {listing(unused)} holds them, name it with steps_column." if unused else ""
+    return f"No row has steps, so nothing teaches the latents what to think.{remedy}"
 
 
 def describe_examples(examples: Any, encoder: Encoder, test: Any = None) -> dict[str, Any]:
@@ -22,7 +30,7 @@ def describe_examples(examples: Any, encoder: Encoder, test: Any = None) -> dict
         sizes["prompt tokens"].append(len(row["prompt_ids"]))
         sizes["chain tokens"].append(sum(map(len, row["step_ids"])))
         sizes["answer tokens"].append(len(row["answer_ids"]))
-        sizes["row tokens"].append(row["length"])
+        sizes["positions in training"].append(row["length"])
         sizes["steps"].append(len(row["step_ids"]))
     steps = [count for count in sizes["steps"] if count]
     enough = int(np.percentile(steps, 95, method="higher")) if steps else 0

@@ -5,6 +5,8 @@ from dataclasses import dataclass
 from statistics import median
 from typing import Any, NamedTuple
 
+from transformers.utils.logging import tqdm
+
 from ..model import LatentForCausalLM
 from ..model.backbone import has_only_attention
 from .predicting import Prediction, predict
@@ -32,7 +34,7 @@ class Trial:
     holds: bool
     latents: float
     depth: float
-    speedup: float | None = None  # at batch 1; measured only where the bound holds
+    speedup: float | None = None  # at batch 1; only where the bound holds and no earlier trial did the same work
 
 
 @dataclass
@@ -86,7 +88,7 @@ def calibrate(
     if len(rows) < (needed := rows_needed(tolerance, confidence, len(sequences))):
         raise ValueError(
             f"a tolerance of {tolerance:.3g} with confidence {confidence:.3g} needs at least {needed} rows, but there "
-            f"are {len(rows)}; give more rows, or loosen either"
+            f"are {len(rows)}; give more rows, a higher tolerance or a lower confidence"
         )
     answers: dict[Setting, list[Prediction]] = {}
 
@@ -121,9 +123,12 @@ def calibrate(
             )
             for value in VERIFIED_THRESHOLDS
         ]
-    _time(
-        model, rows[:: len(rows) // TIMED_ROWS or 1][:TIMED_ROWS], [trial for trial in trials if trial.holds], options
-    )
+    distinct: dict[Any, Trial] = {}
+    for trial in trials:
+        if trial.holds:
+            work = tuple((one.latents, *one.exit_depths) for one in answers.get(trial.setting, ()))
+            distinct.setdefault(work or trial.setting, trial)
+    _time(model, rows[:: len(rows) // TIMED_ROWS or 1][:TIMED_ROWS], list(distinct.values()), options)
     name, chosen = getattr(scorer, "__name__", type(scorer).__name__), _fastest(trials, halting, len(model.exit_gates))
     limit = options.get("max_new_tokens") or model.generation_config.max_new_tokens
     return Calibration(tolerance, confidence, len(rows), name, limit, trials, chosen)
@@ -132,10 +137,9 @@ def calibrate(
 def _time(model: LatentForCausalLM, rows: Sequence[Any], trials: list[Trial], options: dict[str, Any]) -> None:
     """Interleaved, so that a busy moment slows every setting alike. Time is per token where the answers differ."""
     runs: list[list[list[Prediction]]] = [[[] for _ in rows] for _ in trials]
-    for _ in range(TIMED_REPEATS):
-        for index, row in enumerate(rows):
-            for trial, results in zip(trials, runs, strict=True):
-                results[index] += predict(model, [row], 1, **trial.setting._asdict(), **options)
+    for index, row in tqdm(list(enumerate(rows)) * TIMED_REPEATS, desc="timing", leave=False, disable=None):
+        for trial, results in zip(trials, runs, strict=True):
+            results[index] += predict(model, [row], 1, **trial.setting._asdict(), **options)
     paces = [
         sum(median(one.seconds for one in repeats) for repeats in results)
         / sum(len(repeats[0].token_ids) for repeats in results)

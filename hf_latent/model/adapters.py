@@ -67,7 +67,7 @@ def inject(backbone: PreTrainedModel, peft_config: Any) -> None:
                 weight.data = weight.data.float()
 
 
-def _wrappers() -> tuple[type, ...]:
+def _wrappers() -> Any:
     return _peft().tuners.tuners_utils.BaseTunerLayer, _peft().utils.other.AuxiliaryTrainingWrapper
 
 

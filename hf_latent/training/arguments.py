@@ -49,6 +49,7 @@ class LatentTrainingArguments(TrainingArguments):
     eval_generation_rows: int | None = option(None, "Generate answers for only this many held-out rows; 0 for none.")
     disable_dropout: bool = option(False, "Turn the backbone's own dropout off. LoRA's stays.")
     use_muon: bool = option(False, "Optimize the hidden matrices with Muon, and the rest with AdamW.")
+    logging_steps: float = option(10, "Log the loss terms this often: in updates, or as a share of the run.")
     overwrite_output_dir: bool = option(False, "Replace the run that output_dir already holds.")
 
     def __post_init__(self) -> None:

@@ -9,6 +9,7 @@ import torch
 from torch import nn
 from transformers import PreTrainedConfig
 
+from ..data.summary import no_steps_notice
 from ..data.tiny import TINY, tiny_backbone
 from ..model import LatentConfig, LatentForCausalLM
 from ..model.configuration_latent import DEFAULT_CUE
@@ -65,6 +66,8 @@ def fit_to_run(model: LatentForCausalLM, tokenizer: Any, objective: Objective, e
         config.prompt_format = config.prompt_format or ("chat" if is_chat else "text")
         has_steps = any(row["steps"] for row in rows) or (hasattr(examples, "__len__") and any(examples["steps"]))
         _choose_reasoning(config, objective, has_steps)
+        if config.num_latent_steps and not has_steps:
+            logger.warning(no_steps_notice(rows[0]))
     model.set_tokenizer(model.tokenizer if tokenizer is None else tokenizer)
     if config.prompt_format == "chat" and BARE_MARK in model.tokenizer.chat_template:
         logger.warning("the tokenizer has no chat template of its own, so messages are joined without their roles")

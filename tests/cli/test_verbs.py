@@ -6,8 +6,10 @@ import pytest
 from transformers import AutoModel
 
 from hf_latent.cli import VERBS, main
+from hf_latent.cli.eval import _verdict
 from hf_latent.cli.train import parse
 from hf_latent.data.tasks import generate_rows
+from hf_latent.evaluation.summary import interval
 
 
 def run(capsys, *argv):
@@ -113,7 +115,8 @@ def test_each_verb_has_help(verb, capsys):
     [
         ("fly", "no verb 'fly'"),
         ("train", "needs --model_name_or_path"),
-        ("train --max_step 3", "--max_step"),
+        ("train --max_step 3", "did you mean --max_steps?"),
+        ("train --model_name_or_path tiny --dataset_name {0}/rows.csv --lora_r 8", "add --use_peft"),
         ("train --model_name_or_path tiny --dataset_name missing.csv", "missing.csv does not exist"),
         ("train --model_name_or_path tiny --dataset_name {0}/rows.csv --output_dir {0}/out", "already holds a run"),
         ("eval ./nowhere {0}/rows.csv", "no folder ./nowhere"),
@@ -151,3 +154,32 @@ def test_a_recipe_is_typed_like_flags_and_flags_win(tmp_path):
     path.write_text("lerning_rate: 1\n")
     with pytest.raises(ValueError, match="did you mean 'learning_rate'"):
         parse(["--config", str(path)])
+
+
+def test_a_recipe_cannot_set_what_only_the_command_line_reads(tmp_path):
+    (tmp_path / "recipe.yaml").write_text("config: main\n")
+    with pytest.raises(ValueError, match="unknown key 'config'"):
+        parse(["--config", str(tmp_path / "recipe.yaml")])
+
+
+def test_held_out_rows_from_a_folder_are_never_its_training_rows(tmp_path):
+    for split in ("train", "validation"):
+        (tmp_path / f"{split}.jsonl").write_text(json.dumps({"question": split, "answer": "1"}))
+    data, reading = parse(["--dataset_name", str(tmp_path / "train.jsonl"), "--eval_dataset_name", str(tmp_path)])[1:3]
+    assert [rows["prompt"][:] for rows in data.load(reading, 0)] == [["train"], ["validation"]]
+    assert (data.describe()["name"], data.describe()["held_out"]) == ("train.jsonl", tmp_path.name)
+
+
+def test_steps_under_an_unknown_name_are_pointed_out(tmp_path, capsys, caplog):
+    (rows := tmp_path / "rows.csv").write_text("question,working,answer\n1 + 1 ?,so,2\n")
+    assert "['working'] holds them" in run(capsys, "data", rows, "--model_name_or_path", "tiny")
+    flags = ["--dataset_name", rows, "--output_dir", tmp_path / "out", "--max_steps", 1, "--use_cpu"]
+    run(capsys, "train", "--model_name_or_path", "tiny", *flags)
+    assert "['working'] holds them" in caplog.text
+
+
+@pytest.mark.parametrize(("noise", "verdict"), [(0.2, "at least 70.0 points"), (0.85, "no evidence")])
+def test_the_controls_verdict_follows_the_best_control(noise, verdict):
+    accuracies = {"latent": 0.9, "no_latents": 0.1, "other_latents": 0.15, "noise": noise}
+    modes = {name: {"accuracy": value, "interval": interval(value, 100)} for name, value in accuracies.items()}
+    assert verdict in _verdict(modes)

@@ -3,7 +3,7 @@ import json
 import pytest
 from datasets import Dataset
 
-from hf_latent.data import as_example, as_examples, chat_inputs, load_examples, load_prompts
+from hf_latent.data import as_examples, chat_inputs, load_examples, load_prompts
 
 
 def say(role, content, **rest):
@@ -67,7 +67,7 @@ def test_openai_arguments_as_text_become_dicts():
     chat = tool_chat(n=1)
     chat["messages"][1]["tool_calls"][0]["function"]["arguments"] = '{"n": 1}'
     chat["messages"][1]["content"] = None
-    assert chat_inputs(as_example(chat))[0][1] == call(n=1)
+    assert chat_inputs(as_examples([chat])[0])[0][1] == call(n=1)
 
 
 @pytest.mark.parametrize(
@@ -81,7 +81,7 @@ def test_openai_arguments_as_text_become_dicts():
     ],
 )
 def test_chat_dialects_give_the_same_row(row):
-    example = as_example(row)
+    example = as_examples([row])[0]
     assert (example["prompt"], example["steps"], example["completion"]) == ([say("user", "q")], ["s"], "1")
 
 
@@ -96,12 +96,11 @@ def test_chat_dialects_give_the_same_row(row):
         ([say("asistant", "1")], "message 2, the role 'asistant' is unknown"),
         ([], "no assistant turn"),
         ([say("user", " "), say("assistant", "1")], "user's text is empty"),
-        ([say("assistant", "1"), say("user", "r"), say("assistant", "2")], "gives 2 examples"),
     ],
 )
 def test_a_chat_that_cannot_be_read_right_is_refused(rest, message):
     with pytest.raises(ValueError, match=message):
-        as_example({"messages": [say("user", "q"), *rest]})
+        as_examples([{"messages": [say("user", "q"), *rest]}])[0]
 
 
 def test_an_unanswered_chat_is_a_prompt(save):

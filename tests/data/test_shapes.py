@@ -1,7 +1,7 @@
 import pytest
 from datasets import ClassLabel, Dataset, Features, IterableDataset, List, Value
 
-from hf_latent.data import as_example, as_examples, load_examples
+from hf_latent.data import as_examples, load_examples
 
 WORKED = "Ann has 3*4 = <<3*4=12>>12 pens.\nShe keeps 12-2 = <<12-2=10>>10.\n#### 10"
 PROSE = ["Ann has 3*4 = 12 pens.", "She keeps 12-2 = 10."]
@@ -45,14 +45,16 @@ def test_a_separator_replaces_splitting_on_lines(save):
 
 
 def test_shifts_and_our_own_columns_are_not_taken_for_annotations():
-    assert as_example({"question": "q", "cot": "a << 2 == b >> 1", "answer": "1"})["steps"] == ["a << 2 == b >> 1"]
+    assert as_examples([{"question": "q", "cot": "a << 2 == b >> 1", "answer": "1"}])[0]["steps"] == [
+        "a << 2 == b >> 1"
+    ]
     own = {"prompt": " q\n", "steps": ["so <<1+1=2>>2"], "completion": "<think>x #### 2"}
-    assert as_example(own) == own
+    assert as_examples([own])[0] == own
 
 
 @pytest.mark.parametrize("cell", ['["a, b", "it\'s"]', "['a, b', \"it's\"]", "['a, b'\n \"it's\"]"])
 def test_lists_printed_by_json_python_and_numpy_are_lists(cell):
-    assert as_example({"question": "q", "steps": cell, "answer": "1"})["steps"] == ["a, b", "it's"]
+    assert as_examples([{"question": "q", "steps": cell, "answer": "1"}])[0]["steps"] == ["a, b", "it's"]
 
 
 @pytest.mark.parametrize(
@@ -106,7 +108,7 @@ def test_gsm_hard_multiarith_and_commonsenseqa_shapes_load_by_name(save, row, na
 
 
 def test_a_context_that_the_model_will_not_see_is_reported(caplog):
-    as_example({"question": "q", "context": "c", "answer": "1"})
+    as_examples([{"question": "q", "context": "c", "answer": "1"}])[0]
     assert "won't see ['context']" in caplog.text
 
 

@@ -1,6 +1,7 @@
 import numpy as np
 import pytest
 from scipy.stats import binomtest
+from transformers import AutoModel
 
 from hf_latent.evaluation import calibrate, calibration
 from hf_latent.evaluation.calibration import Setting
@@ -64,5 +65,33 @@ def test_the_clock_decides_among_the_settings_that_hold(monkeypatch, layer_cost,
     result = calibrate(model, ROWS, tolerance=0.2, max_new_tokens=4, batch_size=20)
     assert result.chosen.setting == (Setting("skip", 0.7) if mode == "skip" else Setting())
     assert [trial.setting for trial in result.trials if not trial.holds] == [Setting("skip", 0.6)]
+    # Nothing fires above 0.7, so those settings are not timed again.
+    assert [trial.setting for trial in result.trials if trial.speedup][:2] == [Setting(), Setting("skip", 0.7)]
     result.apply(model.config)
     assert (model.config.early_exit, model.config.calibration["tolerance"]) == (mode, 0.2)
+
+
+def test_texts_that_never_reach_their_cue_count_as_changed(monkeypatch):
+    model = latent_model(reasoning="explicit", exit_layers=[0])
+    model.exit_gates[0].gate_proj.bias.data.fill_(9.0)
+    monkeypatch.setattr(calibration, "TIMED_REPEATS", 1)
+    result = calibrate(model, ROWS, tolerance=0.2, max_new_tokens=4, batch_size=20)
+    assert [(trial.holds, trial.changed > 0.5) for trial in result.trials if trial.setting.early_exit == "skip"] == [
+        (False, True)
+    ]
+
+
+@pytest.mark.parametrize(
+    ("override", "expected"),
+    [
+        ({}, (True, "skip", 0.6, 0.9)),
+        ({"exit_threshold": 0.1}, (False, "skip", 0.1, 0.9)),
+        ({"num_latent_steps": 2}, (False, "off", 0.85, None)),
+        ({"reasoning": "explicit", "exit_threshold": 0.1}, (False, "off", 0.1, None)),
+    ],
+)
+def test_an_override_voids_the_calibration_that_it_touches(tmp_path, override, expected):
+    calibrated = {"calibration": {"rows": 99}, "early_exit": "skip", "exit_threshold": 0.6, "halt_threshold": 0.9}
+    latent_model(**calibrated).save_pretrained(tmp_path)
+    config = AutoModel.from_pretrained(tmp_path, **override).config
+    assert (bool(config.calibration), config.early_exit, config.exit_threshold, config.halt_threshold) == expected

@@ -1,6 +1,7 @@
 import pytest
 from scipy.stats import binomtest
 
+from hf_latent.data.encoding import Encoder
 from hf_latent.evaluation import is_correct, predict
 from hf_latent.evaluation.summary import interval
 
@@ -12,6 +13,7 @@ SAME = [
     ("$1,000.00", "1000"),
     ("-3", "-3.0"),
     ("72 clips.", "72"),
+    ("5 pies", "5"),
     (".5", "0.50"),
     ("1/2", "0.5"),
     ("\\frac{3}{4}", "3/4"),
@@ -26,6 +28,10 @@ DIFFERENT = [
     ("72 million", "72"),
     ("3 dozen", "3"),
     ("5 k", "5"),
+    ("2 thirds", "2"),
+    ("2 pi", "2"),
+    ("5 squared", "5"),
+    ("1e9999999999999999999999", "1"),
     ("", "0"),
     ("3+4", "7"),
     ("1/3", "0.5"),
@@ -55,3 +61,21 @@ def test_a_long_prompt_is_cut_off_at_the_position_limit_and_its_neighbour_is_not
     model = latent_model("gpt2", base={"max_position_embeddings": 40})
     long, short = predict(model, ["4 " * 27, "4"], max_new_tokens=10, min_new_tokens=10)
     assert (len(long.token_ids), len(short.token_ids)) == (3, 10) and long.cut_off and short.cut_off
+
+
+def test_a_bare_question_keeps_its_start_token_beside_a_chat():
+    model = latent_model()
+    encoder, chat = Encoder(model.tokenizer, model.config), {"prompt": [{"role": "user", "content": "2"}]}
+    assert encoder.prompt_ids([chat, {"prompt": "4"}]) == [*encoder.prompt_ids([chat]), model.tokenizer("4").input_ids]
+
+
+def test_a_line_break_can_be_the_cue():
+    model = latent_model(cue="\n")
+    ids = [token for text in "1\n2\n3" for token in model.tokenizer(text, add_special_tokens=False).input_ids]
+    forced = {"prefix_allowed_tokens_fn": lambda _, written: [ids[len(written) - 2]], "max_new_tokens": len(ids)}
+    assert predict(model, ["4"], reasoning="explicit", **forced)[0].answer == "3"
+
+
+def test_predict_refuses_more_than_one_answer_per_row():
+    with pytest.raises(ValueError, match="one answer per row"):
+        predict(latent_model(), ["4"], num_return_sequences=2, do_sample=True)

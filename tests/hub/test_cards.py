@@ -3,7 +3,8 @@ import re
 from huggingface_hub import ModelCard
 
 from hf_latent.evaluation import predict
-from hf_latent.hub.cards import describe_run, render_card
+from hf_latent.hub.cards import render_card
+from hf_latent.training.report import describe_run
 
 from ..helpers import latent_model, trainer_for, uneven_rows
 

@@ -9,8 +9,19 @@ from transformers import AutoModel, AutoModelForCausalLM
 
 from hf_latent import LatentForCausalLM
 from hf_latent.cli import main
+from hf_latent.hub.exporting import export
 
-from ..helpers import assert_close, backbone, encode, generate, logits_of, tokenizer, with_random_lora
+from ..helpers import (
+    assert_close,
+    backbone,
+    encode,
+    generate,
+    logits_of,
+    lora,
+    tokenizer,
+    trainer_for,
+    with_random_lora,
+)
 
 
 def save_base(folder, family="llama"):
@@ -37,6 +48,21 @@ def test_export_writes_a_self_contained_form_and_a_plain_backbone(tmp_path, caps
     assert whole.config.adapter_config is None and type(plain).__name__ == "LlamaForCausalLM"
     assert_close(logits_of(generate(whole)), logits_of(generate(model)), 1e-3)
     assert_close(plain(**encode(model)).logits, model(**encode(model)).logits, 1e-3)
+
+
+def test_an_export_gets_its_own_card_unless_the_card_was_edited(tmp_path):
+    trainer = trainer_for(
+        LatentForCausalLM.from_backbone(save_base(tmp_path / "base")), tmp_path / "run", peft_config=lora()
+    )
+    trainer.train()
+    trainer.save_model()
+    assert "need `peft`" in (tmp_path / "run/README.md").read_text()
+    export(str(tmp_path / "run"), tmp_path / "whole")
+    card = (tmp_path / "whole/README.md").read_text()
+    assert "repo = 'whole'" in card and "loss/answer" in card and "need `peft`" not in card
+    (tmp_path / "run/README.md").write_text("Mine")
+    export(str(tmp_path / "run"), tmp_path / "again")
+    assert (tmp_path / "again/README.md").read_text() == "Mine"
 
 
 class Codi(nn.Module):

@@ -68,6 +68,14 @@ def test_a_full_disk_leaves_the_previous_checkpoint_and_resume_finds_it(tmp_path
     assert_resumes_to_the_uninterrupted_weights(tmp_path)
 
 
+def test_the_run_being_replaced_stays_until_the_new_one_has_saved(tmp_path, monkeypatch):
+    trainer_for(latent_model(), tmp_path, **SAVES).train()
+    fill_the_disk(monkeypatch, "")
+    with pytest.raises(OSError, match="No space"):
+        trainer_for(latent_model(), tmp_path, overwrite_output_dir=True, **SAVES).train()
+    assert [path.name for path in tmp_path.glob("checkpoint-*")] == ["checkpoint-6"]
+
+
 def test_a_failed_save_over_a_model_leaves_that_model(tmp_path, monkeypatch):
     latent_model().save_pretrained(tmp_path)
     before = sorted(tmp_path.iterdir())

@@ -92,7 +92,9 @@ def _find_prompt(record: Mapping[str, Any], free: list[str], has_completion: boo
     rivals = [name for name in free if plain(name) in PROMPT_NAMES] if has_completion or not chats else []
     if prompt := _only(rivals + chats, "prompt"):
         return prompt
-    raise ValueError(f"none of the columns {listing(record)} is known as a prompt; name it with prompt_column")
+    raise ValueError(
+        f"none of the columns {listing(record)} is known as a prompt; name it with prompt_column, or call it 'question'"
+    )
 
 
 def _is_id(name: str, value: Any) -> bool:
