@@ -5,7 +5,6 @@
 model_name_or_path: Qwen/Qwen3-0.6B
 dtype: bfloat16
 num_latent_steps: 12
-pmps_options: {num_prototypes: 48}
 use_peft: true
 lora_r: 128
 lora_alpha: 32

@@ -20,7 +20,7 @@ gate_weight: 0
 decisiveness_weight: 0
 
 output_dir: outputs/exits-control
-max_steps: 560
+max_steps: 520
 per_device_train_batch_size: 40
 per_device_eval_batch_size: 50
 use_muon: true
@@ -29,7 +29,7 @@ warmup_steps: 10
 bf16: true
 logging_steps: 20
 eval_strategy: steps
-eval_steps: 80
-save_steps: 280
+eval_steps: 65
+save_steps: 260
 save_total_limit: 1
 seed: 0

@@ -22,6 +22,8 @@ from .predicting import predict, record_latents
 TOP_TOKENS = 5
 # Usage has collapsed when it is spread like this share of the prototypes that the tokens could have used.
 COLLAPSE_SHARE = 0.2
+# A few questions hold few kinds of token, however many prototypes there are.
+MOST_EXPECTED_PROTOTYPES = 24
 
 
 @dataclass
@@ -130,7 +132,9 @@ def _add_pmps(model: LatentForCausalLM, result: Inspection, latents: list[Tensor
         if len(nearest):
             usage = nearest.bincount(minlength=scores[name].shape[-1]) / len(nearest)
             result.usage[name], spread = usage.tolist(), float(torch.special.entr(usage).sum().exp())
-            if len(nearest) > 2 and spread < max(1.5, COLLAPSE_SHARE * min(len(usage), len(nearest))):
+            if len(nearest) > 2 and spread < max(
+                1.5, COLLAPSE_SHARE * min(len(usage), len(nearest), MOST_EXPECTED_PROTOTYPES)
+            ):
                 result.warnings.append(f"Collapse: the {name} use about {spread:.1f} of {len(usage)} prototypes.")
     weights = pmps.match(codes["latents"], codes["chain tokens"], masks["latents"], masks["chain tokens"])[0]
     for question, rows in zip([one for one in result.questions if one.latents], weights, strict=True):

@@ -47,15 +47,15 @@ class LatentForCausalLM(CheckpointMixin, LatentGenerationMixin):
             ids = torch.linspace(0, config.get_text_config().vocab_size - 1, 512, device=self.device)
             embeds = self.embed(ids.long()).float()
         size, thinks = embeds.shape[-1], config.num_latent_steps > 0
+        if thinks:
+            # Written out, so that a new default cannot change a saved model.
+            config.pmps_options = default_options() | (config.pmps_options or {})
         with self.device:
             self.exit_gates = nn.ModuleList(ExitGate(size, config.exit_threshold) for _ in decoder_layers(backbone))
             self.exit_maps = nn.ModuleDict({str(layer): ExitMap(size) for layer in config.exit_layers or ()})
             self.thinker = Thinker(size, float(embeds.std())) if thinks else None
             self.halt_head = HaltHead(size) if thinks else None
             self.pmps = PMPSLatentSupervisor(size, **(config.pmps_options or {})) if thinks else None
-        if self.pmps is not None:
-            # Written out, so that a new default cannot change a saved model.
-            config.pmps_options = default_options() | (config.pmps_options or {})
         if config.adapter_config is not None:
             inject(backbone, config.adapter_config)
         if hasattr(backbone, "hf_device_map"):

@@ -173,8 +173,9 @@ class PMPSLatentSupervisor(nn.Module):
 
 
 def default_options() -> dict[str, Any]:
+    """A model's: the supervisor's own, which are the paper's, but with more prototypes, which learn sooner."""
     _, *options = inspect.signature(PMPSLatentSupervisor).parameters.values()
-    return {option.name: option.default for option in options}
+    return {option.name: option.default for option in options} | {"num_prototypes": 96}
 
 
 def _valid_masks(

@@ -38,8 +38,8 @@ class LatentTrainingArguments(TrainingArguments):
         "Leave the last step, which gives the answer away, out of the teacher's chain. By default when distilling.",
     )
     step_decay: float = option(0.7, "A step target's weight falls by this factor per token back from the step's end.")
-    position_bias_start: float = option(10.0, "PMPS's position bias at the first update.")
-    position_bias_ratio: float = option(0.5, "The share of the updates over which the position bias falls to 0.")
+    position_bias_start: float = option(50.0, "PMPS's position bias at the first update.")
+    position_bias_ratio: float = option(1.0, "The share of the updates over which the position bias falls to 0.")
     exit_sample_size: int = option(8, "How many tokens of each row and branch train the exits.")
     max_length: int = option(1024, "Rows with more tokens are dropped and counted. Never above the position limit.")
     max_dropped_ratio: float = option(0.05, "Dropping a larger share of the rows is an error.")

@@ -2,6 +2,7 @@
 model_name_or_path: tiny
 num_latent_steps: 6
 cue: "=>"
+pmps_options: {num_prototypes: 96}
 dataset_name: task:chain
 
 answer_weight: 1

@@ -2,6 +2,7 @@
 model_name_or_path: tiny
 num_latent_steps: 6
 cue: "=>"
+pmps_options: {num_prototypes: 96}
 dataset_name: task:chain
 
 answer_weight: 1
@@ -14,8 +15,8 @@ decisiveness_weight: 0
 exit_weight: 0
 skip_weight: 0
 halt_weight: 0
-position_bias_start: 10
-position_bias_ratio: 0.5
+position_bias_start: 50
+position_bias_ratio: 1
 
 output_dir: outputs/codi-pmps
 max_steps: 800

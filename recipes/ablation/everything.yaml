@@ -2,6 +2,7 @@
 model_name_or_path: tiny
 num_latent_steps: 6
 cue: "=>"
+pmps_options: {num_prototypes: 96}
 dataset_name: task:chain
 
 answer_weight: 1
@@ -14,8 +15,8 @@ decisiveness_weight: 0.01
 exit_weight: 0
 skip_weight: 0
 halt_weight: 0.5
-position_bias_start: 10
-position_bias_ratio: 0.5
+position_bias_start: 50
+position_bias_ratio: 1
 step_decay: 0.7
 
 output_dir: outputs/everything

@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 from accelerate.commands.config.config_args import load_config_from_file
 
+from hf_latent import LatentTrainingArguments
 from hf_latent.cli import main
 from hf_latent.cli.options import read_recipe
 from hf_latent.cli.train import build_trainer, parse
@@ -47,6 +48,14 @@ def test_a_training_recipe_runs_two_steps(path, tmp_path):
         assert {
             term: recipe[f"{term}_weight"] for term in TERMS if recipe[f"{term}_weight"]
         } == trainer.objective.weights
+
+
+def test_the_ablations_full_arm_has_the_librarys_defaults():
+    recipe, args = read_recipe(RECIPES / "ablation/everything.yaml"), LatentTrainingArguments(use_cpu=True)
+    config = latent_model().config
+    defaults = {f"{term}_weight": args.term_weights(config).get(term, 0) for term in TERMS}
+    defaults |= {name: getattr(args, name) for name in ("position_bias_start", "position_bias_ratio", "step_decay")}
+    assert defaults.items() <= recipe.items() and recipe["pmps_options"].items() <= config.pmps_options.items()
 
 
 @pytest.mark.parametrize("path", sorted(RECIPES.glob("eval/*.yaml")), ids=name_of)

@@ -36,7 +36,7 @@ def test_latents_are_read_through_the_head_and_each_chain_token_is_shared_among_
 
 def test_a_collapse_and_an_untrained_supervisor_are_reported(model):
     model.pmps.projector[3].weight.data.zero_()
-    assert "Collapse: the latents use about 1.0 of 24" in inspect(model, uneven_rows()).warnings[0]
+    assert "Collapse: the latents use about 1.0 of 96" in inspect(model, uneven_rows()).warnings[0]
     assert "not trained with PMPS" in inspect(latent_model(), uneven_rows()[:1], max_new_tokens=2).warnings[0]
 
 

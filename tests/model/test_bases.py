@@ -56,7 +56,7 @@ def test_a_lora_variant_that_cannot_be_saved_is_refused():
 def test_the_config_spells_out_the_pmps_options(tmp_path):
     latent_model(pmps_options={"epsilon": 0.1}).save_pretrained(tmp_path)
     options = json.loads((tmp_path / "config.json").read_text())["pmps_options"]
-    assert (options["epsilon"], options["feat_dim"], options["use_projector"]) == (0.1, 128, True)
+    assert (options["epsilon"], options["feat_dim"], options["num_prototypes"]) == (0.1, 128, 96)
 
 
 def test_a_base_that_is_spread_over_devices_is_not_trained():

@@ -102,7 +102,7 @@ def reference_terms(model, rows, early):
     padded, mask = (
         torch.nn.utils.rnn.pad_sequence(x, batch_first=True) for x in (chains, [torch.ones(len(c)) for c in chains])
     )
-    return terms | {"pmps": model.pmps(torch.stack(latent_states), padded, None, mask, 10.0)[0]}
+    return terms | {"pmps": model.pmps(torch.stack(latent_states), padded, None, mask, 50.0)[0]}
 
 
 @pytest.mark.parametrize("family", FAMILIES)

@@ -68,7 +68,7 @@ def test_terms_and_statistics_are_logged_and_add_up_to_the_loss():
         sum(w * entry[f"loss/{name}"] for name, w in trainer.objective.weights.items()), abs=1e-3
     )
     assert entry["loss/pmps"] == pytest.approx(entry["pmps/pmps_loss_c2l"]) and "pmps/match_order_correlation" in entry
-    assert logged(trainer, "pmps/position_bias") == [10, 5, 0, 0]
+    assert logged(trainer, "pmps/position_bias") == [50, 37.5, 25, 12.5]
 
 
 def test_accumulation_in_the_real_loop_ends_on_the_same_weights():
