@@ -66,7 +66,7 @@ def measure(model: LatentForCausalLM, questions: list[str], batch_size: int, mod
 
     ours = {name: contender(model, **mode) for name, mode in modes.items() if batch_size == 1 or name != "verified"}
     contenders, results = {"bare": contender(bare_backbone(model)), **ours}, {}
-    if layer := (model.config.exit_layers[0] + 1 if args.assistant_layer is None else args.assistant_layer):
+    if layer := (model.config.exit_layers[-1] + 1 if args.assistant_layer is None else args.assistant_layer):
         assisted = contender(bare_backbone(model), assistant_early_exit=layer)
         try:
             assisted(batches[0])
@@ -89,8 +89,8 @@ def main() -> None:
     parser.add_argument("--tokens", type=int, default=128, help="The most tokens of one answer.")
     parser.add_argument("--batch_sizes", type=int, nargs="+", default=[1, 8])
     parser.add_argument("--skip_threshold", type=float, default=0.7)
-    parser.add_argument("--draft_threshold", type=float, default=0.3)
-    parser.add_argument("--assistant_layer", type=int, help="By default the first exit; 0 leaves it out.")
+    parser.add_argument("--draft_threshold", type=float, default=0.6)
+    parser.add_argument("--assistant_layer", type=int, help="By default the last exit; 0 leaves it out.")
     parser.add_argument("--exit_layers", type=int, nargs="+", help="Use only these of the trained exits.")
     args = parser.parse_args()
     # Merged in fp32, so that the weights are rounded only once.

@@ -24,7 +24,7 @@ from hf_latent import LatentForCausalLM, LatentTrainer, LatentTrainingArguments
 from hf_latent.data.tiny import tiny_backbone
 
 FOUR_TERMS = dict.fromkeys(("step_target_weight", "gate_weight", "decisiveness_weight", "halt_weight"), 0)
-EVERY_TERM = {"exit_weight": 1, "skip_weight": 1}
+EVERY_TERM = {"exit_weight": 1}
 Step = tuple[torch.nn.Module, Callable[[], Any]]
 
 

@@ -1,6 +1,5 @@
-# The control of chain-distilgpt2.yaml: the same rows and updates, with answers only. Run on 1 H200; global batch 64.
+# The control of chain-distilgpt2.yaml: the same rows and updates, with answers only. Run on 1 CPU core in fp32; global batch 64.
 model_name_or_path: distilbert/distilgpt2
-dtype: bfloat16
 num_latent_steps: 0
 cue: " =>"
 use_peft: true
@@ -31,7 +30,7 @@ use_muon: true
 learning_rate: 2e-3
 warmup_steps: 20
 adam_beta2: 0.98
-bf16: true
+use_cpu: true
 logging_steps: 50
 eval_strategy: steps
 eval_steps: 100

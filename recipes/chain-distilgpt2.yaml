@@ -1,7 +1,8 @@
-# Teaches distilgpt2, through LoRA, to do up to three operations in latents. Run on 1 H200; global batch 64.
+# Teaches distilgpt2, through LoRA, to do up to three operations in latents. Run on 1 CPU core with bf16; global batch 64.
 # chain-distilgpt2-control.yaml is the same training without latents.
 model_name_or_path: distilbert/distilgpt2
 dtype: bfloat16
+attn_implementation: eager  # on a CPU, bf16 sdpa is several times slower
 num_latent_steps: 3
 cue: " =>"
 use_peft: true
@@ -34,6 +35,7 @@ learning_rate: 2e-3
 warmup_steps: 20
 adam_beta2: 0.98
 bf16: true
+use_cpu: true
 logging_steps: 50
 eval_strategy: steps
 eval_steps: 100

@@ -3,6 +3,7 @@
 model_name_or_path: distilbert/distilgpt2
 dtype: bfloat16
 attn_implementation: eager  # on a CPU, bf16 sdpa is several times slower
+pmps_options: {num_prototypes: 24}
 use_peft: true
 lora_r: 32
 
@@ -10,6 +11,9 @@ dataset_name: openai/gsm8k
 dataset_config: main
 dataset_train_split: train
 validation_size: 32
+
+position_bias_start: 10
+position_bias_ratio: 0.5
 
 output_dir: outputs/gsm8k-distilgpt2
 max_steps: 100

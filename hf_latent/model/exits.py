@@ -8,14 +8,11 @@ import torch
 from torch import Tensor
 from transformers import DynamicCache, PreTrainedModel
 
-from .gates import rms_norm
 from .layers import LayerCall, StopPass, following
 from .thinking import Stream
 
-# Each further draft delays the verified tokens before it.
+# Each further draft is less likely to be kept, and delays the verified tokens before it.
 MAX_DRAFTS = 6
-# A draft's pass through the head and its bookkeeping, roughly, as a share of a full pass.
-DRAFT_COST = 0.125
 
 
 class Skip:
@@ -110,53 +107,44 @@ class Verifier:
         waiting: dict[int, Tensor] = {}
         drafts: list[tuple[int | None, int]] = []
         layer, states = 0, self.model.embed(token)
-        # The chance that every draft so far is kept; 0 once no more may be made.
-        chance = 1.0
+        may_exit = True
         while True:
             if layer in waiting:
                 states = torch.cat([waiting.pop(layer), states], dim=1)
             if layer:
                 self.stream.rewind(states.shape[1])
-            chance *= len(drafts) < MAX_DRAFTS and self.stream.length + states.shape[1] < self.end
-            layer, states, confidence = self._run_layers(layer, min(waiting, default=self.depth), states, chance)
+            may_exit &= len(drafts) < MAX_DRAFTS and self.stream.length + states.shape[1] < self.end
+            layer, states, fired = self._run_layers(layer, min(waiting, default=self.depth), states, may_exit)
             if layer == self.depth:
                 break
-            if confidence is None:
+            if not fired:
                 continue
             mapped = self.model.exit_maps[str(layer - 1)](states[:, -1:])
             token = self.model.readout(mapped).argmax(-1).to(token.device)
             if token.item() in self.eos_ids:
-                chance = 0.0
+                may_exit = False
                 continue
-            chance *= confidence
             drafts.append((int(token), layer))
             waiting[layer] = torch.cat([waiting[layer], states], dim=1) if layer in waiting else states
             layer, states = 0, self.model.embed(token)
         for logits, (draft, depth) in zip(states.split(1, dim=1), [*drafts, (None, self.depth)], strict=True):
             self.ready.append(Verdict(logits, draft, depth))
 
-    def _consult(self, layer: int, states: Tensor, chance: float) -> float | None:
-        """The gate's confidence, if it fires and a draft is likely to pay.
-
-        A draft that is kept saves a full pass. Kept or not, it costs the next token's layers up to this one.
-        """
-        cost = (layer + 1) / self.depth + DRAFT_COST
-        if layer not in self.exits or chance <= cost:
-            return None
-        confidence = float(self.model.exit_gates[layer].confidence(rms_norm(states[:, -1])))
-        return confidence if confidence > self.threshold and chance * confidence > cost else None
-
-    def _run_layers(self, first: int, stop: int, states: Tensor, chance: float) -> tuple[int, Tensor, float | None]:
-        """Run from `first` until `stop` or a draft, to the next layer, the states or final logits, and `_consult`'s."""
-        reached, confidence = self.depth, None
+    def _run_layers(self, first: int, stop: int, states: Tensor, may_exit: bool) -> tuple[int, Tensor, bool]:
+        """Run from `first` until `stop` or a firing gate. Return the next layer, and the states or final logits."""
+        reached, fired = self.depth, False
 
         def plan(call: LayerCall, incoming: Tensor) -> Tensor:
-            nonlocal states, reached, confidence
+            nonlocal states, reached, fired
             if call.layer < first:
                 return incoming
             states = call.run(incoming if call.layer == 0 else states)
-            confidence = self._consult(call.layer, states, chance)
-            if confidence is not None or call.layer + 1 == stop < self.depth:
+            fired = (
+                may_exit
+                and call.layer in self.exits
+                and bool(self.model.exit_gates[call.layer].fires(states[:, -1], self.threshold))
+            )
+            if fired or call.layer + 1 == stop < self.depth:
                 reached = call.layer + 1
                 raise StopPass
             return states
@@ -168,4 +156,4 @@ class Verifier:
                 inputs_embeds=embeds, **self.stream.advance(embeds.shape[1], embeds.device)
             ).logits
         self.stream.cache.first_layer = 0
-        return reached, states, confidence
+        return reached, states, fired
