@@ -1,5 +1,5 @@
 # A longer exit tuning of SmolLM2-135M, with the skip term and later exits. Global batch 40, meant for one 80 GB GPU.
-# It has not been run to its end. For the control, set the four exit weights to 0.
+# It has not been run here. For the control, set the four exit weights to 0.
 model_name_or_path: HuggingFaceTB/SmolLM2-135M
 dtype: bfloat16
 num_latent_steps: 0
