@@ -11,7 +11,7 @@ from pathlib import Path
 from ..hub.cards import describe_model, render_card
 from ..hub.codi import import_codi
 from ..hub.exporting import FORMS, check_is_free, export
-from .options import DTYPES, Parser, given, option
+from .options import DTYPES, Parser, check_exists, given, option
 from .terminal import say
 
 
@@ -34,6 +34,7 @@ def run(argv: list[str]) -> None:
     if bool(layout) != bool(options.base):
         raise ValueError("--from and --base go together, as in: --from codi --base openai-community/gpt2")
     if not layout:
+        check_exists(given_args.checkpoint)
         export(
             given_args.checkpoint,
             folder,

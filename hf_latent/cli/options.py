@@ -103,6 +103,13 @@ def given(options: Any, *names: str) -> dict[str, Any]:
     return {name: value for name in names or vars(options) if (value := getattr(options, name)) is not None}
 
 
+def check_exists(checkpoint: str) -> None:
+    """A missing folder would otherwise be asked of the Hub, and reported as a network error."""
+    could_be_on_hub = checkpoint.count("/") == 1 and not checkpoint.startswith((".", "/"))
+    if not could_be_on_hub and not Path(checkpoint).is_dir():
+        raise FileNotFoundError(f"there is no folder {checkpoint}; a Hub id would look like owner/name")
+
+
 def held_out(load: Any, source: str, split: str | None, preferred: str, **options: Any) -> Any:
     """Without a split: the `preferred` one, else the only one of a file. Never `train` from among several."""
     path = Path(source).expanduser()
@@ -133,8 +140,7 @@ class LoadOptions:
     subfolder: str | None = option(None, "The checkpoint's folder within the repo.")
 
     def load(self, checkpoint: str) -> Any:
-        if checkpoint.startswith((".", "/")) and not Path(checkpoint).is_dir():
-            raise FileNotFoundError(f"there is no folder {checkpoint}")
+        check_exists(checkpoint)
         device = self.device or torch.accelerator.current_accelerator(check_available=True) or "cpu"
         return LatentForCausalLM.from_pretrained(
             checkpoint, device_map=str(device), **given(self, "dtype", "revision", "subfolder")

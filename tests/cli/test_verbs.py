@@ -120,6 +120,8 @@ def test_each_verb_has_help(verb, capsys):
         ("train --model_name_or_path tiny --dataset_name missing.csv", "missing.csv does not exist"),
         ("train --model_name_or_path tiny --dataset_name {0}/rows.csv --output_dir {0}/out", "already holds a run"),
         ("eval ./nowhere {0}/rows.csv", "no folder ./nowhere"),
+        ("eval nowhere {0}/rows.csv", "no folder nowhere"),
+        ("export nowhere {0}/whole", "no folder nowhere"),
         ("eval {0} {0}/rows.csv", "not an hf_latent checkpoint"),
         ("eval {0}/out {0}/rows.csv --output_dir {0}/out", "holds a checkpoint"),
         ("eval {0}/out {0}/rows.csv --scorer nope", "module:function"),
