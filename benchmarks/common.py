@@ -1,6 +1,7 @@
 """What the benchmarks share: their options, interleaved timing, and the JSON that they write."""
 
 import argparse
+import copy
 import json
 import time
 from collections import defaultdict
@@ -16,6 +17,8 @@ from hf_latent import LatentForCausalLM, load_examples
 from hf_latent.cli.options import DTYPES
 from hf_latent.data.encoding import Encoder
 from hf_latent.hub.cards import hardware
+from hf_latent.model.layers import LayerHook
+from hf_latent.model.linears import LinearHook
 
 
 def make_parser(description: str | None, name: str, model: str) -> argparse.ArgumentParser:
@@ -42,6 +45,23 @@ def written_ids(model: LatentForCausalLM, rows: list[dict[str, Any]]) -> list[di
         {"prompt": prompt, "chain": chain, "cue": encoder.cue_ids, "answer": [*answer, model.tokenizer.eos_token_id]}
         for prompt, chain, answer in zip(ids["prompt_ids"], chains, ids["answer_ids"], strict=True)
     ]
+
+
+def merged_model(args: argparse.Namespace) -> LatentForCausalLM:
+    """The checkpoint with its LoRA merged in fp32, so that the weights are rounded only once."""
+    model = LatentForCausalLM.from_pretrained(args.model, dtype="float32", device_map=args.device).merge_adapters()
+    for weight in (*model.backbone.parameters(), *model.exit_maps.parameters()):
+        weight.data = weight.data.to(getattr(torch, args.dtype))
+    return model
+
+
+def bare_backbone(model: LatentForCausalLM) -> Any:
+    """The backbone with no hooks. It shares the weights, so that neither is luckier in memory."""
+    bare = copy.deepcopy(model.backbone, {id(weight): weight for weight in model.parameters()})
+    for module in bare.modules():
+        if isinstance(module.forward, LayerHook | LinearHook):
+            del module.forward
+    return bare
 
 
 def seconds(work: Callable[[], Any], device: str) -> float:

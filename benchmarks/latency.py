@@ -10,8 +10,7 @@ from statistics import fmean
 from typing import Any
 
 import torch
-from common import gsm8k, interleaved, make_parser, ratio, report, spread, written_ids
-from decode import bare_backbone
+from common import bare_backbone, gsm8k, interleaved, make_parser, ratio, report, spread, written_ids
 from transformers import DynamicCache
 
 from hf_latent import LatentForCausalLM

@@ -1,9 +1,7 @@
-# The control of exits-smollm2.yaml: the same tuning without the exit terms. Run on 1 CPU core with bf16; global batch 4.
+# The control of exits-smollm2.yaml: the same tuning without the exit terms. Run on 1 CPU core; global batch 4.
 model_name_or_path: HuggingFaceTB/SmolLM2-135M
-dtype: bfloat16
-attn_implementation: eager  # on a CPU, bf16 sdpa is several times slower
+dtype: float32
 num_latent_steps: 0
-exit_layers: [5, 11, 17]
 use_peft: true
 lora_r: 32
 lora_alpha: 64
@@ -15,16 +13,14 @@ validation_size: 200
 eval_generation_rows: 0
 
 teacher_weight: 1
-exit_weight: 0
 gate_weight: 0
 decisiveness_weight: 0
 
 output_dir: outputs/exits-control
-max_steps: 400
+max_steps: 500
 per_device_train_batch_size: 4
 learning_rate: 1e-3
 warmup_steps: 10
-bf16: true
 use_cpu: true
 logging_steps: 20
 save_steps: 50

@@ -73,6 +73,20 @@ def scramble(*modules, std=0.3):
             weight.normal_(std=std)
 
 
+def with_random_gates(family, map_std=0.1, **config):
+    model = latent_model(family, **config)
+    scramble(model.exit_gates, std=0.5)
+    scramble(model.exit_maps, std=map_std)
+    if model.exit_vocab is not None:
+        model.exit_vocab.ranking.copy_(torch.randperm(len(tokenizer())))
+    return model
+
+
+def exit_tokens(model):
+    size = model.config.exit_vocab_size
+    return torch.arange(len(tokenizer())) if size is None else model.exit_vocab.ranking[:size]
+
+
 def lora(**options):
     return LoraConfig(**{"r": 4, "target_modules": "all-linear", **options})
 

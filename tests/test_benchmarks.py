@@ -28,6 +28,7 @@ def run(script, *options):
             ["--questions", 2, "--agreement_questions", 2, "--tokens", 9, "--batch_sizes", 1],
             "batch 1",
         ),
+        ("exit_costs.py", "latent", ["--passes", 1], "exit at depth 2, exit vocabulary"),
         ("latency.py", "base", ["--questions", 2], "latent_against_prose"),
         ("train_step.py", "base", ["--rows", 2, "--only", "ours", "CODI's schedule"], "ratios"),
     ],
@@ -35,7 +36,7 @@ def run(script, *options):
 def test_a_benchmark_writes_its_ratios_with_the_hardware(tmp_path, script, model, options, key):
     backbone().save_pretrained(tmp_path / "base")
     tokenizer().save_pretrained(tmp_path / "base")
-    latent_model().save_pretrained(tmp_path / "latent")
+    latent_model(exit_vocab_size=8).save_pretrained(tmp_path / "latent")
     (data := tmp_path / "data").mkdir()
     for split in ("train", "test"):
         row = {"question": "1 + 1 ?", "answer": "So <<1+1=2>>2\n#### 2"}

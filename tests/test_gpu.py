@@ -27,7 +27,9 @@ pytestmark = pytest.mark.gpu
 
 
 def scrambled(family):
-    model = with_random_lora(latent_model(family, exit_threshold=0.7))
+    model = with_random_lora(
+        latent_model(family, exit_threshold=0.7, exit_vocab_size=20 if family == "llama" else None)
+    )
     scramble(model.exit_gates, std=0.5)
     scramble(model.exit_maps, model.halt_head, std=0.1)
     return model

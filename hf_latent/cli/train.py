@@ -47,6 +47,7 @@ class ModelOptions:
     cue: str | None = option(None, "The text before the answer; `The answer is:` by default.")
     prompt_format: str | None = option(None, "chat puts bare questions in the chat template.", choices=["text", "chat"])
     exit_layers: list[int] | None = option(None, "The layers, from 0, after which a token may exit.")
+    exit_vocab_size: int | None = option(None, "Exits choose from only this many frequent tokens, which is faster.")
     exit_threshold: float | None = option(
         None, "The confidence at which the skip term lets a token exit; 0.85 by default."
     )
@@ -67,6 +68,7 @@ class ModelOptions:
             "cue",
             "prompt_format",
             "exit_layers",
+            "exit_vocab_size",
             "exit_threshold",
         )
         options |= {"revision": self.model_revision} if self.model_revision else {}

@@ -21,7 +21,15 @@ from ..model.weights import find_file
 from ..version import __version__
 
 RESULTS = "results.json"
-MODEL_SETTINGS = ("reasoning", "num_latent_steps", "latent_iterations", "cue", "exit_layers", "pmps_options")
+MODEL_SETTINGS = (
+    "reasoning",
+    "num_latent_steps",
+    "latent_iterations",
+    "cue",
+    "exit_layers",
+    "exit_vocab_size",
+    "pmps_options",
+)
 
 
 def hardware(device: torch.device | str = "cpu") -> str:

@@ -18,10 +18,10 @@ from .weights import copy_weights, find_file, fingerprint, read_weights, stored_
 
 logger = logging.get_logger("transformers.hf_latent")
 
-OWN_MODULES = ("backbone", "exit_gates", "exit_maps", "thinker", "halt_head", "pmps")
+OWN_MODULES = ("backbone", "exit_gates", "exit_maps", "exit_vocab", "thinker", "halt_head", "pmps")
 ADAPTER_PREFIX = "adapters."
 CALIBRATED = ("early_exit", "exit_threshold", "halt_threshold")
-CALIBRATED_ON = ("num_latent_steps", "latent_iterations", "reasoning", "cue", "exit_layers")
+CALIBRATED_ON = ("num_latent_steps", "latent_iterations", "reasoning", "cue", "exit_layers", "exit_vocab_size")
 # The Auto classes and `pipeline` pass these along, and nothing here needs them.
 PASSED_ALONG = ("trust_remote_code", "adapter_kwargs", "code_revision", "name_or_path", "_from_auto", "_from_pipeline")
 
@@ -173,7 +173,8 @@ def _read_fingerprint(config: LatentConfig, dtype: Any) -> int:
 
 def _optional_modules(config: LatentConfig) -> set[str]:
     latent = {"thinker.", "halt_head.", "pmps."} if config.num_latent_steps else set()
-    return latent | {f"exit_maps.{layer}." for layer in config.exit_layers or ()}
+    vocab = set() if config.exit_vocab_size is None else {"exit_vocab."}
+    return latent | vocab | {f"exit_maps.{layer}." for layer in config.exit_layers or ()}
 
 
 def _fill(source: str, model: PreTrainedModel, stored: LatentConfig, weights: dict[str, Tensor]) -> None:

@@ -56,6 +56,7 @@ class LatentConfig(PreTrainedConfig):
     reasoning: str = "latent"
     pmps_options: dict[str, Any] | None = None
     exit_layers: list[int] | None = None
+    exit_vocab_size: int | None = None
     early_exit: str = "off"
     exit_threshold: float = DEFAULT_EXIT_THRESHOLD
     halt_threshold: float | None = None
@@ -108,6 +109,9 @@ class LatentConfig(PreTrainedConfig):
                 raise ValueError(
                     f"exit_layers has {layer}, but this model's layers are 0–{last}, and the last cannot be an exit"
                 )
+        size, whole = self.exit_vocab_size, self.get_text_config().vocab_size
+        if size is not None and (type(size) is not int or not 2 <= size <= whole):
+            raise ValueError(f"exit_vocab_size is {size!r}, but must be from 2 to this model's {whole} tokens, or None")
 
     def forget_calibration(self) -> None:
         self.calibration, self.early_exit, self.halt_threshold = None, "off", None

@@ -7,9 +7,10 @@ from torch import Tensor, nn
 from transformers import Cache, DynamicCache, PreTrainedModel
 from transformers.modeling_outputs import CausalLMOutputWithPast
 
-from .exits import Skip, UnevenCache, Verifier
-from .layers import LayerCall, following
+from .layers import LayerCall
+from .skipping import Skipper
 from .thinking import LatentHook, Stream, Thought, join, think
+from .verifying import UnevenCache, Verifier
 
 
 @dataclass
@@ -32,6 +33,7 @@ class Decoding:
         self.model, self.settings, self.shown = model, settings, shown
         self.new_tokens, self.eos_ids = new_tokens, eos_ids
         self.depth, self.limit = len(model.exit_gates), model.config.position_limit
+        self.skipper: Skipper | None = None
         self.verifier: Verifier | None = None
         self.depths: list[list[int]] = []
         self.drafts: list[int | None] = []
@@ -44,12 +46,10 @@ class Decoding:
             self._check_room(self.longest + len(self.depths))
             if self.verifier is not None:
                 logits, draft, depths[0] = self.verifier.step(input_ids)
+            elif self.skipper is not None:
+                logits, depths = self.skipper.step(input_ids)
             else:
-                skipping = self.settings.early_exit == "skip"
-                plan = Skip(self.model, self.settings.exit_threshold, len(input_ids)) if skipping else None
-                with following(plan):
-                    logits = self.model.backbone(input_ids=input_ids, **self.stream.advance(1, input_ids.device)).logits
-                depths = depths if plan is None else plan.depths
+                logits = self.model.backbone(input_ids=input_ids, **self.stream.advance(1, input_ids.device)).logits
         self.depths.append(depths)
         self.drafts.append(draft)
         return CausalLMOutputWithPast(logits=logits, cache=self.stream.cache)
@@ -73,7 +73,9 @@ class Decoding:
         else:
             mask = None if mask is None else nn.functional.pad(mask, (0, len(cue)), value=1)
             self.stream.feed(join(prompt, prompt, cue), mask, recorder)
-        if settings.early_exit == "verified":
+        if settings.early_exit == "skip":
+            self.skipper = Skipper(model, self.stream, settings.exit_threshold)
+        elif settings.early_exit == "verified":
             room = self.new_tokens - 1 if self.limit is None else min(self.new_tokens - 1, self.limit - self.longest)
             self.verifier = Verifier(
                 model, self.stream, settings.exit_threshold, self.stream.length + room, self.eos_ids

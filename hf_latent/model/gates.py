@@ -3,6 +3,8 @@
 import torch
 from torch import Tensor, nn
 
+from .configuration_latent import DEFAULT_EXIT_THRESHOLD
+
 # sigmoid(-2) is 0.12, so a gate or halting head that has not been trained never fires.
 CLOSED_BIAS = -2.0
 
@@ -30,7 +32,7 @@ def _closed_linear(size: int) -> Float32Linear:
 class ExitGate(nn.Module):
     """Says how sure it is that a token needs no more layers."""
 
-    def __init__(self, hidden_size: int, threshold: float = 0.85) -> None:
+    def __init__(self, hidden_size: int, threshold: float = DEFAULT_EXIT_THRESHOLD) -> None:
         super().__init__()
         self.gate_proj = _closed_linear(hidden_size)
         self.threshold = threshold

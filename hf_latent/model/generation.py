@@ -32,6 +32,8 @@ REFUSED_OPTIONS = (
     "use_mtp",
 )
 ONLY_VALUES = {"use_cache": True, "cache_implementation": "dynamic", "guidance_scale": 1, "num_beam_groups": 1}
+# These can ask for any token, but one that skips has only the exit vocabulary to choose from.
+STEERING = ("logits_processor", "prefix_allowed_tokens_fn", "sequence_bias")
 
 
 @dataclass
@@ -126,6 +128,10 @@ class LatentGenerationMixin(GenerationMixin):
             )
         if settings.early_exit == "verified" and max(len(ids), options.num_beams, options.num_return_sequences) > 1:
             logger.warning_once("early_exit='verified' gains only on one sequence at a time; decoding at full depth")
+            settings.early_exit = "off"
+        is_narrow = settings.early_exit == "skip" and self.exit_vocab is not None
+        if is_narrow and (steering := [name for name in STEERING if kwargs.get(name) or getattr(options, name, None)]):
+            logger.warning_once(f"{steering[0]} may need tokens outside the exit vocabulary; decoding at full depth")
             settings.early_exit = "off"
 
     def _without_latents(self, output: ModelOutput, ids: Tensor | None) -> LatentGenerateOutput:

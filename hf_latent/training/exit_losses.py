@@ -7,6 +7,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from ..model import LatentForCausalLM
+from ..model.exit_head import ExitHead
 from ..model.gates import rms_norm
 from .collator import generated
 from .head import chunked_loss, with_gradients
@@ -24,19 +25,25 @@ def _sample(labels: Tensor, size: int, step: int) -> Tensor:
     return places & (ranks < size)
 
 
-def _divergence(model: LatentForCausalLM, states: Tensor, final: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """The KL of `states` `[n, E, D]` from `final` `[n, D]`, its gradient, and whose top token agrees `[n, E]`."""
-    agrees = states.new_zeros(states.shape[:2], dtype=torch.float32)
+def _divergences(model: LatentForCausalLM, states: Tensor, final: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """The KL `[n, E]` of `states` `[n, E, D]` from `final` `[n, D]`, its gradient, and whose top token agrees.
+
+    Over an exit vocabulary, it is the KL within it, times the probability that full depth gives to it.
+    """
+    head = ExitHead(model)
+    values, agrees = states.new_zeros((2, *states.shape[:2]), dtype=torch.float32)
 
     def loss(log_probs: Tensor, part: slice) -> tuple[Tensor, Tensor]:
-        target = model.readout(final[part]).log_softmax(-1, dtype=torch.float32)[:, None]
-        agrees[part] = (log_probs.argmax(-1) == target.argmax(-1)).float()
-        probs = target.exp()
-        return (probs * (target - log_probs)).sum(), log_probs.exp_().sub_(probs)
+        whole = model.readout(final[part]).log_softmax(-1, dtype=torch.float32)[:, None]
+        agrees[part] = (head.best(log_probs) == whole.argmax(-1)).float()
+        target = head.select(whole)
+        probs, inside = target.exp(), target.logsumexp(-1, keepdim=True)
+        values[part] = (probs * (target - inside - log_probs)).sum(-1)
+        return values[part].sum(), log_probs.add_(inside).exp_().sub_(probs)
 
     # No gradient for the head, so that the gate term cannot move the backbone.
-    value, (gradient,) = chunked_loss(model, states, loss, [])
-    return value, gradient, agrees
+    _, (gradient,) = chunked_loss(model, states, loss, [], head)
+    return values, gradient, agrees
 
 
 def exit_losses(
@@ -62,15 +69,21 @@ def exit_losses(
     losses = {
         "decisiveness": gates[0].auxiliary_loss(logits.sigmoid()) * logits.numel() if len(final) else logits.sum()
     }
-    if terms - {"decisiveness"}:
-        value, gradient, agrees = _divergence(model, states := mapped(detached), final)
-        agreement = partial(F.binary_cross_entropy_with_logits, target=agrees, reduction="sum")
-        losses["gate"] = with_gradients(value, [states], [gradient]) + agreement(logits)
+    if terms == {"decisiveness"}:
+        return losses
+    states, width = mapped(detached), len(layers)
+    skipped = [sampled([b.skipped for b in branches if b.skipped is not None])[:, None]] if "skip" in terms else []
+    # Side by side, so that the full-depth target goes through the head once.
+    values, gradient, agrees = _divergences(model, torch.cat([states, *skipped], dim=1), final)
+    agreement = partial(F.binary_cross_entropy_with_logits, target=agrees[:, :width], reduction="sum")
+
+    def divergence(inputs: Tensor, columns: slice) -> Tensor:
+        return with_gradients(values[:, columns].sum(), [inputs], [gradient[:, columns]])
+
+    losses["gate"] = divergence(states, slice(width)) + agreement(logits)
     if "exit" in terms:
-        losses["exit"] = with_gradients(value, [mapped(exits)], [gradient])
-    if "skip" in terms:
-        skipped = sampled([branch.skipped for branch in branches if branch.skipped is not None])[:, None]
-        value, gradient, _ = _divergence(model, skipped, final)
+        losses["exit"] = divergence(mapped(exits), slice(width))
+    if skipped:
         # Not detached: a linear gate can tell a safe token only if the backbone marks it.
-        losses["skip"] = with_gradients(value, [skipped], [gradient]) + agreement(gate_logits(exits)) / len(layers)
+        losses["skip"] = divergence(skipped[0], slice(width, None)) + agreement(gate_logits(exits)) / width
     return {term: loss for term, loss in losses.items() if term in terms}

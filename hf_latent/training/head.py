@@ -41,7 +41,11 @@ def _head_parameters(module: nn.Module, layers: nn.Module) -> Iterator[nn.Parame
 
 
 def chunked_loss(
-    model: LatentForCausalLM, states: Tensor, loss: ChunkLoss, weights: list[nn.Parameter]
+    model: LatentForCausalLM,
+    states: Tensor,
+    loss: ChunkLoss,
+    weights: list[nn.Parameter],
+    head: Callable[[Tensor], Tensor] | None = None,
 ) -> tuple[Tensor, list[Any]]:
     """The loss summed over `states` `[n, ..., D]`, and its gradients by the states and then by each of `weights`."""
     budget = CHUNK_LOGITS.get(states.device.type, CHUNK_LOGITS["other"])
@@ -51,7 +55,7 @@ def chunked_loss(
     for start in range(0, len(states), size):
         part = slice(start, start + size)
         chunk = states[part].detach().requires_grad_(torch.is_grad_enabled())
-        logits = model.readout(chunk)
+        logits = (head or model.readout)(chunk)
         with torch.no_grad():
             value, logit_grads = loss(logits.log_softmax(-1, dtype=torch.float32), part)
         total += value

@@ -21,8 +21,11 @@ class LayerPass:
         self.real = None if valid is None else real_tokens(valid)
 
     def __call__(self, call: LayerCall, states: Tensor) -> Tensor:
-        self.outputs.append(self._checkpointed(call, states) if self.checkpoints else self._run(call, states))
+        self.outputs.append(self._output(call, states))
         return self.outputs[-1]
+
+    def _output(self, call: LayerCall, states: Tensor) -> Tensor:
+        return self._checkpointed(call, states) if self.checkpoints else self._run(call, states)
 
     def _run(self, call: LayerCall, states: Tensor) -> Tensor:
         with ExitStack() as stack:
@@ -53,7 +56,7 @@ class SkippingPass(LayerPass):
         self.leavers: dict[int, Tensor] = {}
 
     def __call__(self, call: LayerCall, states: Tensor) -> Tensor:
-        output = super().__call__(call, states)
+        output = self._output(call, states)
         left = self.left.to(output.device)
         self.states = torch.where(left, states.to(output.device), output)
         if call.layer in self.model.config.exit_layers:

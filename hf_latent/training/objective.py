@@ -41,6 +41,7 @@ class Objective:
         if not terms:
             raise ValueError("every loss term that applies to this model has weight 0, so there is nothing to train")
         self.teacher = bool(terms & {"teacher", "distill", "pmps"} or self.extras)
+        self.trains_exit_maps = bool(terms & {"gate", "exit", "skip"})
         # Exits that are trained alone learn from the answer.
         self.student = bool(terms - {"teacher", *EXIT_TERMS} or not self.teacher)
         self.branches = [name for name, runs in (("answer", self.student), ("teacher", self.teacher)) if runs]
@@ -51,7 +52,7 @@ class Objective:
         model.extra_losses = nn.ModuleDict(self.extras)
         for layer, gate in enumerate(model.exit_gates):
             gate.requires_grad_(layer in self.config.exit_layers and bool(terms & {"gate", "decisiveness", "skip"}))
-        model.exit_maps.requires_grad_(bool(terms & {"gate", "exit", "skip"}))
+        model.exit_maps.requires_grad_(self.trains_exit_maps)
         moves_backbone = bool(terms - {"gate", "decisiveness"})
         if model.thinker is not None and model.halt_head is not None and model.pmps is not None:
             model.thinker.requires_grad_(self.student and moves_backbone)

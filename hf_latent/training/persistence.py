@@ -153,7 +153,7 @@ class PersistentTrainer(Trainer):
 
     def _load_from_checkpoint(self, resume_from_checkpoint: str, model: Any = None) -> None:
         stored = LatentConfig.from_pretrained(resume_from_checkpoint)
-        names = ["num_latent_steps", "latent_iterations", "cue_ids", "adapter_config"]
+        names = ["num_latent_steps", "latent_iterations", "cue_ids", "exit_vocab_size", "adapter_config"]
         for name in (
             names
             if stored.includes_backbone

@@ -17,6 +17,7 @@ from ..data import as_examples
 from ..data.encoding import Encoder, encode_examples
 from .arguments import LatentTrainingArguments
 from .collator import Collator
+from .exit_vocab import rank_tokens
 from .muon import MuonWithAdamW
 from .objective import ExtraLosses, Objective, Update
 from .persistence import PersistentTrainer
@@ -65,9 +66,11 @@ class LatentTrainer(PersistentTrainer):
             if hasattr(held_out, "__len__"):
                 self._encode(held_out)
         self._set_max_new_tokens(model, train_dataset)
+        collator = data_collator or self._collator(model)
+        if model.exit_vocab is not None and examples is not None and self.objective.trains_exit_maps:
+            model.exit_vocab.ranking.copy_(rank_tokens(train_dataset, collator, len(model.exit_vocab.ranking)))
         if self._shards:
             shard(model, args)
-        collator = data_collator or self._collator(model)
         super().__init__(model, args, collator, train_dataset, eval_dataset, model.tokenizer, **kwargs)
         # Trainer's own path for a model that arrives sharded: no DDP wrapper, and gradients reduced by FSDP.
         self.is_distributed_loading_by_transformers = self._shards

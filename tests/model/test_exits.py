@@ -1,3 +1,5 @@
+import math
+
 import pytest
 import torch
 from torch.utils.flop_counter import FlopCounterMode
@@ -5,28 +7,26 @@ from transformers import LogitsProcessor, LogitsProcessorList, StoppingCriteria,
 
 from hf_latent import ExitGate
 from hf_latent.model.backbone import decoder_layers
+from hf_latent.model.verifying import Verifier
 
 from ..helpers import (
     FAMILIES,
     QUESTIONS,
     assert_close,
     encode,
+    exit_tokens,
     generate,
     latent_model,
     logits_of,
     scramble,
+    tokenizer,
     uncached_logits,
     uncached_thought,
+    with_random_gates,
 )
 
 each_family = pytest.mark.parametrize("family", FAMILIES)
-
-
-def with_random_gates(family, map_std=0.1, **config):
-    model = latent_model(family, **config)
-    scramble(model.exit_gates, std=0.5)
-    scramble(model.exit_maps, std=map_std)
-    return model
+SHORT = len(tokenizer()) * 3 // 4
 
 
 @torch.no_grad()
@@ -54,6 +54,8 @@ def masked_reference(model, question, tokens, threshold):
     for _ in range(tokens):
         depths = torch.full((len(embeds),), len(layers))
         logits.append(model.backbone(inputs_embeds=embeds[None], use_cache=False).logits[0, -1])
+        if depths[-1] < len(layers):
+            logits[-1][~torch.isin(torch.arange(len(logits[-1])), exit_tokens(model))] = -torch.inf
         embeds = torch.cat([embeds, model.embed(logits[-1].argmax()[None])])
     for handle in handles:
         handle.remove()
@@ -61,8 +63,9 @@ def masked_reference(model, question, tokens, threshold):
 
 
 @each_family
-def test_skip_matches_a_reference_that_computes_everything_and_masks(family):
-    model = with_random_gates(family)
+@pytest.mark.parametrize("size", [None, SHORT])
+def test_skip_matches_a_reference_that_computes_everything_and_masks(family, size):
+    model = with_random_gates(family, exit_vocab_size=size)
     batch = generate(model, tokens=10, early_exit="skip", exit_threshold=0.7)
     assert len(batch.exit_depths[:, 1:].unique()) > 1
     for row, question in enumerate(QUESTIONS):
@@ -92,11 +95,12 @@ def test_a_skipped_layer_computes_only_its_attention_inputs(family):
 
 
 @each_family
-@pytest.mark.parametrize("options", [{}, {"do_sample": True, "top_k": 2}, {"reasoning": "explicit"}])
-def test_verified_matches_off_token_for_token(family, options, monkeypatch):
-    from hf_latent.model.exits import Verifier
-
-    model, outcomes, step = with_random_gates(family, map_std=0.01), set(), Verifier.step
+@pytest.mark.parametrize(
+    ("size", "options"),
+    [(None, {}), (None, {"do_sample": True, "top_k": 2}), (SHORT, {"reasoning": "explicit"})],
+)
+def test_verified_matches_off_token_for_token(family, size, options, monkeypatch):
+    model, outcomes, step = with_random_gates(family, map_std=0.01, exit_vocab_size=size), set(), Verifier.step
 
     def watched(self, token):
         if self.expected is not None:
@@ -113,6 +117,20 @@ def test_verified_matches_off_token_for_token(family, options, monkeypatch):
         assert_close(logits_of(verified), logits_of(off), 1e-3)
         assert {layer.get_seq_length() for layer in verified.cache.layers} == {off.cache.get_seq_length()}
     assert outcomes == {"kept", "rejected"}
+
+
+@pytest.mark.parametrize(("layer", "confidence", "drafts"), [(0, 0.3, 0), (0, 0.7, 2), (2, 0.7, 0), (2, 0.999, 6)])
+def test_a_draft_is_made_only_while_it_is_likely_to_pay_for_its_layers(layer, confidence, drafts, monkeypatch):
+    model, made, run_ahead = latent_model(), [], Verifier._run_ahead
+    torch.nn.init.constant_(model.exit_gates[layer].gate_proj.bias, math.log(confidence / (1 - confidence)))
+
+    def watched(self, token):
+        run_ahead(self, token)
+        made.append(len(self.ready) - 1)
+
+    monkeypatch.setattr(Verifier, "_run_ahead", watched)
+    generate(model, QUESTIONS[0], 12, early_exit="verified", exit_threshold=0.2)
+    assert made[0] == drafts
 
 
 def test_processors_criteria_and_streamers_see_only_verified_tokens():

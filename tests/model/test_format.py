@@ -24,3 +24,12 @@ def test_a_checkpoint_of_format_1_gives_its_recorded_outputs(form):
     states = model.generate(**inputs, halt_threshold=None, return_dict_in_generate=True).latent_states
     assert_close(states, torch.tensor(expected["latent_states"]))
     assert_close(model.pmps(states, states.flip(0))[0], torch.tensor(expected["pmps_loss"]), 1e-3)
+
+
+def test_a_checkpoint_of_format_1_keeps_its_exit_vocabulary():
+    questions = json.loads((FOLDER / "expected.json").read_text())["questions"]
+    expected = json.loads((FOLDER / "exit_vocab/expected.json").read_text())
+    model = AutoModel.from_pretrained(FOLDER / "exit_vocab", base_model_name_or_path=str(FOLDER / "base"))
+    inputs = AutoTokenizer.from_pretrained(FOLDER / "small")(questions, padding=True, return_tensors="pt")
+    output = model.generate(**inputs, return_dict_in_generate=True)
+    assert {name: output[name].tolist() for name in expected} == expected

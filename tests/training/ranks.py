@@ -25,7 +25,8 @@ def make_trainer(folder, variant, ranks, **options):
     rows[1]["steps"], rows[6]["steps"], rows[7]["steps"] = ["1", "2"], [], []
     # With the helpers' larger weights, each update would magnify rounding some twenty times.
     family, calm = "gpt2" if variant == "full" else "llama", {"initializer_range": 0.08}
-    model = latent_model(family, base=calm, pmps_options={"direction": "both"}, exit_threshold=0.5)
+    exits = {"exit_threshold": 0.5, "exit_vocab_size": 12 if variant == "full" else None}
+    model = latent_model(family, base=calm, pmps_options={"direction": "both"}, **exits)
     scramble(model.exit_gates, model.halt_head, std=0.05)
     settings = {
         "optim": "sgd",

@@ -17,6 +17,7 @@ from ..helpers import (
     UNUSUAL,
     assert_close,
     backbone,
+    exit_tokens,
     latent_model,
     lora,
     loss_and_gradients,
@@ -49,7 +50,7 @@ def reference_terms(model, rows, early):
         name: []
         for name in ("answer", "teacher", "distill", "step_target", "halt", "early", "gate", "decisiveness", "exit")
     }
-    latent_states, chains = [], []
+    latent_states, chains, allowed = [], [], exit_tokens(model)
 
     def ids(text):
         return tokenizer(text, add_special_tokens=False).input_ids
@@ -59,10 +60,14 @@ def reference_terms(model, rows, early):
         parts[name].append(F.cross_entropy(logits[len(head) - 1 :], torch.tensor(targets), reduction="none"))
         for layer in model.config.exit_layers if name != "early" else ():
             x, full = layers[layer, len(head) :], logits[len(head) :].detach().log_softmax(-1)
-            guesses = [model.readout(model.exit_maps[str(layer)](state)).log_softmax(-1) for state in (x.detach(), x)]
-            kl = [F.kl_div(guess, full, log_target=True, reduction="none").sum(-1) for guess in guesses]
+            guesses = [model.readout(model.exit_maps[str(layer)](state))[:, allowed] for state in (x.detach(), x)]
+            inside, mass = full[:, allowed].log_softmax(-1), full[:, allowed].exp().sum(-1)
+            kl = [
+                mass * F.kl_div(guess.log_softmax(-1), inside, log_target=True, reduction="none").sum(-1)
+                for guess in guesses
+            ]
             confidence = model.exit_gates[layer](F.rms_norm(x.detach(), x.shape[-1:], eps=1e-6))[2]
-            agrees = (guesses[0].argmax(-1) == full.argmax(-1)).float()
+            agrees = (allowed[guesses[0].argmax(-1)] == full.argmax(-1)).float()
             parts["gate"].append(kl[0] + F.binary_cross_entropy(confidence, agrees, reduction="none"))
             parts["decisiveness"].append(-(confidence - 0.5).abs())
             parts["exit"].append(kl[1])
@@ -105,11 +110,13 @@ def reference_terms(model, rows, early):
     return terms | {"pmps": model.pmps(torch.stack(latent_states), padded, None, mask, 50.0)[0]}
 
 
-@pytest.mark.parametrize("family", FAMILIES)
-def test_every_term_and_gradient_equals_a_plain_row_by_row_reference(family, monkeypatch):
+@pytest.mark.parametrize(
+    ("family", "size"), [*((family, None) for family in FAMILIES), ("gpt2", 9), ("gemma3_text", 9)]
+)
+def test_every_term_and_gradient_equals_a_plain_row_by_row_reference(family, size, monkeypatch):
     monkeypatch.setitem(head.CHUNK_LOGITS, "cpu", 5000)
     monkeypatch.setattr(padding, "MIN_PAIRS", 0)
-    model, rows = with_random_lora(latent_model(family, num_latent_steps=2)), uneven_rows()
+    model, rows = with_random_lora(latent_model(family, num_latent_steps=2, exit_vocab_size=size)), uneven_rows()
     scramble(model.exit_gates, model.exit_maps, model.halt_head, std=0.05)
     trainer = trainer_for(model, rows=rows, exit_weight=0.7, exit_sample_size=1000)
     logs, gradients = loss_and_gradients(trainer)

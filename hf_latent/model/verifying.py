@@ -1,4 +1,4 @@
-"""The two ways to spend fewer layers on a generated token: skip them, or run them later and verify."""
+"""`early_exit="verified"`: an exit's choice is a draft, whose remaining layers run later with the next tokens'."""
 
 from collections import deque
 from contextlib import suppress
@@ -8,50 +8,16 @@ import torch
 from torch import Tensor
 from transformers import DynamicCache, PreTrainedModel
 
+from .exit_head import ExitHead
+from .gates import rms_norm
 from .layers import LayerCall, StopPass, following
+from .linears import few_rows_shortcut, taking
 from .thinking import Stream
 
-# Each further draft is less likely to be kept, and delays the verified tokens before it.
+# Each further draft delays the verified tokens before it.
 MAX_DRAFTS = 6
-
-
-class Skip:
-    """The plan for one token per row: freeze a row when its gate fires, and skip a layer that every row has left."""
-
-    def __init__(self, model: PreTrainedModel, threshold: float, rows: int) -> None:
-        self.model, self.threshold = model, threshold
-        self.exits, self.depth = set(model.config.exit_layers), len(model.exit_gates)
-        self.depths = [self.depth] * rows
-        self.left: Tensor | None = None
-        self.all_left = False
-
-    def __call__(self, call: LayerCall, states: Tensor) -> Tensor:
-        if self.all_left:
-            call.write_cache(states)
-        elif self.left is None:
-            states = call.run(states)
-        else:
-            # Computing every row is faster than gathering some of them.
-            output = call.run(states)
-            states = torch.where(self.left.to(output.device), states.to(output.device), output)
-        if call.layer in self.exits and not self.all_left:
-            self._consult(call.layer, states)
-        return self._mapped(states) if call.layer == self.depth - 1 and self.left is not None else states
-
-    def _consult(self, layer: int, states: Tensor) -> None:
-        fires = self.model.exit_gates[layer].fires(states[:, -1], self.threshold).tolist()
-        if any(fires):
-            self.depths = [
-                min(depth, layer + 1) if fire else depth for depth, fire in zip(self.depths, fires, strict=True)
-            ]
-            self.left = torch.tensor(self.depths, device=states.device)[:, None, None] < self.depth
-            self.all_left = max(self.depths) < self.depth
-
-    def _mapped(self, states: Tensor) -> Tensor:
-        depths = torch.tensor(self.depths, device=states.device)[:, None, None]
-        for depth in set(self.depths) - {self.depth}:
-            states = torch.where(depths == depth, self.model.exit_maps[str(depth - 1)](states), states)
-        return states
+# What a draft costs besides its layers, as a share of a full pass: its head, and a wider pass to verify it.
+DRAFT_COST = 0.125
 
 
 class UnevenCache(DynamicCache):
@@ -86,6 +52,7 @@ class Verifier:
     def __init__(self, model: PreTrainedModel, stream: Stream, threshold: float, end: int, eos_ids: list[int]) -> None:
         self.model, self.stream, self.threshold, self.end, self.eos_ids = model, stream, threshold, end, eos_ids
         self.exits, self.depth = set(model.config.exit_layers), len(model.exit_gates)
+        self.head, self.shortcut = ExitHead(model), few_rows_shortcut(model.backbone)
         self.ready: deque[Verdict] = deque()
         self.expected: int | None = None
 
@@ -107,53 +74,62 @@ class Verifier:
         waiting: dict[int, Tensor] = {}
         drafts: list[tuple[int | None, int]] = []
         layer, states = 0, self.model.embed(token)
-        may_exit = True
+        # The chance that every draft so far is kept; 0 once no more may be made.
+        chance = 1.0
         while True:
             if layer in waiting:
                 states = torch.cat([waiting.pop(layer), states], dim=1)
             if layer:
                 self.stream.rewind(states.shape[1])
-            may_exit &= len(drafts) < MAX_DRAFTS and self.stream.length + states.shape[1] < self.end
-            layer, states, fired = self._run_layers(layer, min(waiting, default=self.depth), states, may_exit)
+            chance *= len(drafts) < MAX_DRAFTS and self.stream.length + states.shape[1] < self.end
+            layer, states, confidence = self._run_layers(layer, min(waiting, default=self.depth), states, chance)
             if layer == self.depth:
                 break
-            if not fired:
+            if confidence is None:
                 continue
             mapped = self.model.exit_maps[str(layer - 1)](states[:, -1:])
-            token = self.model.readout(mapped).argmax(-1).to(token.device)
+            token = self.head.best(self.head(mapped)).to(token.device)
             if token.item() in self.eos_ids:
-                may_exit = False
+                chance = 0.0
                 continue
+            chance *= confidence
             drafts.append((int(token), layer))
             waiting[layer] = torch.cat([waiting[layer], states], dim=1) if layer in waiting else states
             layer, states = 0, self.model.embed(token)
         for logits, (draft, depth) in zip(states.split(1, dim=1), [*drafts, (None, self.depth)], strict=True):
             self.ready.append(Verdict(logits, draft, depth))
 
-    def _run_layers(self, first: int, stop: int, states: Tensor, may_exit: bool) -> tuple[int, Tensor, bool]:
-        """Run from `first` until `stop` or a firing gate. Return the next layer, and the states or final logits."""
-        reached, fired = self.depth, False
+    def _consult(self, layer: int, states: Tensor, chance: float) -> float | None:
+        """The gate's confidence, if it fires and a draft is likely to pay.
+
+        A draft that is kept saves a full pass. Kept or not, it costs the next token's layers up to this one.
+        """
+        cost = (layer + 1) / self.depth + DRAFT_COST
+        if layer not in self.exits or chance <= cost:
+            return None
+        confidence = float(self.model.exit_gates[layer].confidence(rms_norm(states[:, -1])))
+        return confidence if confidence > self.threshold and chance * confidence > cost else None
+
+    def _run_layers(self, first: int, stop: int, states: Tensor, chance: float) -> tuple[int, Tensor, float | None]:
+        """Run from `first` until `stop` or a draft. Return the next layer, the states or logits, and the confidence."""
+        reached, confidence = self.depth, None
 
         def plan(call: LayerCall, incoming: Tensor) -> Tensor:
-            nonlocal states, reached, fired
+            nonlocal states, reached, confidence
             if call.layer < first:
                 return incoming
             states = call.run(incoming if call.layer == 0 else states)
-            fired = (
-                may_exit
-                and call.layer in self.exits
-                and bool(self.model.exit_gates[call.layer].fires(states[:, -1], self.threshold))
-            )
-            if fired or call.layer + 1 == stop < self.depth:
+            confidence = self._consult(call.layer, states, chance)
+            if confidence is not None or call.layer + 1 == stop < self.depth:
                 reached = call.layer + 1
                 raise StopPass
             return states
 
         self.stream.cache.first_layer = first
         embeds = states.to(self.model.device)
-        with following(plan), suppress(StopPass):
+        with following(plan), taking(self.shortcut if embeds.shape[1] > 1 else None), suppress(StopPass):
             states = self.model.backbone(
                 inputs_embeds=embeds, **self.stream.advance(embeds.shape[1], embeds.device)
             ).logits
         self.stream.cache.first_layer = 0
-        return reached, states, fired
+        return reached, states, confidence

@@ -1,0 +1,63 @@
+"""Where a decoding step's time goes: each kind of pass that exits make, as a share of a full one-token pass.
+
+  python benchmarks/exit_costs.py --model outputs/exits-smollm2
+
+At batch 1, after a prompt of 100 tokens.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from common import interleaved, make_parser, merged_model, ratio, report
+from transformers import DynamicCache
+
+from hf_latent.model.linears import Shortcut, few_rows_shortcut, taking
+from hf_latent.model.skipping import Skipper
+from hf_latent.model.thinking import Stream
+
+Work = Callable[[Any], Any]
+
+
+@torch.no_grad()
+def main() -> None:
+    parser = make_parser(__doc__, "exit_costs", "outputs/exits-smollm2")
+    parser.add_argument("--passes", type=int, default=12, help="Of each kind, in each repeat.")
+    args = parser.parse_args()
+    model = merged_model(args)
+    ids = torch.arange(100, device=args.device)[None] % model.config.get_text_config().vocab_size
+    primed = Stream(model.backbone, DynamicCache(config=model.config))
+    primed.feed(model.embed(ids))
+
+    def full(tokens: int, shortcut: Shortcut | None = None) -> Work:
+        def run(_: Any) -> None:
+            with taking(shortcut):
+                model.backbone(input_ids=ids[:, :tokens], **primed.fork().advance(tokens, ids.device))
+
+        return run
+
+    def exiting(layer: int, whole_head: bool) -> Work:
+        # Every gate fires at threshold 0.
+        skipper = Skipper(model, primed, 0.0)
+        skipper.head.ids = None if whole_head else skipper.head.ids
+
+        def run(_: Any) -> None:
+            model.config.exit_layers, skipper.stream = [layer], primed.fork()
+            skipper.step(ids[:, :1])
+
+        return run
+
+    contenders = {"1 token": full(1)}
+    for tokens in (2, 3, 4, 7):
+        contenders[f"{tokens} tokens, stock"] = full(tokens)
+        contenders[f"{tokens} tokens, as verified exits run them"] = full(tokens, few_rows_shortcut(model.backbone))
+    for layer in model.config.exit_layers:
+        contenders[f"exit at depth {layer + 1}, whole head"] = exiting(layer, True)
+        if model.exit_vocab is not None:
+            contenders[f"exit at depth {layer + 1}, exit vocabulary"] = exiting(layer, False)
+    times = interleaved(contenders, [None] * args.passes, args.repeats, args.device)
+    report(args, {name: ratio(totals, times["1 token"]) for name, totals in times.items()})
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,69 @@
+"""The tokens that an exit may choose from, and the LM head cut down to them.
+
+A small model's head costs as much as several layers, and a token that is easy is nearly always a frequent one.
+"""
+
+from functools import cached_property
+
+import torch
+from torch import Tensor, nn
+from transformers import PreTrainedModel
+
+from .linears import hook_linears, taking
+
+
+class ExitVocab(nn.Module):
+    """Every token id, the most frequent first. Exits choose from the first `config.exit_vocab_size`."""
+
+    ranking: Tensor
+
+    def __init__(self, vocab_size: int) -> None:
+        super().__init__()
+        self.register_buffer("ranking", torch.arange(vocab_size))
+
+
+class ExitHead:
+    """The head as exits see it. It keeps a copy of the rows that it needs, so make a new one when weights change."""
+
+    def __init__(self, model: PreTrainedModel) -> None:
+        self.model, self.head = model, model.get_output_embeddings()
+        self.ids: Tensor | None = None
+        if model.exit_vocab is not None:
+            self.ids = model.exit_vocab.ranking[: model.config.exit_vocab_size]
+            hook_linears([self.head])
+
+    def __call__(self, states: Tensor) -> Tensor:
+        """Mapped states `[..., D]` to the logits `[..., K]` of the exit vocabulary."""
+        with taking(self.shortcut):
+            return self.select(self.model.readout(states))
+
+    def shortcut(self, linear: nn.Linear, input: Tensor) -> Tensor | None:
+        """The output keeps its whole width, so that whatever a family does after its head still fits."""
+        if linear is not self.head or self.ids is None:
+            return None
+        logits = nn.functional.linear(input, *self._rows)
+        whole = logits.new_zeros(*logits.shape[:-1], linear.out_features)
+        return whole.index_copy_(-1, self.ids.to(logits.device), logits)
+
+    @cached_property
+    def _rows(self) -> tuple[Tensor, Tensor | None]:
+        assert self.ids is not None
+        weight, bias = self.head.weight, self.head.bias
+        ids = self.ids.to(weight.device)
+        return weight.detach().index_select(0, ids), None if bias is None else bias.detach()[ids]
+
+    def select(self, logits: Tensor) -> Tensor:
+        """`[..., V]` to `[..., K]`."""
+        return logits if self.ids is None else logits.index_select(-1, self.ids.to(logits.device))
+
+    def best(self, scores: Tensor) -> Tensor:
+        """The id of the token with the highest of `scores` `[..., K]`."""
+        places = scores.argmax(-1)
+        return places if self.ids is None else self.ids.to(places.device)[places]
+
+    def restrict(self, logits: Tensor, exited: Tensor) -> Tensor:
+        """`logits` `[B, 1, V]`, with -inf outside the exit vocabulary on the rows that have `exited` `[B, 1, 1]`."""
+        if self.ids is None:
+            return logits
+        kept = torch.full_like(logits, -torch.inf).index_copy_(-1, self.ids.to(logits.device), self.select(logits))
+        return torch.where(exited.to(logits.device), kept, logits)

@@ -1,0 +1,60 @@
+"""A hook in linear layers, through which a pass can take a cheaper way to the part of a product that it needs."""
+
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+
+import torch
+from torch import Tensor, nn
+
+# A layer and its input, to its output; or to None, to run the layer as usual.
+Shortcut = Callable[[nn.Linear, Tensor], Tensor | None]
+_shortcut: ContextVar[Shortcut | None] = ContextVar("hf_latent_shortcut", default=None)
+# Above this many rows, the usual product is no slower.
+FEW_ROWS = 8
+
+
+class LinearHook:
+    def __init__(self, linear: nn.Linear) -> None:
+        self.linear = linear
+
+    def __call__(self, input: Tensor) -> Tensor:
+        shortcut = _shortcut.get()
+        output = None if shortcut is None else shortcut(self.linear, input)
+        return nn.Linear.forward(self.linear, input) if output is None else output
+
+
+def hook_linears(modules: Iterable[nn.Module]) -> None:
+    """Quantized and offloaded layers have a forward of their own, and take no shortcut."""
+    for module in modules:
+        if type(module) is nn.Linear and "forward" not in vars(module):
+            module.forward = LinearHook(module)  # type: ignore[method-assign]
+
+
+@contextmanager
+def taking(shortcut: Shortcut | None) -> Iterator[None]:
+    token = _shortcut.set(shortcut)
+    try:
+        yield
+    finally:
+        _shortcut.reset(token)
+
+
+def few_rows_shortcut(backbone: nn.Module) -> Shortcut | None:
+    """The shortcut for a pass over a few tokens, where there is one.
+
+    For `x @ W.T` with two rows or more, MKL first copies all of W, which doubles the time. For `W @ x.T` it does not.
+    """
+    weight = next(backbone.parameters())
+    if not (weight.is_cpu and weight.dtype == torch.float32 and torch.backends.mkl.is_available()):
+        return None
+    hook_linears(backbone.modules())
+    return _weights_first
+
+
+def _weights_first(linear: nn.Linear, input: Tensor) -> Tensor | None:
+    rows = input.reshape(-1, linear.in_features)
+    if not 1 < len(rows) <= FEW_ROWS:
+        return None
+    output = (linear.weight @ rows.T).T.contiguous().view(*input.shape[:-1], -1)
+    return output if linear.bias is None else output.add_(linear.bias)

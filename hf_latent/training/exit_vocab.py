@@ -1,0 +1,25 @@
+"""Ranking the vocabulary by how often the model is taught to write each token."""
+
+from collections.abc import Callable
+from itertools import islice
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .collator import IGNORED
+
+COUNTED_ROWS = 10_000
+BATCH_ROWS = 250
+
+
+def rank_tokens(encoded: Any, collator: Callable[[list[Any]], dict[str, Tensor]], vocab_size: int) -> Tensor:
+    """From evenly spaced rows, or the start of a stream. Ties keep the tokenizer's order, which follows frequency."""
+    if hasattr(encoded, "__len__") and len(encoded) > COUNTED_ROWS:
+        encoded = encoded.select([index * len(encoded) // COUNTED_ROWS for index in range(COUNTED_ROWS)])
+    rows, counts = islice(encoded, COUNTED_ROWS), torch.zeros(vocab_size, dtype=torch.long)
+    while chunk := list(islice(rows, BATCH_ROWS)):
+        batch = collator(chunk)
+        for labels in (batch["teacher_labels"], batch["answer_labels"]):
+            counts += labels[labels != IGNORED].bincount(minlength=vocab_size)
+    return counts.argsort(descending=True, stable=True)
