@@ -3,14 +3,15 @@
   python benchmarks/decode.py --model outputs/exits-smollm2
 
 LoRA is merged everywhere. It times the first GSM8K test questions whose answer, with exits off, ends by itself: a
-repetition loop would flatter the exits. Every contender writes as many tokens as exits off does.
+repetition loop would flatter the exits. No contender may write more tokens than that answer has, or in a batch than
+the shortest has, and none is forced to go on.
 Agreement is on free-running text: the share of its tokens that full depth would also choose after the same prefix.
 That of skipping is also measured on more questions than are timed, in batches, which change no row's result.
 """
 
-from collections.abc import Callable
+from collections import defaultdict
 from functools import partial
-from statistics import fmean
+from statistics import fmean, median_low
 from typing import Any
 
 import torch
@@ -19,22 +20,19 @@ from common import bare_backbone, gsm8k, interleaved, make_parser, merged_model,
 from hf_latent import LatentForCausalLM
 from hf_latent.evaluation import predict
 
-LIMITS = ("min_new_tokens", "max_new_tokens")
 Modes = dict[str, dict[str, Any]]
 # A question, the tokens that answered it, and their depths.
 Text = tuple[str, list[int], list[int]]
 
 
 @torch.no_grad()
-def quality(model: LatentForCausalLM, texts: list[Text], may_end: bool = True) -> dict[str, Any]:
+def quality(model: LatentForCausalLM, texts: list[Text]) -> dict[str, Any]:
     if not texts:
         return {"answers": 0}
     agreement, distinct = [], []
     for question, tokens, _ in texts:
         ids = torch.tensor([model.tokenizer(question).input_ids + tokens], device=model.device)
         logits = model(ids[:, :-1], logits_to_keep=len(tokens)).logits[:, -len(tokens) :]
-        if not may_end:
-            logits[..., model.generation_config.eos_token_id] = -torch.inf
         agreement += (logits.argmax(-1) == ids[:, -len(tokens) :])[0].tolist()
         grams = [tuple(tokens[start : start + 8]) for start in range(max(1, len(tokens) - 7))]
         distinct.append(len(set(grams)) / len(grams))
@@ -50,43 +48,48 @@ def quality(model: LatentForCausalLM, texts: list[Text], may_end: bool = True) -
 def measure(
     model: LatentForCausalLM, lengths: dict[str, int], batch_size: int, modes: Modes, args: Any
 ) -> dict[str, Any]:
-    questions, encode = list(lengths), partial(model.tokenizer, return_tensors="pt", padding=True)
+    questions, bare = list(lengths), bare_backbone(model)
     groups = [tuple(questions[start : start + batch_size]) for start in range(0, len(questions), batch_size)]
-    limits = {group: round(fmean(lengths[question] for question in group)) for group in groups}
     batches = {
-        group: {**encode(list(group)).to(args.device), **dict.fromkeys(LIMITS, n)} for group, n in limits.items()
+        group: model.tokenizer(list(group), return_tensors="pt", padding=True).to(args.device) for group in groups
     }
-    tokens = sum(len(group) * limit for group, limit in limits.items())
-    written: dict[str, dict[str, Text]] = {}
+    written: dict[str, dict[str, Text]] = defaultdict(dict)
 
-    def contender(name: str, target: Any, **options: Any) -> dict[str, Callable[..., Any]]:
-        def run(group: tuple[str, ...]) -> None:
-            output = target.generate(**batches[group], do_sample=False, return_dict_in_generate=True, **options)
-            if target is model:
-                rows = output.sequences[:, -output.exit_depths.shape[1] :].tolist(), output.exit_depths.tolist()
-                written.setdefault(name, {}).update({text[0]: text for text in zip(group, *rows, strict=True)})
+    def run(name: str, target: Any, options: dict[str, Any], group: tuple[str, ...]) -> None:
+        limit = min(lengths[question] for question in group)
+        output = target.generate(**batches[group], max_new_tokens=limit, return_dict_in_generate=True, **options)
+        tokens = output.sequences[:, batches[group]["input_ids"].shape[1] :]
+        depths = output.get("exit_depths", torch.full_like(tokens, len(model.exit_gates)))
+        for question, ids, used in zip(group, tokens.tolist(), depths.tolist(), strict=True):
+            end = ids.index(eos) + 1 if (eos := model.tokenizer.eos_token_id) in ids else len(ids)
+            written[name][question] = question, ids[:end], used[:end]
 
-        return {name: run}
-
-    contenders, results = contender("bare", bare_backbone(model)), {}
-    for name, mode in modes.items():
-        contenders |= contender(name, model, **mode) if batch_size == 1 or name != "verified" else {}
-    if layer := (model.config.exit_layers[-1] + 1 if args.assistant_layer is None else args.assistant_layer):
-        assisted = contender("assistant_early_exit", bare_backbone(model), assistant_early_exit=layer)
+    contenders = {"bare": partial(run, "bare", bare, {})}
+    contenders |= {
+        name: partial(run, name, model, mode) for name, mode in modes.items() if batch_size == 1 or name != "verified"
+    }
+    results: dict[str, Any] = {}
+    for layer in args.assistant_layers:
+        name = f"assistant_early_exit={layer}"
+        # A copy of its own, because a failure leaves the config changed.
+        assisted = partial(run, name, bare_backbone(model), {"assistant_early_exit": layer})
         try:
-            assisted["assistant_early_exit"](groups[0])
-            contenders |= assisted
+            assisted(groups[0])
+            contenders[name] = assisted
         except Exception as error:
-            results["assistant_early_exit"] = {"does_not_run": f"{type(error).__name__}: {error}"}
-    times = interleaved(contenders, groups, args.repeats, args.device)
-    for name, totals in times.items():
+            results[name] = {"does_not_run": f"{type(error).__name__}: {error}"}
+    times = interleaved(dict(contenders), groups, args.repeats, args.device)
+    paces = {
+        name: [total / sum(len(ids) for _, ids, _ in written[name].values()) for total in totals]
+        for name, totals in times.items()
+    }
+    for name, pace in paces.items():
         results[name] = {
-            "tokens_per_second": spread([tokens / total for total in totals]),
-            "speed_against_off": ratio(times["off"], totals),
+            "tokens_per_second": spread([1 / seconds for seconds in pace]),
+            "speed_against_off": ratio(paces["off"], pace),
+            "equal_to_off": sum(ids == written["off"][question][1] for question, ids, _ in written[name].values()),
         }
-    for name, texts in written.items():
-        same = sum(text[1] == written["off"][question][1] for question, text in texts.items())
-        results[name]["text"] = quality(model, list(texts.values()), may_end=False) | {"equal_to_off": same}
+        results[name] |= quality(model, list(written[name].values())) if name in modes else {}
     return results
 
 
@@ -98,11 +101,14 @@ def main() -> None:
     parser.add_argument("--batch_sizes", type=int, nargs="+", default=[1, 8])
     parser.add_argument("--skip_threshold", type=float, default=0.8)
     parser.add_argument("--draft_threshold", type=float, default=0.3)
-    parser.add_argument("--assistant_layer", type=int, help="By default the last exit; 0 leaves it out.")
+    parser.add_argument("--assistant_layers", type=int, nargs="*", help="By default the middle exit; empty for none.")
     parser.add_argument("--exit_layers", type=int, nargs="+", help="Use only these of the trained exits.")
     args = parser.parse_args()
     model = merged_model(args)
+    model.generation_config.do_sample = False
     model.config.exit_layers = args.exit_layers or model.config.exit_layers
+    if args.assistant_layers is None:
+        args.assistant_layers = [median_low(model.config.exit_layers) + 1]
     questions = [row["prompt"] for row in gsm8k(args.data, f"test[:{max(args.questions, args.agreement_questions)}]")]
     thresholds = {"off": None, "skip": args.skip_threshold, "verified": args.draft_threshold}
     modes = {
@@ -120,6 +126,7 @@ def main() -> None:
             for kind, cut in (("ended", False), ("cut_off", True))
         }
     lengths = {question: len(one.token_ids) for question, one in answers["off"][: args.questions]}
+    results["timed_answers_that_never_end"] = sum(one.cut_off for _, one in answers["off"][: args.questions])
     results |= {f"batch {size}": measure(model, lengths, size, modes, args) for size in args.batch_sizes}
     report(args, results)
 

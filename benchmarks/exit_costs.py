@@ -12,6 +12,7 @@ import torch
 from common import interleaved, make_parser, merged_model, ratio, report
 from transformers import DynamicCache
 
+from hf_latent.model.exit_head import ExitHead
 from hf_latent.model.linears import Shortcut, few_rows_shortcut, taking
 from hf_latent.model.skipping import Skipper
 from hf_latent.model.thinking import Stream
@@ -47,13 +48,18 @@ def main() -> None:
 
         return run
 
-    contenders = {"1 token": full(1)}
+    head, state = ExitHead(model), model.embed(ids[:, :1])
+    contenders = {
+        "1 token": full(1),
+        "whole head": lambda _: model.readout(state),
+        "a draft's head": lambda _: head(state),
+    }
     for tokens in (2, 3, 4, 7):
         contenders[f"{tokens} tokens, stock"] = full(tokens)
         contenders[f"{tokens} tokens, as verified exits run them"] = full(tokens, few_rows_shortcut(model.backbone))
     for layer in model.config.exit_layers:
         contenders[f"exit at depth {layer + 1}, whole head"] = exiting(layer, True)
-        if model.exit_vocab is not None:
+        if head.ids is not None:
             contenders[f"exit at depth {layer + 1}, exit vocabulary"] = exiting(layer, False)
     times = interleaved(contenders, [None] * args.passes, args.repeats, args.device)
     report(args, {name: ratio(totals, times["1 token"]) for name, totals in times.items()})

@@ -77,8 +77,12 @@ def with_random_gates(family, map_std=0.1, **config):
     model = latent_model(family, **config)
     scramble(model.exit_gates, std=0.5)
     scramble(model.exit_maps, std=map_std)
-    if model.exit_vocab is not None:
-        model.exit_vocab.ranking.copy_(torch.randperm(len(tokenizer())))
+    return with_random_ranking(model)
+
+
+def with_random_ranking(model):
+    if model.config.exit_vocab_size is not None:
+        model.exit_vocab.ranking = torch.randperm(len(tokenizer()))
     return model
 
 

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from .helpers import backbone, latent_model, tokenizer
+from .helpers import backbone, tokenizer, with_random_gates
 
 ROOT = Path(__file__).parents[1]
 
@@ -25,7 +25,19 @@ def run(script, *options):
         (
             "decode.py",
             "latent",
-            ["--questions", 2, "--agreement_questions", 2, "--tokens", 9, "--batch_sizes", 1],
+            [
+                "--questions",
+                2,
+                "--agreement_questions",
+                2,
+                "--tokens",
+                9,
+                "--batch_sizes",
+                1,
+                2,
+                "--assistant_layers",
+                2,
+            ],
             "batch 1",
         ),
         ("exit_costs.py", "latent", ["--passes", 1], "exit at depth 2, exit vocabulary"),
@@ -36,7 +48,7 @@ def run(script, *options):
 def test_a_benchmark_writes_its_ratios_with_the_hardware(tmp_path, script, model, options, key):
     backbone().save_pretrained(tmp_path / "base")
     tokenizer().save_pretrained(tmp_path / "base")
-    latent_model(exit_vocab_size=8).save_pretrained(tmp_path / "latent")
+    with_random_gates("llama", exit_vocab_size=8).save_pretrained(tmp_path / "latent")
     (data := tmp_path / "data").mkdir()
     for split in ("train", "test"):
         row = {"question": "1 + 1 ?", "answer": "So <<1+1=2>>2\n#### 2"}

@@ -21,6 +21,7 @@ from .helpers import (
     trainer_for,
     uneven_rows,
     with_random_lora,
+    with_random_ranking,
 )
 
 pytestmark = pytest.mark.gpu
@@ -32,7 +33,7 @@ def scrambled(family):
     )
     scramble(model.exit_gates, std=0.5)
     scramble(model.exit_maps, model.halt_head, std=0.1)
-    return model
+    return with_random_ranking(model)
 
 
 def gpu_trainer(model, *args, **options):

@@ -5,6 +5,7 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch import Tensor
 from transformers import AutoModelForCausalLM, AutoTokenizer, GenerationConfig, PreTrainedModel
 from transformers.integrations.accelerate import load_offloaded_parameter
@@ -173,8 +174,7 @@ def _read_fingerprint(config: LatentConfig, dtype: Any) -> int:
 
 def _optional_modules(config: LatentConfig) -> set[str]:
     latent = {"thinker.", "halt_head.", "pmps."} if config.num_latent_steps else set()
-    vocab = set() if config.exit_vocab_size is None else {"exit_vocab."}
-    return latent | vocab | {f"exit_maps.{layer}." for layer in config.exit_layers or ()}
+    return latent | {f"exit_maps.{layer}." for layer in config.exit_layers or ()}
 
 
 def _fill(source: str, model: PreTrainedModel, stored: LatentConfig, weights: dict[str, Tensor]) -> None:
@@ -182,6 +182,8 @@ def _fill(source: str, model: PreTrainedModel, stored: LatentConfig, weights: di
     had, has = _optional_modules(stored), _optional_modules(model.config)
     if new := sorted(name.rstrip(".") for name in has - had):
         logger.warning("%s was saved without %s, which the overridden config adds untrained", source, ", ".join(new))
+    if "exit_vocab.ranking" in weights:
+        model.exit_vocab.ranking = torch.arange(model.config.get_text_config().vocab_size, device=model.device)
     changed = tuple(had ^ has)
     kept = [
         {k: v for k, v in tensors.items() if not k.startswith(changed)}

@@ -13,13 +13,19 @@ from .linears import hook_linears, taking
 
 
 class ExitVocab(nn.Module):
-    """Every token id, the most frequent first. Exits choose from the first `config.exit_vocab_size`."""
+    """Every token id, the most frequent first. Exits choose from the first `config.exit_vocab_size`.
 
-    ranking: Tensor
+    There is no ranking until training has counted the tokens, and exits use the whole head until then.
+    """
 
-    def __init__(self, vocab_size: int) -> None:
+    ranking: Tensor | None
+
+    def __init__(self) -> None:
         super().__init__()
-        self.register_buffer("ranking", torch.arange(vocab_size))
+        self.register_buffer("ranking", None)
+
+    def ids(self, size: int | None) -> Tensor | None:
+        return None if size is None or self.ranking is None else self.ranking[:size]
 
 
 class ExitHead:
@@ -27,9 +33,8 @@ class ExitHead:
 
     def __init__(self, model: PreTrainedModel) -> None:
         self.model, self.head = model, model.get_output_embeddings()
-        self.ids: Tensor | None = None
-        if model.exit_vocab is not None:
-            self.ids = model.exit_vocab.ranking[: model.config.exit_vocab_size]
+        self.ids: Tensor | None = model.exit_vocab.ids(model.config.exit_vocab_size)
+        if self.ids is not None:
             hook_linears([self.head])
 
     def __call__(self, states: Tensor) -> Tensor:

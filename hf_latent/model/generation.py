@@ -1,6 +1,7 @@
 """Stock `generate`, with latents and exits. Every option either works or is refused here by name."""
 
 import inspect
+from collections.abc import Sized
 from dataclasses import dataclass, fields
 from typing import Any
 
@@ -32,8 +33,8 @@ REFUSED_OPTIONS = (
     "use_mtp",
 )
 ONLY_VALUES = {"use_cache": True, "cache_implementation": "dynamic", "guidance_scale": 1, "num_beam_groups": 1}
-# These can ask for any token, but one that skips has only the exit vocabulary to choose from.
-STEERING = ("logits_processor", "prefix_allowed_tokens_fn", "sequence_bias")
+# These can ask for any token, or ban every other, but one that skips has only the exit vocabulary to choose from.
+STEERING = ("logits_processor", "prefix_allowed_tokens_fn", "sequence_bias", "suppress_tokens", "bad_words_ids")
 
 
 @dataclass
@@ -129,8 +130,14 @@ class LatentGenerationMixin(GenerationMixin):
         if settings.early_exit == "verified" and max(len(ids), options.num_beams, options.num_return_sequences) > 1:
             logger.warning_once("early_exit='verified' gains only on one sequence at a time; decoding at full depth")
             settings.early_exit = "off"
-        is_narrow = settings.early_exit == "skip" and self.exit_vocab is not None
-        if is_narrow and (steering := [name for name in STEERING if kwargs.get(name) or getattr(options, name, None)]):
+        if settings.early_exit != "off" and self.config.exit_vocab_size is not None:
+            self._check_exit_vocab(settings, options, kwargs)
+
+    def _check_exit_vocab(self, settings: Settings, options: GenerationConfig, kwargs: dict[str, Any]) -> None:
+        steering = [name for name in STEERING if _is_set(kwargs.get(name, getattr(options, name, None)))]
+        if self.exit_vocab.ranking is None:
+            logger.warning_once("exit_vocab_size has no effect until the exits are trained with it")
+        elif steering and settings.early_exit == "skip":
             logger.warning_once(f"{steering[0]} may need tokens outside the exit vocabulary; decoding at full depth")
             settings.early_exit = "off"
 
@@ -147,6 +154,10 @@ class LatentGenerationMixin(GenerationMixin):
         raise ValueError("continuous batching bypasses generate and would skip the latents; turn it off")
 
     generate_batch = continuous_batching_context_manager = init_continuous_batching
+
+
+def _is_set(value: Any) -> bool:
+    return len(value) > 0 if isinstance(value, Sized) else value is not None
 
 
 def _pop_settings(config: LatentConfig, kwargs: dict[str, Any]) -> Settings:

@@ -19,13 +19,14 @@ class LinearHook:
         self.linear = linear
 
     def __call__(self, input: Tensor) -> Tensor:
-        shortcut = _shortcut.get()
-        output = None if shortcut is None else shortcut(self.linear, input)
+        shortcut = None if torch.compiler.is_compiling() else _shortcut.get()
+        # torchao quantizes a layer by giving it a weight of another class, which supports few operations.
+        output = shortcut(self.linear, input) if shortcut and type(self.linear.weight) is nn.Parameter else None
         return nn.Linear.forward(self.linear, input) if output is None else output
 
 
 def hook_linears(modules: Iterable[nn.Module]) -> None:
-    """Quantized and offloaded layers have a forward of their own, and take no shortcut."""
+    """A layer with a forward of its own, such as an offloaded one, takes no shortcut."""
     for module in modules:
         if type(module) is nn.Linear and "forward" not in vars(module):
             module.forward = LinearHook(module)  # type: ignore[method-assign]

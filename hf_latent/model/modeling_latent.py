@@ -44,9 +44,8 @@ class LatentForCausalLM(CheckpointMixin, LatentGenerationMixin):
         self.base_is_on_hub = self.is_sharded = self.checkpoints_layers = False
         self.base_names = frozenset(self.state_dict())
 
-        vocab_size = config.get_text_config().vocab_size
         with torch.no_grad():
-            ids = torch.linspace(0, vocab_size - 1, 512, device=self.device)
+            ids = torch.linspace(0, config.get_text_config().vocab_size - 1, 512, device=self.device)
             embeds = self.embed(ids.long()).float()
         size, thinks = embeds.shape[-1], config.num_latent_steps > 0
         if thinks:
@@ -55,7 +54,7 @@ class LatentForCausalLM(CheckpointMixin, LatentGenerationMixin):
         with self.device:
             self.exit_gates = nn.ModuleList(ExitGate(size, config.exit_threshold) for _ in decoder_layers(backbone))
             self.exit_maps = nn.ModuleDict({str(layer): ExitMap(size) for layer in config.exit_layers or ()})
-            self.exit_vocab = None if config.exit_vocab_size is None else ExitVocab(vocab_size)
+            self.exit_vocab = ExitVocab()
             self.thinker = Thinker(size, float(embeds.std())) if thinks else None
             self.halt_head = HaltHead(size) if thinks else None
             self.pmps = PMPSLatentSupervisor(size, **(config.pmps_options or {})) if thinks else None

@@ -66,11 +66,9 @@ class LatentTrainer(PersistentTrainer):
             if hasattr(held_out, "__len__"):
                 self._encode(held_out)
         self._set_max_new_tokens(model, train_dataset)
-        collator = data_collator or self._collator(model)
-        if model.exit_vocab is not None and examples is not None and self.objective.trains_exit_maps:
-            model.exit_vocab.ranking.copy_(rank_tokens(train_dataset, collator, len(model.exit_vocab.ranking)))
         if self._shards:
             shard(model, args)
+        collator = data_collator or self._collator(model)
         super().__init__(model, args, collator, train_dataset, eval_dataset, model.tokenizer, **kwargs)
         # Trainer's own path for a model that arrives sharded: no DDP wrapper, and gradients reduced by FSDP.
         self.is_distributed_loading_by_transformers = self._shards
@@ -123,6 +121,8 @@ class LatentTrainer(PersistentTrainer):
     def train(self, resume_from_checkpoint: Any = None, **kwargs: Any) -> Any:
         checkpoint = self._claim_output_dir(resume_from_checkpoint or self.args.resume_from_checkpoint)
         forget_calibration(self.model.config)
+        if self.model.config.exit_vocab_size and self.objective.trains_exit_maps and self.train_dataset is not None:
+            rank_tokens(self.model, self.train_dataset, self.data_collator)
         try:
             return super().train(checkpoint, **kwargs)
         finally:

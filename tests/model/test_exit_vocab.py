@@ -78,6 +78,8 @@ def test_a_sampled_token_that_exits_is_in_the_exit_vocabulary():
     [
         {"prefix_allowed_tokens_fn": lambda *_: [9]},
         {"sequence_bias": [[[9], 100.0]]},
+        {"suppress_tokens": [token for token in range(len(tokenizer())) if token != 9]},
+        {"bad_words_ids": [[token] for token in range(len(tokenizer())) if token != 9]},
         {"logits_processor": LogitsProcessorList([MinLengthLogitsProcessor(50, 1)])},
     ],
     ids=lambda options: next(iter(options)),
@@ -105,7 +107,7 @@ def test_generating_again_follows_changed_weights_and_a_copy_follows_its_own():
 def test_training_ranks_the_tokens_that_the_model_must_write(streams):
     rows = [{"prompt": "1 1 1 1 1 1 ?", "steps": [], "completion": text} for text in ("5 5 5 3", "3 5 5 3 3 6")]
     model = latent_model(num_latent_steps=0, exit_vocab_size=4)
-    trainer_for(model, rows=Dataset.from_list(rows).to_iterable_dataset() if streams else rows)
+    trainer_for(model, rows=Dataset.from_list(rows).to_iterable_dataset() if streams else rows).train()
     written = Counter(
         token for row in rows for token in [*tokenizer().tokenize(row["completion"]), tokenizer().eos_token]
     )
@@ -117,15 +119,36 @@ def test_the_ranking_of_a_large_set_is_not_that_of_its_start(monkeypatch):
     monkeypatch.setattr(exit_vocab, "COUNTED_ROWS", 4)
     rows = [{"prompt": "1 ?", "steps": [], "completion": "2 2" if row < 4 else "5 5"} for row in range(16)]
     model = latent_model(num_latent_steps=0, exit_vocab_size=2)
-    trainer_for(model, rows=rows)
+    trainer_for(model, rows=rows).train()
     assert tokenizer().convert_ids_to_tokens(exit_tokens(model)) == [*tokenizer().tokenize(" 5"), tokenizer().eos_token]
 
 
-def test_a_run_that_trains_no_exit_keeps_the_ranking():
+def test_the_ranking_changes_only_when_exits_are_trained():
     model = with_random_gates("llama", exit_vocab_size=4)
     before = model.exit_vocab.ranking.tolist()
-    trainer_for(model, gate_weight=0)
+    trainer_for(model, gate_weight=0).train()
+    trainer = trainer_for(model)
     assert model.exit_vocab.ranking.tolist() == before
+    trainer.train()
+    assert model.exit_vocab.ranking.tolist() != before
+
+
+def test_a_size_set_on_a_model_does_nothing_until_it_is_trained_and_then_survives_a_resume(tmp_path, monkeypatch):
+    model, said = with_random_gates("llama"), []
+    monkeypatch.setattr(logger, "warning_once", said.append)
+    whole = logits_of(generate(model, **SKIP))
+    model.config.exit_vocab_size = 4
+    model.save_pretrained(tmp_path / "before")
+    assert_close(logits_of(generate(AutoModel.from_pretrained(tmp_path / "before"), **SKIP)), whole)
+    assert "until the exits are trained" in said[0]
+
+    trainer_for(model, tmp_path / "run", save_strategy="steps", save_steps=1).train()
+    resumed = AutoModel.from_pretrained(tmp_path / "before")
+    trainer_for(resumed, tmp_path / "again").train(str(tmp_path / "run/checkpoint-1"))
+    assert_close(resumed.state_dict(), model.state_dict())
+    assert logits_of(generate(resumed, **SKIP)).isinf().any()
+    with pytest.raises(ValueError, match="exit_vocab_size"):
+        trainer_for(with_random_gates("llama"), tmp_path / "other").train(str(tmp_path / "run/checkpoint-1"))
 
 
 def test_the_ranking_is_saved_and_its_size_can_be_overridden(tmp_path):
@@ -140,5 +163,5 @@ def test_the_ranking_is_saved_and_its_size_can_be_overridden(tmp_path):
 
 @pytest.mark.parametrize("size", [0, 1, 2.5, 10**6])
 def test_a_bad_size_is_refused(size):
-    with pytest.raises(Exception, match="exit_vocab_size"):
+    with pytest.raises(ValueError, match="exit_vocab_size"):
         latent_model(exit_vocab_size=size)

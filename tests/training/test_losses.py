@@ -9,6 +9,7 @@ from transformers import PreTrainedTokenizerFast
 from hf_latent import LatentForCausalLM
 from hf_latent.model.backbone import decoder_layers
 from hf_latent.training import head, padding
+from hf_latent.training.exit_vocab import rank_tokens
 from hf_latent.training.passes import run_passes
 
 from ..helpers import (
@@ -119,6 +120,8 @@ def test_every_term_and_gradient_equals_a_plain_row_by_row_reference(family, siz
     model, rows = with_random_lora(latent_model(family, num_latent_steps=2, exit_vocab_size=size)), uneven_rows()
     scramble(model.exit_gates, model.exit_maps, model.halt_head, std=0.05)
     trainer = trainer_for(model, rows=rows, exit_weight=0.7, exit_sample_size=1000)
+    if size:
+        rank_tokens(model, trainer.train_dataset, trainer.data_collator)
     logs, gradients = loss_and_gradients(trainer)
 
     model.zero_grad()

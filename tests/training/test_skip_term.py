@@ -3,11 +3,13 @@
 import pytest
 import torch
 
+from hf_latent.training.collator import generated
 from hf_latent.training.passes import run_passes
 
 from ..helpers import (
     FAMILIES,
     assert_close,
+    exit_tokens,
     generate,
     latent_model,
     logits_of,
@@ -16,6 +18,7 @@ from ..helpers import (
     trainer_for,
     uneven_rows,
     with_random_lora,
+    with_random_ranking,
 )
 
 
@@ -23,7 +26,7 @@ def model_with_exits(family="llama", **config):
     model = with_random_lora(latent_model(family, exit_threshold=0.6, **config))
     scramble(model.exit_gates, std=0.5)
     scramble(model.exit_maps, std=0.1)
-    return model
+    return with_random_ranking(model)
 
 
 @torch.no_grad()
@@ -55,6 +58,19 @@ def test_the_term_is_the_divergence_of_skipped_decoding_from_full_depth(family, 
                 depths |= set(used.tolist())
     assert len(depths) > 2
     assert logged == pytest.approx(sum(divergences) / len(divergences), abs=1e-3)
+
+
+def test_with_an_exit_vocabulary_the_term_is_taken_within_it_for_every_token():
+    model = model_with_exits(num_latent_steps=0, exit_vocab_size=40)
+    trainer = trainer_for(model, skip_weight=1, exit_weight=1, exit_sample_size=1000)
+    logs, allowed, divergences = loss_and_gradients(trainer)[0], exit_tokens(model), []
+    states = run_passes(model.eval(), trainer.data_collator(list(trainer.train_dataset)), skip=True)
+    for branch in states.branches.values():
+        full, skipped = (model.readout(x[generated(branch.labels)]) for x in (branch.layers[-1], branch.skipped))
+        gaps = full[:, allowed].log_softmax(-1) - skipped[:, allowed].log_softmax(-1)
+        divergences.append((full.softmax(-1)[:, allowed] * gaps).sum(-1))
+    logged = logs["loss/skip"] - (logs["loss/gate"] - logs["loss/exit"])
+    assert logged == pytest.approx(torch.cat(divergences).mean().item(), abs=1e-4) and logged > 0.01
 
 
 def test_the_term_moves_the_adapters_and_maps_also_under_checkpointing_and_accumulation():
