@@ -97,15 +97,16 @@ def main() -> None:
     parser = make_parser(__doc__, "decode", "outputs/exits-smollm2")
     parser.add_argument("--questions", type=int, default=16)
     parser.add_argument("--agreement_questions", type=int, default=96)
-    parser.add_argument("--tokens", type=int, default=128, help="The most tokens of one answer.")
+    parser.add_argument("--tokens", type=int, default=192, help="The most tokens of one answer.")
     parser.add_argument("--batch_sizes", type=int, nargs="+", default=[1, 8])
     parser.add_argument("--skip_threshold", type=float, default=0.8)
+    parser.add_argument("--skip_min_probability", type=float, default=0.6)
     parser.add_argument("--draft_threshold", type=float, default=0.3)
     parser.add_argument("--assistant_layers", type=int, nargs="*", help="By default the middle exit; empty for none.")
     parser.add_argument("--exit_layers", type=int, nargs="+", help="Use only these of the trained exits.")
     args = parser.parse_args()
     model = merged_model(args)
-    model.generation_config.do_sample = False
+    model.generation_config.do_sample, model.config.skip_min_probability = False, args.skip_min_probability
     model.config.exit_layers = args.exit_layers or model.config.exit_layers
     if args.assistant_layers is None:
         args.assistant_layers = [median_low(model.config.exit_layers) + 1]

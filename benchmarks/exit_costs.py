@@ -39,7 +39,7 @@ def main() -> None:
 
     def exiting(layer: int, whole_head: bool) -> Work:
         # Every gate fires at threshold 0.
-        skipper = Skipper(model, primed, 0.0)
+        skipper = Skipper(model, primed, 0.0, 0.0)
         skipper.head.ids = None if whole_head else skipper.head.ids
 
         def run(_: Any) -> None:

@@ -24,6 +24,7 @@ class CalibrateOptions:
     confidence: float = option(0.95, "How sure that bound must be.")
     scorer: str | None = option(None, "module:function, from a new and an old answer to their likeness from 0 to 1.")
     max_new_tokens: int | None = option(None, "The most tokens to write. By default the checkpoint's own limit.")
+    skip_min_probability: float | None = option(None, "A token skips only if its exit's top choice is this likely.")
     batch_size: int = option(16, "Questions per batch for the bound. The clock always uses 1.")
     dry_run: bool = option(False, "Print the table, and leave the checkpoint as it is.")
 
@@ -62,7 +63,9 @@ def run(argv: list[str]) -> None:
     rows = held_out(load_prompts, given_args.source, options.split, "validation", **reading.for_loading())
     settings = given(options, "tolerance", "confidence", "batch_size", "max_new_tokens")
     say(f"Answering {len(rows):,} rows under up to {1 + 3 * len(THRESHOLDS)} settings, then timing those that hold")
-    calibration = calibrate(loading.load_fast(given_args.checkpoint), rows, scorer=scorer, **settings)
+    model = loading.load_fast(given_args.checkpoint)
+    model.config.update(given(options, "skip_min_probability"))
+    calibration = calibrate(model, rows, scorer=scorer, **settings)
     show(calibration)
     if not options.dry_run:
         store_calibration(folder, calibration)

@@ -159,6 +159,7 @@ class GenerateOptions:
     num_latent_steps: int | None = option(None, "How many latents to use. By default as many as were trained.")
     early_exit: str | None = option(None, "By default as calibrated, or off.", choices=["off", "skip", "verified"])
     exit_threshold: float | None = option(None, "A token exits when a gate's confidence is above this.")
+    skip_min_probability: float | None = option(None, "A token skips only if its exit's top choice is this likely.")
     halt_threshold: float | None = option(
         None, "Thinking stops when the halting head is surer than this; 1 never stops."
     )

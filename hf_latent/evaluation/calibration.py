@@ -9,6 +9,7 @@ from transformers.utils.logging import tqdm
 
 from ..model import LatentForCausalLM
 from ..model.backbone import has_only_attention
+from ..model.generation import SETTINGS
 from .predicting import Prediction, predict
 from .risk import Verdict, learn_then_test, rows_needed
 from .scoring import Scorer, is_correct
@@ -44,6 +45,7 @@ class Calibration:
     rows: int
     scorer: str
     max_new_tokens: int | None
+    skip_min_probability: float
     trials: list[Trial]
     chosen: Trial
 
@@ -51,6 +53,7 @@ class Calibration:
         """Make the choice the default of a `LatentConfig`."""
         config.early_exit, threshold, config.halt_threshold = self.chosen.setting
         config.exit_threshold = threshold or config.exit_threshold
+        config.skip_min_probability = self.skip_min_probability
         config.calibration = {
             **{name: getattr(self, name) for name in ("tolerance", "confidence", "rows", "scorer", "max_new_tokens")},
             **self.chosen.setting._asdict(),
@@ -73,6 +76,8 @@ def calibrate(
     A change is 1 minus `scorer(new answer, old answer)`, under greedy decoding. `options` go to `generate`.
     """
     rows, config, options = list(rows), model.config, {**options, "do_sample": False}
+    if unstored := sorted(options.keys() & set(SETTINGS)):
+        raise ValueError(f"the bound is for the model as its config has it; set {', '.join(unstored)} in model.config")
     can_exit = bool(config.exit_layers) and has_only_attention(config)
     can_halt = config.reasoning == "latent" and config.num_latent_steps > 1 and config.latent_iterations is None
     sequences = [
@@ -131,7 +136,7 @@ def calibrate(
     _time(model, rows[:: len(rows) // TIMED_ROWS or 1][:TIMED_ROWS], list(distinct.values()), options)
     name, chosen = getattr(scorer, "__name__", type(scorer).__name__), _fastest(trials, halting, len(model.exit_gates))
     limit = options.get("max_new_tokens") or model.generation_config.max_new_tokens
-    return Calibration(tolerance, confidence, len(rows), name, limit, trials, chosen)
+    return Calibration(tolerance, confidence, len(rows), name, limit, config.skip_min_probability, trials, chosen)
 
 
 def _time(model: LatentForCausalLM, rows: Sequence[Any], trials: list[Trial], options: dict[str, Any]) -> None:

@@ -30,11 +30,11 @@ def check_settings(**settings: Any) -> None:
         if name in CHOICES and value not in CHOICES[name]:
             raise ValueError(f"{name} is {value!r}, but must be one of {CHOICES[name]}")
         if (
-            name.endswith("_threshold")
+            name.endswith(("_threshold", "_probability"))
             and value is not None
             and not (isinstance(value, int | float) and 0 <= value <= 1)
         ):
-            raise ValueError(f"{name} is {value!r}, but must be a confidence between 0 and 1")
+            raise ValueError(f"{name} is {value!r}, but must be between 0 and 1")
     steps, iterations = settings["num_latent_steps"], settings["latent_iterations"]
     if type(steps) is not int or steps < 0:
         raise ValueError(f"num_latent_steps is {steps!r}, but must be a whole number, 0 or more")
@@ -59,6 +59,7 @@ class LatentConfig(PreTrainedConfig):
     exit_vocab_size: int | None = None
     early_exit: str = "off"
     exit_threshold: float = DEFAULT_EXIT_THRESHOLD
+    skip_min_probability: float = 0.0
     halt_threshold: float | None = None
     calibration: dict[str, Any] | None = None
 
@@ -101,7 +102,8 @@ class LatentConfig(PreTrainedConfig):
         self.check()
 
     def check(self) -> None:
-        names = (*CHOICES, "num_latent_steps", "latent_iterations", "exit_threshold", "halt_threshold")
+        thresholds = ("exit_threshold", "skip_min_probability", "halt_threshold")
+        names = (*CHOICES, "num_latent_steps", "latent_iterations", *thresholds)
         check_settings(**{name: getattr(self, name) for name in names})
         last = self.get_text_config().num_hidden_layers - 1
         for layer in self.exit_layers or ():

@@ -20,6 +20,7 @@ class Settings:
     latent_iterations: int | None
     early_exit: str
     exit_threshold: float
+    skip_min_probability: float
     halt_threshold: float | None
     latent_hook: LatentHook | None = None
 
@@ -74,7 +75,7 @@ class Decoding:
             mask = None if mask is None else nn.functional.pad(mask, (0, len(cue)), value=1)
             self.stream.feed(join(prompt, prompt, cue), mask, recorder)
         if settings.early_exit == "skip":
-            self.skipper = Skipper(model, self.stream, settings.exit_threshold)
+            self.skipper = Skipper(model, self.stream, settings.exit_threshold, settings.skip_min_probability)
         elif settings.early_exit == "verified":
             room = self.new_tokens - 1 if self.limit is None else min(self.new_tokens - 1, self.limit - self.longest)
             self.verifier = Verifier(

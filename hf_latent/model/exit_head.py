@@ -39,8 +39,12 @@ class ExitHead:
 
     def __call__(self, states: Tensor) -> Tensor:
         """Mapped states `[..., D]` to the logits `[..., K]` of the exit vocabulary."""
+        return self.select(self.readout(states))
+
+    def readout(self, states: Tensor) -> Tensor:
+        """Logits `[..., V]`, of which only those of the exit vocabulary mean anything."""
         with taking(self.shortcut):
-            return self.select(self.model.readout(states))
+            return self.model.readout(states)
 
     def shortcut(self, linear: nn.Linear, input: Tensor) -> Tensor | None:
         """The output keeps its whole width, so that whatever a family does after its head still fits."""
@@ -66,9 +70,8 @@ class ExitHead:
         places = scores.argmax(-1)
         return places if self.ids is None else self.ids.to(places.device)[places]
 
-    def restrict(self, logits: Tensor, exited: Tensor) -> Tensor:
-        """`logits` `[B, 1, V]`, with -inf outside the exit vocabulary on the rows that have `exited` `[B, 1, 1]`."""
+    def restrict(self, logits: Tensor) -> Tensor:
+        """`logits` `[..., V]`, with -inf outside the exit vocabulary."""
         if self.ids is None:
             return logits
-        kept = torch.full_like(logits, -torch.inf).index_copy_(-1, self.ids.to(logits.device), self.select(logits))
-        return torch.where(exited.to(logits.device), kept, logits)
+        return torch.full_like(logits, -torch.inf).index_copy_(-1, self.ids.to(logits.device), self.select(logits))

@@ -48,23 +48,26 @@ class LayerCall(NamedTuple):
 
     def write_cache(self, states: Tensor) -> None:
         """Run the layer only until it has cached its keys and values."""
+        cache = self.cache
         with suppress(StopPass):
-            self.with_cache(_StopAfterUpdate(self.cache)).run(states)
+            self.with_cache(StopAtUpdate(cache, cache.update)).run(states)
 
 
 Plan = Callable[[LayerCall, Tensor], Tensor]
 _plan: ContextVar[Plan | None] = ContextVar("hf_latent_plan", default=None)
 
 
-class _StopAfterUpdate:
-    def __init__(self, cache: Cache) -> None:
-        self._cache = cache
+class StopAtUpdate:
+    """Stands in for a cache. It hands the layer's keys and values to `update`, and then ends the layer's work."""
+
+    def __init__(self, cache: Cache, update: Callable[..., Any]) -> None:
+        self._cache, self._update = cache, update
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._cache, name)
 
     def update(self, *args: Any, **kwargs: Any) -> None:
-        self._cache.update(*args, **kwargs)
+        self._update(*args, **kwargs)
         raise StopPass
 
 
@@ -75,6 +78,8 @@ class LayerHook:
         self.index = index
         # Some families return a tuple. The probe that checks a backbone records its length.
         self.extra_outputs: int | None = None
+        # The linear layers that keys and values do not depend on. They are found when the layer is first skipped.
+        self.spare_linears: set[nn.Linear] | None = None
 
     def __call__(self, hidden_states: Tensor, *args: Any, **kwargs: Any) -> Any:
         plan = _plan.get()

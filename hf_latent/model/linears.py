@@ -10,7 +10,7 @@ from torch import Tensor, nn
 # A layer and its input, to its output; or to None, to run the layer as usual.
 Shortcut = Callable[[nn.Linear, Tensor], Tensor | None]
 _shortcut: ContextVar[Shortcut | None] = ContextVar("hf_latent_shortcut", default=None)
-# Above this many rows, the usual product is no slower.
+# The other order is for narrow passes; its gain fades as they widen.
 FEW_ROWS = 8
 
 
@@ -44,7 +44,7 @@ def taking(shortcut: Shortcut | None) -> Iterator[None]:
 def few_rows_shortcut(backbone: nn.Module) -> Shortcut | None:
     """The shortcut for a pass over a few tokens, where there is one.
 
-    For `x @ W.T` with two rows or more, MKL first copies all of W, which doubles the time. For `W @ x.T` it does not.
+    In MKL, `x @ W.T` takes twice as long for two rows as for one. `W @ x.T` takes little longer for up to four.
     """
     weight = next(backbone.parameters())
     if not (weight.is_cpu and weight.dtype == torch.float32 and torch.backends.mkl.is_available()):
@@ -57,5 +57,7 @@ def _weights_first(linear: nn.Linear, input: Tensor) -> Tensor | None:
     rows = input.reshape(-1, linear.in_features)
     if not 1 < len(rows) <= FEW_ROWS:
         return None
-    output = (linear.weight @ rows.T).T.contiguous().view(*input.shape[:-1], -1)
+    # MKL is faster on 4 rows than on 3.
+    padded = nn.functional.pad(rows, (0, 0, 0, 1)) if len(rows) % 4 == 3 else rows
+    output = (linear.weight @ padded.T).T[: len(rows)].contiguous().view(*input.shape[:-1], -1)
     return output if linear.bias is None else output.add_(linear.bias)

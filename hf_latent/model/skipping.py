@@ -1,45 +1,55 @@
 """`early_exit="skip"`: a token that exits is frozen, and later layers compute only its keys and values."""
 
+from contextlib import suppress
+
 import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
+from .cache_writing import write_keys_and_values
 from .exit_head import ExitHead
-from .layers import LayerCall, following
+from .layers import LayerCall, StopPass, following
 from .linears import taking
 from .thinking import Stream
 
 
 class Skipper:
-    def __init__(self, model: PreTrainedModel, stream: Stream, threshold: float) -> None:
-        self.model, self.stream, self.threshold = model, stream, threshold
+    def __init__(self, model: PreTrainedModel, stream: Stream, threshold: float, min_probability: float) -> None:
+        self.model, self.stream, self.threshold, self.min_probability = model, stream, threshold, min_probability
         self.head = ExitHead(model)
 
     def step(self, tokens: Tensor) -> tuple[Tensor, list[int]]:
         """The logits after `tokens` `[B, 1]`, and each row's depth."""
-        plan = _Skip(self.model, self.threshold, len(tokens))
+        plan = _Skip(self, len(tokens))
 
         def shortcut(linear: nn.Linear, input: Tensor) -> Tensor | None:
             return self.head.shortcut(linear, input) if plan.all_left else None
 
-        with following(plan), taking(shortcut):
-            logits = self.model.backbone(input_ids=tokens, **self.stream.advance(1, tokens.device)).logits
-        return logits if plan.left is None else self.head.restrict(logits, plan.left), plan.depths
+        with following(plan), taking(shortcut), suppress(StopPass):
+            plan.logits = self.model.backbone(input_ids=tokens, **self.stream.advance(1, tokens.device)).logits
+        logits = plan.logits
+        assert logits is not None
+        if plan.left is not None:
+            kept = self.head.restrict(logits)
+            logits = kept if plan.all_left else torch.where(plan.left.to(logits.device), kept, logits)
+        return logits, plan.depths
 
 
 class _Skip:
     """The plan for one token per row: freeze a row when its gate fires, and skip a layer that every row has left."""
 
-    def __init__(self, model: PreTrainedModel, threshold: float, rows: int) -> None:
-        self.model, self.threshold = model, threshold
-        self.exits, self.depth = set(model.config.exit_layers), len(model.exit_gates)
+    def __init__(self, skipper: Skipper, rows: int) -> None:
+        self.skipper, self.model = skipper, skipper.model
+        self.exits, self.depth = set(self.model.config.exit_layers), len(self.model.exit_gates)
         self.depths = [self.depth] * rows
         self.left: Tensor | None = None
         self.all_left = False
+        # Known before the pass ends, if one check of the probabilities let every row go.
+        self.logits: Tensor | None = None
 
     def __call__(self, call: LayerCall, states: Tensor) -> Tensor:
         if self.all_left:
-            call.write_cache(states)
+            write_keys_and_values(call, states)
         elif self.left is None:
             states = call.run(states)
         else:
@@ -48,14 +58,22 @@ class _Skip:
             states = torch.where(self.left.to(output.device), states.to(output.device), output)
         if call.layer in self.exits and not self.all_left:
             self._consult(call.layer, states)
-        return self._mapped(states) if call.layer == self.depth - 1 and self.left is not None else states
+        if call.layer < self.depth - 1 or self.left is None:
+            return states
+        if self.logits is not None:
+            raise StopPass
+        return self._mapped(states)
 
     def _consult(self, layer: int, states: Tensor) -> None:
-        fires = self.model.exit_gates[layer].fires(states[:, -1], self.threshold).tolist()
+        fires = self.model.exit_gates[layer].fires(states[:, -1], self.skipper.threshold).tolist()
+        fires = [fire and depth == self.depth for fire, depth in zip(fires, self.depths, strict=True)]
+        if any(fires) and self.skipper.min_probability:
+            logits = self.skipper.head.readout(self.model.exit_maps[str(layer)](states))
+            tops = self.skipper.head.select(logits[:, -1]).float().softmax(-1).amax(-1).tolist()
+            fires = [fire and top >= self.skipper.min_probability for fire, top in zip(fires, tops, strict=True)]
+            self.logits = logits if all(fires) else None
         if any(fires):
-            self.depths = [
-                min(depth, layer + 1) if fire else depth for depth, fire in zip(self.depths, fires, strict=True)
-            ]
+            self.depths = [layer + 1 if fire else depth for depth, fire in zip(self.depths, fires, strict=True)]
             self.left = torch.tensor(self.depths, device=states.device)[:, None, None] < self.depth
             self.all_left = max(self.depths) < self.depth
 

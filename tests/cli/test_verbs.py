@@ -78,10 +78,10 @@ def test_calibrate_stores_its_choice_and_leaves_the_weights(folder, tmp_path, ca
     (tmp_path / "prompts.txt").write_text(
         "".join(f"{row['prompt']}\n" for row in generate_rows("chain", "validation", 12))
     )
-    assert "chosen" in run(
-        capsys, "calibrate", copy, tmp_path / "prompts.txt", "--tolerance", 0.5, "--max_new_tokens", 2
-    )
+    options = ["--tolerance", 0.5, "--max_new_tokens", 2, "--skip_min_probability", 0.6]
+    assert "chosen" in run(capsys, "calibrate", copy, tmp_path / "prompts.txt", *options)
     config = AutoModel.from_pretrained(copy).config
+    assert config.skip_min_probability == 0.6
     assert (config.calibration["rows"], config.calibration["halt_threshold"]) == (12, config.halt_threshold)
     assert (copy / "model.safetensors").read_bytes() == (folder / "out/model.safetensors").read_bytes()
     assert "## Calibration" in (copy / "README.md").read_text()
@@ -127,6 +127,7 @@ def test_each_verb_has_help(verb, capsys):
         ("eval {0}/out {0}/rows.csv --scorer nope", "module:function"),
         ("calibrate {0}/out {0}/rows.csv", "at least 80 rows"),
         ("calibrate {0}/out {0}/rows.csv --tolerance 5", "between 0 and 1"),
+        ("generate {0}/out 4 --skip_min_probability 5", "skip_min_probability is 5"),
     ],
 )
 def test_an_error_is_one_line_with_a_non_zero_exit(folder, argv, message, capsys):

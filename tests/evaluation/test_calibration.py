@@ -71,6 +71,12 @@ def test_the_clock_decides_among_the_settings_that_hold(monkeypatch, layer_cost,
     assert (model.config.early_exit, model.config.calibration["tolerance"]) == (mode, 0.2)
 
 
+@pytest.mark.parametrize("option", [{"reasoning": "explicit"}, {"num_latent_steps": 1}, {"skip_min_probability": 0.5}])
+def test_an_option_that_the_stored_choice_would_not_keep_is_refused(option):
+    with pytest.raises(ValueError, match=f"set {next(iter(option))} in model.config"):
+        calibrate(latent_model(), ROWS, tolerance=0.2, **option)
+
+
 def test_texts_that_never_reach_their_cue_count_as_changed(monkeypatch):
     model = latent_model(reasoning="explicit", exit_layers=[0])
     model.exit_gates[0].gate_proj.bias.data.fill_(9.0)
@@ -86,6 +92,7 @@ def test_texts_that_never_reach_their_cue_count_as_changed(monkeypatch):
     [
         ({}, (True, "skip", 0.6, 0.9)),
         ({"exit_threshold": 0.1}, (False, "skip", 0.1, 0.9)),
+        ({"skip_min_probability": 0.1}, (False, "skip", 0.6, 0.9)),
         ({"num_latent_steps": 2}, (False, "off", 0.85, None)),
         ({"reasoning": "explicit", "exit_threshold": 0.1}, (False, "off", 0.1, None)),
     ],

@@ -53,6 +53,8 @@ def test_an_exit_multiplies_only_its_rows_of_the_head(early_exit):
     torch.nn.init.zeros_(model.exit_gates[0].gate_proj.weight)
     torch.nn.init.constant_(model.exit_gates[0].gate_proj.bias, 20)
 
+    generate(model, tokens=2, early_exit="skip")
+
     def count(size):
         model.config.exit_vocab_size = size
         with FlopCounterMode(display=False) as counter:

@@ -1,3 +1,4 @@
+import copy
 import math
 
 import pytest
@@ -23,6 +24,7 @@ from ..helpers import (
     uncached_logits,
     uncached_thought,
     with_random_gates,
+    with_random_lora,
 )
 
 each_family = pytest.mark.parametrize("family", FAMILIES)
@@ -34,7 +36,7 @@ def masked_reference(model, question, tokens, threshold):
     """Compute every layer on the whole text, and put each exited token's frozen state back after each."""
     embeds, _ = uncached_thought(model, encode(model, question).input_ids[0])
     layers, prefill, logits = decoder_layers(model.backbone), len(embeds), []
-    depths = None
+    depths, unhooked = None, copy.deepcopy(model)
 
     def mask(index):
         def hook(module, args, output):
@@ -42,6 +44,8 @@ def masked_reference(model, question, tokens, threshold):
             if index in model.config.exit_layers:
                 normed = states[0] / (states[0].square().mean(-1, keepdim=True) + 1e-6).sqrt()
                 fires = model.exit_gates[index](normed)[2] > threshold
+                guess = unhooked.readout(states[0] + states[0] @ model.exit_maps[str(index)].weight.T)
+                fires &= guess[:, exit_tokens(model)].softmax(-1).amax(-1) >= model.config.skip_min_probability
                 depths[fires & (depths == len(layers)) & (torch.arange(len(depths)) >= prefill)] = index + 1
             if index == len(layers) - 1:
                 for layer, exit_map in model.exit_maps.items():
@@ -63,10 +67,13 @@ def masked_reference(model, question, tokens, threshold):
 
 
 @each_family
-@pytest.mark.parametrize("size", [None, SHORT])
-def test_skip_matches_a_reference_that_computes_everything_and_masks(family, size):
-    model = with_random_gates(family, exit_vocab_size=size)
+@pytest.mark.parametrize(("size", "least"), [(None, 0.0), (SHORT, 0.0), (SHORT, 0.055)])
+def test_skip_matches_a_reference_that_computes_everything_and_masks(family, size, least):
+    model = with_random_gates(family, exit_vocab_size=size, skip_min_probability=least)
     batch = generate(model, tokens=10, early_exit="skip", exit_threshold=0.7)
+    if least:
+        unchecked = generate(model, tokens=10, early_exit="skip", exit_threshold=0.7, skip_min_probability=0)
+        assert unchecked.exit_depths.tolist() != batch.exit_depths.tolist()
     assert len(batch.exit_depths[:, 1:].unique()) > 1
     for row, question in enumerate(QUESTIONS):
         logits, depths = masked_reference(model, question, 10, 0.7)
@@ -77,8 +84,10 @@ def test_skip_matches_a_reference_that_computes_everything_and_masks(family, siz
 
 
 @each_family
-def test_a_skipped_layer_computes_only_its_attention_inputs(family):
+def test_a_skipped_layer_computes_only_its_keys_and_values(family):
     model = with_random_gates(family)
+    # A layer's first skip finds out which projections it needs.
+    generate(model, tokens=2, early_exit="skip", exit_threshold=0.0)
 
     def count(**options):
         with FlopCounterMode(display=False) as counter:
@@ -88,10 +97,24 @@ def test_a_skipped_layer_computes_only_its_attention_inputs(family):
     (full, _), (skipped, output) = count(tokens=12), count(tokens=12, early_exit="skip", exit_threshold=0.5)
     depths = output.exit_depths[0, 1:]
     # At least the output projection and the feed-forward block's two matrices, less the exit's map and gates.
-    saved = (4 - depths).sum() * 2 * (32 * 32 + (0 if family == "mixtral" else 2 * 32 * 48))
+    # The query's projection too, where it is not fused with those of the keys and values.
+    projections = 1 if family in ("gpt2", "gpt_neox", "phi3") else 2
+    saved = (4 - depths).sum() * 2 * (projections * 32 * 32 + (0 if family == "mixtral" else 2 * 32 * 48))
     assert (depths < 4).any()
     assert full - skipped >= saved - (depths < 4).sum() * 2 * 32 * 32 - len(depths) * 3 * 2 * 32
     assert full > skipped
+
+
+def test_skipping_leaves_out_the_query_with_its_adapter_and_nothing_that_keys_depend_on():
+    model = with_random_lora(with_random_gates("llama"))
+    layers = decoder_layers(model.backbone)
+    mixed = layers[2].self_attn
+    mixed.k_proj.register_forward_hook(lambda _, args, keys: keys + mixed.q_proj(args[0])[..., :16])
+    output = generate(model, QUESTIONS[0], 5, early_exit="skip", exit_threshold=0.0)
+    assert_close(logits_of(output)[0], masked_reference(model, QUESTIONS[0], 5, 0.0)[0], 1e-3)
+    queries = {module for module in layers[1].self_attn.q_proj.modules() if type(module) is torch.nn.Linear}
+    assert len(queries) == 3 and layers[1].forward.spare_linears == queries
+    assert layers[2].forward.spare_linears == set()
 
 
 @each_family

@@ -10,7 +10,7 @@ from ..helpers import QUESTIONS, assert_close, generate, with_random_gates
 pytestmark = pytest.mark.skipif(not torch.backends.mkl.is_available(), reason="the shortcut is for MKL")
 
 
-@pytest.mark.parametrize("shape", [(1, 1), (1, 2), (3,), (2, 4), (1, 20)])
+@pytest.mark.parametrize("shape", [(1, 1), (1, 2), (3,), (1, 7), (2, 4), (1, 20)])
 @pytest.mark.parametrize("bias", [False, True])
 def test_the_other_order_gives_the_same_product(shape, bias):
     layer, x = nn.Linear(6, 5, bias=bias), torch.randn(*shape, 6)
