@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from .linears import hook_linears, taking
+from .thinking import decoder_of
 
 
 class ExitVocab(nn.Module):
@@ -34,6 +35,8 @@ class ExitHead:
     def __init__(self, model: PreTrainedModel) -> None:
         self.model, self.head = model, model.get_output_embeddings()
         self.ids: Tensor | None = model.exit_vocab.ids(model.config.exit_vocab_size)
+        self.norm: nn.Module | None = None
+        self.seeks_norm = self.ids is not None and not torch.is_grad_enabled()
         if self.ids is not None:
             hook_linears([self.head])
 
@@ -44,7 +47,25 @@ class ExitHead:
     def readout(self, states: Tensor) -> Tensor:
         """Logits `[..., V]`, of which only those of the exit vocabulary mean anything."""
         with taking(self.shortcut):
-            return self.model.readout(states)
+            if self.norm is not None:
+                return self.head(self.norm(states))
+            logits = self.model.readout(states)
+            if self.seeks_norm:
+                self.norm, self.seeks_norm = self._find_norm(states, logits), False
+            return logits
+
+    def _find_norm(self, states: Tensor, logits: Tensor) -> nn.Module | None:
+        """The norm that, with the head alone, gives exactly these logits. A family that scales or caps has none.
+
+        Beside so short a head, `readout`'s walk through the backbone would double the time.
+        """
+        for module in decoder_of(self.model.backbone).children():
+            shapes = {weight.shape for weight in module.parameters()}
+            if type(module).__name__.endswith("Norm") and shapes == {states.shape[-1:]}:
+                direct = self.head(module(states))
+                if direct.dtype == logits.dtype and torch.equal(direct.to(logits.device), logits):
+                    return module
+        return None
 
     def shortcut(self, linear: nn.Linear, input: Tensor) -> Tensor | None:
         """The output keeps its whole width, so that whatever a family does after its head still fits."""

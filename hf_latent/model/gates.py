@@ -1,5 +1,7 @@
 """The small fp32 modules that decide when to stop: exit gates, their maps, and the halting head."""
 
+from contextlib import nullcontext
+
 import torch
 from torch import Tensor, nn
 
@@ -17,8 +19,9 @@ class Float32Linear(nn.Linear):
     """Computes in fp32 under any autocast, and on the device of its input."""
 
     def forward(self, input: Tensor) -> Tensor:
-        x = input.float()
-        with torch.autocast(x.device.type, enabled=False):
+        x, kind = input.float(), input.device.type
+        # Entering the context takes longer than a gate's product.
+        with torch.autocast(kind, enabled=False) if torch.is_autocast_enabled(kind) else nullcontext():
             return nn.functional.linear(x, self.weight.to(x), None if self.bias is None else self.bias.to(x))
 
 

@@ -35,7 +35,11 @@ def test_the_short_head_gives_the_whole_heads_logits(family):
     model, states = with_random_gates(family, exit_vocab_size=7), torch.randn(3, 2, 32)
     # Phi's head has a bias.
     scramble(model.get_output_embeddings())
-    assert_close(ExitHead(model)(states), model.readout(states)[..., exit_tokens(model)])
+    with torch.no_grad():
+        head = ExitHead(model)
+        for each in (states, 9 * states.flip(-1)):
+            assert_close(head(each), model.readout(each)[..., exit_tokens(model)])
+    assert (head.norm is None) == (family in ("gemma3_text", "granite"))
 
 
 def test_a_head_with_an_adapter_is_computed_whole():
@@ -65,7 +69,8 @@ def test_an_exit_multiplies_only_its_rows_of_the_head(early_exit):
     # The exit's best token is in every list, so that all runs keep or reject the same draft.
     first = generate(model, QUESTIONS[0], 2, early_exit="skip").sequences[0, -1]
     model.exit_vocab.ranking.copy_(torch.arange(whole).roll(-int(first)))
-    assert count(whole) - count(5) == 2 * 32 * (whole - 5)
+    # A generation's first draft goes through the head twice, to check the direct route.
+    assert count(whole) - count(5) == (1 if early_exit == "skip" else 2) * 2 * 32 * (whole - 5)
 
 
 def test_a_sampled_token_that_exits_is_in_the_exit_vocabulary():
