@@ -78,7 +78,7 @@ def measure(
             contenders[name] = assisted
         except Exception as error:
             results[name] = {"does_not_run": f"{type(error).__name__}: {error}"}
-    times = interleaved(dict(contenders), groups, args.repeats, args.device)
+    times = interleaved(contenders, groups, args.repeats, args.device)
     paces = {
         name: [total / sum(len(ids) for _, ids, _ in written[name].values()) for total in totals]
         for name, totals in times.items()

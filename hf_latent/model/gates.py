@@ -49,9 +49,13 @@ class ExitGate(nn.Module):
     def confidence(self, x: Tensor) -> Tensor:
         return self.gate_proj(x).squeeze(-1).sigmoid()
 
+    def layer_confidence(self, states: Tensor) -> Tensor:
+        """The confidence `[...]` in each of a layer's raw outputs `[..., D]`."""
+        return self.confidence(rms_norm(states.detach()))
+
     def fires(self, states: Tensor, threshold: float) -> Tensor:
         """Whether each of a layer's raw outputs `[..., D]` may leave, as `[...]`."""
-        return self.confidence(rms_norm(states.detach())) > threshold
+        return self.layer_confidence(states) > threshold
 
     def auxiliary_loss(self, confidence: Tensor) -> Tensor:
         """The decisiveness loss: lowest when every confidence is 0 or 1."""

@@ -9,7 +9,6 @@ from torch import Tensor
 from transformers import DynamicCache, PreTrainedModel
 
 from .exit_head import ExitHead
-from .gates import rms_norm
 from .layers import LayerCall, StopPass, following
 from .linears import few_rows_shortcut, taking
 from .thinking import Stream
@@ -107,7 +106,7 @@ class Verifier:
         cost = (layer + 1) / self.depth + DRAFT_COST
         if layer not in self.exits or chance <= cost:
             return None
-        confidence = float(self.model.exit_gates[layer].confidence(rms_norm(states[:, -1])))
+        confidence = float(self.model.exit_gates[layer].layer_confidence(states[:, -1]))
         return confidence if confidence > self.threshold and chance * confidence > cost else None
 
     def _run_layers(self, first: int, stop: int, states: Tensor, chance: float) -> tuple[int, Tensor, float | None]:
