@@ -21,12 +21,12 @@ import torch
 import yaml
 from transformers import PrinterCallback
 
-from hf_latent.cli.options import read_recipe
+from hf_latent.cli.parser import read_recipe
 from hf_latent.cli.train import build_trainer
 from hf_latent.data.tasks import generate_rows
 from hf_latent.evaluation import is_correct, predict, predict_controls
 from hf_latent.hub.cards import hardware
-from hf_latent.training.persistence import last_checkpoint
+from hf_latent.training.checkpoint_folders import last_checkpoint
 
 ARMS = ("answer-only", "explicit", "codi", "codi-pmps", "codi-pmps-no-bias", "codi-step-target", "everything")
 RECIPES = Path(__file__).parents[1] / "recipes/ablation"

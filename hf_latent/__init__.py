@@ -3,10 +3,20 @@
 Importing the package registers its model with the Auto classes.
 """
 
-from .data import load_examples
-from .model import ExitGate, LatentConfig, LatentForCausalLM, PMPSLatentSupervisor
-from .training import LatentStates, LatentTrainer, LatentTrainingArguments
+import sys
+from importlib import import_module
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
 from .version import __version__
+
+# The command imports torch only for a verb that needs it, so that its help and its version come at once.
+_program = Path(next(iter(sys.argv), "")).stem
+_is_command = _program == "hf-latent" or (_program == "-m" and __name__ in sys.orig_argv)
+if TYPE_CHECKING or not _is_command:
+    from .data import load_examples
+    from .model import ExitGate, LatentConfig, LatentForCausalLM, PMPSLatentSupervisor
+    from .training import LatentStates, LatentTrainer, LatentTrainingArguments
 
 __all__ = [
     "ExitGate",
@@ -19,3 +29,11 @@ __all__ = [
     "__version__",
     "load_examples",
 ]
+
+
+def __getattr__(name: str) -> Any:
+    """For users' code that the command runs, such as a scorer."""
+    for folder in ("data", "model", "training") if name in __all__ else ():
+        if hasattr(module := import_module(f".{folder}", __name__), name):
+            return getattr(module, name)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

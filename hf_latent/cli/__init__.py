@@ -1,5 +1,6 @@
 """The `hf-latent` command. Each verb parses its options, calls the library and prints."""
 
+import difflib
 import logging
 import os
 import sys
@@ -34,7 +35,8 @@ def main(argv: list[str] | None = None) -> int:
         return 0
     try:
         if verb not in VERBS:
-            raise ValueError(f"there is no verb {verb!r}; choose from {', '.join(VERBS)}")
+            hint = "".join(f" (did you mean {close}?)" for close in difflib.get_close_matches(verb, VERBS, n=1))
+            raise ValueError(f"there is no verb {verb!r}{hint}; choose from {', '.join(VERBS)}")
         logging.basicConfig(format="%(message)s")
         import_module(f".{verb}", __name__).run(options)
     except KeyboardInterrupt:

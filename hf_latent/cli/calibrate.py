@@ -13,7 +13,8 @@ from ..data import load_prompts
 from ..evaluation.calibration import THRESHOLDS, Calibration, calibrate, describe
 from ..evaluation.scoring import load_scorer
 from ..hub.cards import store_calibration
-from .options import LoadOptions, Parser, ReadOptions, given, held_out, option
+from .options import LoadOptions, ReadOptions, given, held_out, option
+from .parser import Parser
 from .terminal import say, show_table
 
 

@@ -11,11 +11,13 @@ from transformers import AutoConfig, AutoTokenizer, GenerationConfig
 
 from ..data import load_examples, load_prompts
 from ..data.encoding import Encoder
-from ..data.summary import PERCENTILES, as_the_model_sees, describe_examples, no_steps_notice
+from ..data.summary import PERCENTILES, as_the_model_sees, describe_examples, latent_count_for, no_steps_notice
 from ..data.tiny import TINY, tiny_backbone
 from ..model import LatentConfig
+from ..model.configuration_latent import DEFAULT_CUE
 from ..model.prompts import adopt_tokenizer
-from .options import Parser, ReadOptions, held_out, option
+from .options import ReadOptions, given, held_out, option
+from .parser import Parser
 from .terminal import say, show_table
 
 DEFAULT_MODEL = "openai-community/gpt2"
@@ -27,10 +29,15 @@ class PreviewOptions:
     test: str | None = option(None, "A test source, whose prompts are looked for among these rows.")
     test_split: str | None = option(None, "By default test, or the whole of a file.")
     model_name_or_path: str | None = option(None, f"Whose tokenizer and template to use; {DEFAULT_MODEL} by default.")
+    prompt_format: str | None = option(None, "As for train.", choices=["text", "chat"])
+    cue: str | None = option(None, "As for train.")
+    num_latent_steps: int | None = option(None, "As for train.")
+    drop_last_step: bool | None = option(None, "As for train.")
     examples: int = option(2, "How many rows to show.")
 
 
-def _encoder(name: str, is_chat: bool) -> Encoder:
+def _encoder(name: str, rows: Any, options: PreviewOptions) -> Encoder:
+    """The encoder that training would build, without reading the model's weights."""
     config: Any
     if name == TINY:
         backbone, tokenizer = tiny_backbone()
@@ -38,9 +45,16 @@ def _encoder(name: str, is_chat: bool) -> Encoder:
     else:
         config = AutoConfig.from_pretrained(name, trust_remote_code=False)
         tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
-    config = config if isinstance(config, LatentConfig) else LatentConfig(text_config=config)
-    config.prompt_format = config.prompt_format or ("chat" if is_chat else "text")
-    return Encoder(adopt_tokenizer(config, GenerationConfig(), tokenizer), config)
+    chosen, is_new = given(options, "prompt_format", "cue", "num_latent_steps"), not isinstance(config, LatentConfig)
+    if is_new:
+        count = latent_count_for(rows) or LatentConfig.num_latent_steps
+        config = LatentConfig(text_config=config, **{"num_latent_steps": count, **chosen})
+    else:
+        config.update(chosen | ({"cue_ids": None} if "cue" in chosen else {}))
+    if not config.num_latent_steps and config.cue is None and any(rows["steps"]):
+        config.cue = DEFAULT_CUE
+    config.prompt_format = config.prompt_format or ("text" if isinstance(rows[0]["prompt"], str) else "chat")
+    return Encoder(adopt_tokenizer(config, GenerationConfig(), tokenizer, is_new and options.cue is None), config)
 
 
 def run(argv: list[str]) -> None:
@@ -50,14 +64,13 @@ def run(argv: list[str]) -> None:
     rows = load_examples(given_args.source, options.split, **reading.for_loading())
     test = options.test and held_out(load_prompts, options.test, options.test_split, "test", **reading.for_loading())
     name = options.model_name_or_path or (TINY if given_args.source.startswith("task:") else DEFAULT_MODEL)
-    is_chat = not isinstance(rows[0]["prompt"], str)
     try:
-        encoder = _encoder(name, is_chat)
+        encoder = _encoder(name, rows, options)
     except OSError:
         if options.model_name_or_path:
             raise
         say(f"{name} is out of reach, so the lengths are about one token per byte. Pass --model_name_or_path.")
-        encoder = _encoder(name := TINY, is_chat)
+        encoder = _encoder(name := TINY, rows, options)
     summary = describe_examples(rows, encoder, test)
     lengths = summary.pop("lengths")
     show_table(
@@ -74,11 +87,13 @@ def run(argv: list[str]) -> None:
         ["", *PERCENTILES],
         [(key, *values) for key, values in lengths.items()],
     )
+    drops_last = bool(encoder.latent_positions) and options.drop_last_step is not False
     for index in range(min(options.examples, len(rows))):
         say(f"\nRow {index + 1}, as the model will see it")
-        for part, text in as_the_model_sees(rows[index], encoder).items():
+        for part, text in as_the_model_sees(rows[index], encoder, drops_last).items():
             say(f"  {part:<9}{text!r}")
-    if latents := summary["suggested_num_latent_steps"]:
-        say(f"\nTo give each step a latent, train with --num_latent_steps {latents}")
+    if summary["suggested_num_latent_steps"]:
+        note = " The teacher's chain leaves out the last step, which gives the answer away." * drops_last
+        say(f"\nTraining will use {max(0, encoder.latent_positions - 2)} latents.{note}")
     else:
         say(f"\n{no_steps_notice(rows.column_names)}")

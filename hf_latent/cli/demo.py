@@ -21,7 +21,8 @@ from ..evaluation.inspection import inspect
 from ..hub.cards import RESULTS, hardware, store_calibration
 from ..model import LatentForCausalLM
 from .inspect import show as show_inspection
-from .options import Parser, option
+from .options import option
+from .parser import Parser
 from .terminal import say, show_table
 from .train import build_trainer
 

@@ -3,6 +3,7 @@
   hf-latent eval out test.jsonl
   hf-latent eval out task:chain --split test --controls
   hf-latent eval out --config recipes/eval/codi-sets.yaml
+  hf-latent eval HuggingFaceTB/SmolLM2-135M test.jsonl     # a plain model, for the figure before training
 
 A recipe's `sets` is a list. Each entry has a dataset_name, and may have a name, a split and any reading option.
 """
@@ -16,9 +17,12 @@ from typing import Any
 
 from ..data import load_examples
 from ..evaluation import Prediction, predict, predict_controls, summarize
+from ..evaluation.controls import latents_verdict
+from ..evaluation.plain_model import predict_plain
 from ..evaluation.scoring import load_scorer
 from ..hub.cards import RESULTS, hardware
-from .options import GenerateOptions, LoadOptions, Parser, ReadOptions, given, held_out, option
+from .options import GenerateOptions, LoadOptions, ReadOptions, given, held_out, option
+from .parser import Parser
 from .terminal import say, show_table
 
 
@@ -58,9 +62,24 @@ def _by_steps(rows: list[dict[str, Any]], predictions: list[Prediction], scores:
     return {steps: summarize(*zip(*groups[steps], strict=True)) for steps in sorted(groups)}
 
 
+def _runs(model: Any, rows: list[Any], options: EvalOptions, generation: dict[str, Any]) -> dict[str, Any]:
+    has_both = model.thinker is not None and not options.reasoning
+    modes = ["latent", "explicit"] if has_both else [options.reasoning or model.config.reasoning]
+    controls = predict_controls(model, rows, options.batch_size, **generation) if options.controls else {}
+    runs = {
+        mode: predict(model, rows, options.batch_size, progress=mode, reasoning=mode, **generation) for mode in modes
+    }
+    return runs | controls
+
+
+def _plain_runs(model: Any, rows: list[Any], options: EvalOptions, generation: dict[str, Any]) -> dict[str, Any]:
+    modes = [options.reasoning] if options.reasoning else ["direct", "explicit"]
+    return {mode: predict_plain(model, rows, options.batch_size, mode == "explicit", **generation) for mode in modes}
+
+
 def run(argv: list[str]) -> None:
     parser = Parser("eval", __doc__, EvalOptions, GenerateOptions, ReadOptions, LoadOptions)
-    parser.add_argument("checkpoint", help="A folder or Hub id.")
+    parser.add_argument("checkpoint", help="A folder or Hub id: a latent checkpoint, or a plain causal LM.")
     parser.add_argument("sources", nargs="*", help="Files, folders, Hub ids or task:NAME.")
     given_args, options, generating, reading, loading = parser.parse(argv, structured=("sets",))
     entries = [{"dataset_name": source} for source in given_args.sources] or given_args.sets
@@ -72,23 +91,16 @@ def run(argv: list[str]) -> None:
             f"{folder} holds a checkpoint, whose results.json would be replaced; choose another output_dir"
         )
     scorer, sets = load_scorer(options.scorer), _load_sets(entries, options, reading)
-    model, generation = loading.load_fast(given_args.checkpoint), given(generating) | {"do_sample": False}
-    modes = (
-        ["latent", "explicit"]
-        if model.thinker is not None and not options.reasoning
-        else [options.reasoning or model.config.reasoning]
-    )
+    is_plain, generation = loading.is_plain(given_args.checkpoint), given(generating) | {"do_sample": False}
+    if is_plain and (options.controls or options.reasoning == "latent"):
+        raise ValueError(f"{given_args.checkpoint} is a plain model, with no latents to use or to control for")
+    model = (loading.load_plain if is_plain else loading.load_fast)(given_args.checkpoint)
     folder.mkdir(parents=True, exist_ok=True)
 
     results: dict[str, dict[str, Any]] = {}
     lines = []
     for name, rows in sets.items():
-        controls = predict_controls(model, rows, options.batch_size, **generation) if options.controls else {}
-        runs = {
-            mode: predict(model, rows, options.batch_size, progress=mode, reasoning=mode, **generation)
-            for mode in modes
-        }
-        for mode, predictions in (runs | controls).items():
+        for mode, predictions in (_plain_runs if is_plain else _runs)(model, rows, options, generation).items():
             scores = [float(scorer(one.answer, row["completion"])) for one, row in zip(predictions, rows, strict=True)]
             parts = {"by_steps": _by_steps(rows, predictions, scores)} if options.by_steps else {}
             results.setdefault(name, {})[mode] = summarize(predictions, scores) | parts
@@ -115,14 +127,6 @@ def run(argv: list[str]) -> None:
     say(f"Predictions and results.json are in {folder}")
 
 
-def _verdict(modes: dict[str, Any]) -> str:
-    best = max((modes[name] for name in ("no_latents", "other_latents", "noise")), key=lambda one: one["accuracy"])
-    if modes["latent"]["interval"][0] <= best["interval"][1]:
-        return "no evidence that the latents matter: a control's interval reaches that of the latents."
-    drop = 100 * (modes["latent"]["accuracy"] - best["accuracy"])
-    return f"the latents matter: removing or replacing them costs at least {drop:.1f} points."
-
-
 def _show(results: dict[str, dict[str, Any]]) -> None:
     columns = ["set", "mode", "rows", "accuracy", "95% interval", "latents", "tokens", "depth", "ms", "cut off"]
     rows = [
@@ -143,6 +147,6 @@ def _show(results: dict[str, dict[str, Any]]) -> None:
     show_table("Accuracy, and the mean cost of an answer", columns, rows)
     for name, modes in results.items():
         if {"latent", "no_latents"} <= modes.keys():
-            say(f"{name}: {_verdict(modes)}")
+            say(f"{name}: {latents_verdict(modes)}")
     if any(row[-1] for row in rows):
         say("Answers that were cut off reached max_new_tokens or the position limit before they ended.")

@@ -11,7 +11,8 @@ from pathlib import Path
 from ..hub.cards import describe_model, render_card
 from ..hub.codi import import_codi
 from ..hub.exporting import FORMS, check_is_free, export
-from .options import DTYPES, Parser, check_exists, given, option
+from .options import DTYPES, check_exists, given, option
+from .parser import Parser
 from .terminal import say
 
 

@@ -2,14 +2,16 @@
 
 hf-latent generate out "Tom has 3 bags of 4 pens. How many pens is that?"
 hf-latent generate out "3 + 5 * 2 ?" --reasoning explicit
-hf-latent generate out < questions.txt
+hf-latent generate out --batch_size 16 < questions.txt
 """
 
 import sys
 from dataclasses import dataclass
+from itertools import islice
 
 from ..evaluation import predict
-from .options import GenerateOptions, LoadOptions, Parser, given, option
+from .options import GenerateOptions, LoadOptions, given, option, with_system
+from .parser import Parser
 from .terminal import say
 
 
@@ -17,6 +19,8 @@ from .terminal import say
 class AnswerOptions:
     reasoning: str | None = option(None, "explicit writes the steps out.", choices=["latent", "explicit"])
     temperature: float | None = option(None, "Sample at this temperature. By default the likeliest token is taken.")
+    system: str | None = option(None, "A system message to put before each question.")
+    batch_size: int = option(1, "Questions per batch. A batch's answers are printed when it is full.")
 
 
 def run(argv: list[str]) -> None:
@@ -24,13 +28,17 @@ def run(argv: list[str]) -> None:
     parser.add_argument("checkpoint", help="A folder or Hub id.")
     parser.add_argument("questions", nargs="*", help="By default, one per line of standard input.")
     given_args, options, generating, loading = parser.parse(argv)
+    if options.batch_size < 1:
+        raise ValueError(f"batch_size is {options.batch_size}, but must be 1 or more")
     model = loading.load_fast(given_args.checkpoint)
     generation = given(generating) | given(options, "reasoning")
     generation |= {"do_sample": True, "temperature": options.temperature} if options.temperature else {}
     if not given_args.questions and sys.stdin.isatty():
         print("Type a question on each line. Ctrl-D ends.", file=sys.stderr)
-    for question in given_args.questions or filter(None, map(str.strip, sys.stdin)):
-        (one,) = predict(model, [question], **generation)
-        say(one.text.strip() if generation.get("reasoning", model.config.reasoning) == "explicit" else one.answer)
-        if one.cut_off:
-            print("(cut off before its end; raise --max_new_tokens)", file=sys.stderr)
+    questions = iter(given_args.questions or filter(None, map(str.strip, sys.stdin)))
+    is_explicit = generation.get("reasoning", model.config.reasoning) == "explicit"
+    while rows := [with_system({"prompt": text}, options.system) for text in islice(questions, options.batch_size)]:
+        for one in predict(model, rows, len(rows), **generation):
+            say(one.text.strip() if is_explicit else one.answer)
+            if one.cut_off:
+                print("(cut off before its end; raise --max_new_tokens)", file=sys.stderr)

@@ -10,7 +10,8 @@ from pathlib import Path
 
 from ..data import load_prompts
 from ..evaluation.inspection import Inspection, inspect
-from .options import GenerateOptions, LoadOptions, Parser, ReadOptions, given, held_out, option
+from .options import GenerateOptions, LoadOptions, ReadOptions, given, held_out, option, with_system
+from .parser import Parser
 from .terminal import say
 
 
@@ -19,6 +20,7 @@ class InspectOptions:
     dataset_name: str | None = option(None, "Take questions, with their steps, from this file, folder or Hub id.")
     split: str | None = option(None, "By default test, or the whole of a file.")
     max_rows: int = option(4, "How many of its rows to show.")
+    system: str | None = option(None, "A system message to put before each question.")
     output: str = option("outputs/inspect.html", "Where the page goes.")
 
 
@@ -51,6 +53,7 @@ def run(argv: list[str]) -> None:
         )
     if not rows:
         raise ValueError("inspect needs questions after the checkpoint, or --dataset_name")
+    rows = [with_system(row, options.system) for row in rows]
     inspection = inspect(loading.load_fast(given_args.checkpoint), rows, **given(generating))
     page = Path(options.output)
     page.parent.mkdir(parents=True, exist_ok=True)

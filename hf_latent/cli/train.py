@@ -9,12 +9,13 @@ The baselines are settings:
   explicit chain   --num_latent_steps 0
   plain CODI       --pmps_weight 0 --step_target_weight 0
 
-Every option of transformers.TrainingArguments works too; --help-all lists them.
+It also takes the options of transformers.TrainingArguments; --help-all lists them.
 """
 
 import argparse
 import dataclasses
 import json
+import signal
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -23,9 +24,13 @@ from peft import LoraConfig
 from transformers import BitsAndBytesConfig, TrainingArguments, set_seed
 
 from ..data import load_examples, split_examples
+from ..model import LatentConfig
 from ..training import LatentTrainer, LatentTrainingArguments
+from ..training.checkpoint_folders import is_whole, last_checkpoint
+from ..training.defaults import LORA_ALPHA, LORA_RANK
 from ..training.preparation import open_model
-from .options import DTYPES, Parser, ReadOptions, given, held_out, option
+from .options import DTYPES, ReadOptions, given, held_out, option
+from .parser import Parser
 from .terminal import say
 
 COMMON_OPTIONS = (
@@ -42,7 +47,7 @@ class ModelOptions:
     dtype: str | None = option(None, "The base weights' type; float32 by default.", choices=DTYPES)
     attn_implementation: str | None = option(None, "Such as sdpa or eager.")
     load_in_4bit: bool = option(False, "Quantize the base with bitsandbytes (QLoRA).")
-    num_latent_steps: int | None = option(None, "6 by default. 0 gives a plain LM with exits.")
+    num_latent_steps: int | None = option(None, "By default one for each step of 95%% of the rows. 0 gives a plain LM.")
     latent_iterations: int | None = option(None, "Refine all latents together this many times, not one by one.")
     cue: str | None = option(None, "The text before the answer; `The answer is:` by default.")
     prompt_format: str | None = option(None, "chat puts bare questions in the chat template.", choices=["text", "chat"])
@@ -53,8 +58,8 @@ class ModelOptions:
     )
     pmps_options: str | None = option(None, "PMPSLatentSupervisor's options, as JSON.")
     use_peft: bool | None = option(None, "Train LoRA adapters, not every weight.")
-    lora_r: int | None = option(None, "LoRA's rank; 128 by default.")
-    lora_alpha: int | None = option(None, "LoRA's scale; 32 by default.")
+    lora_r: int | None = option(None, f"LoRA's rank; {LORA_RANK} by default.")
+    lora_alpha: int | None = option(None, f"LoRA's scale; {LORA_ALPHA} by default, or 32 beside lora_r.")
     lora_dropout: float | None = option(None, "LoRA's dropout; 0 by default.")
     lora_target_modules: list[str] | None = option(None, "By default every linear layer.")
 
@@ -85,14 +90,20 @@ class ModelOptions:
             options |= {"quantization_config": quantization, "device_map": args.device}
         return open_model(str(self.model_name_or_path), **options)
 
-    def peft_config(self) -> LoraConfig | None:
+    def peft_config(self, resumed: Path | None = None) -> LoraConfig | None:
+        """A `resumed` checkpoint's rank and scale take the place of the defaults."""
         chosen = given(self, "lora_r", "lora_alpha", "lora_dropout", "lora_target_modules")
         if chosen and self.use_peft is None:
             raise ValueError(f"{', '.join(chosen)} has no effect without use_peft; add --use_peft")
         if not self.use_peft:
             return None
         targets = chosen.pop("lora_target_modules", None) or ["all-linear"]
-        settings = {"r": chosen.pop("lora_r", 128), "lora_alpha": 32} | chosen
+        settings = {"r": LORA_RANK, "lora_alpha": LORA_ALPHA}
+        if "lora_r" in chosen:
+            settings = {"r": chosen.pop("lora_r"), "lora_alpha": 32}
+        if resumed is not None and (stored := LatentConfig.from_pretrained(resumed).adapter_config):
+            settings = {"r": self.lora_r or stored["r"], "lora_alpha": stored["lora_alpha"]}
+        settings |= chosen
         return LoraConfig(target_modules="all-linear" if targets == ["all-linear"] else targets, **settings)
 
 
@@ -150,7 +161,9 @@ def build_trainer(argv: list[str]) -> LatentTrainer:
         args.resume_from_checkpoint = True
     elif str(args.resume_from_checkpoint).lower() == "false":
         args.resume_from_checkpoint = None
-    peft_config = model.peft_config()
+    resume = args.resume_from_checkpoint
+    resumed = last_checkpoint(args.output_dir) if resume is True else resume and Path(resume)
+    peft_config = model.peft_config(resumed if resumed and is_whole(resumed) else None)
     with args.main_process_first(desc="reading the data"):
         train, held = data.load(reading, args.seed)
     set_seed(args.seed)
@@ -166,14 +179,13 @@ def run(argv: list[str]) -> None:
         source = "a stream" if rows is None else f"{rows:,} rows"
         say(f"Training on {source} with {latents} latents. Terms: {', '.join(trainer.objective.weights)}")
     trainer.train()
-    metrics = {}
+    if trainer.was_preempted:
+        raise SystemExit(128 + signal.SIGTERM)
     if trainer.eval_dataset is not None:
         # Saved first, so that a failed evaluation loses nothing, and again for the results on the card.
         trainer.save_model(_internal_call=True)
-        metrics = trainer.evaluate()
+        trainer.evaluate()
     trainer.save_model()
     if trainer.is_world_process_zero():
-        for name in sorted(metrics.keys() & {"eval_loss", "eval_accuracy"}):
-            say(f"{name}: {metrics[name]:.4g}")
         say(f"Saved to {trainer.args.output_dir}. Next: hf-latent eval {trainer.args.output_dir} TEST_FILE")
     trainer.accelerator.end_training()

@@ -4,12 +4,14 @@ import hashlib
 import json
 import logging
 from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 
 from . import as_examples, chat_inputs
+from .sentences import training_steps
 
 logger = logging.getLogger(__name__)
 
@@ -83,8 +85,9 @@ class Encoder:
                 "the chat template closes the think block in the prompt, so generation would use no latents; "
                 "use a template that leaves thinking on"
             )
-        flat = iter(self.text_ids([step for steps in columns["steps"] for step in steps]))
-        steps = [[next(flat) for _ in row] for row in columns["steps"]]
+        chains = [training_steps(chain) for chain in columns["steps"]]
+        flat = iter(self.text_ids([step for chain in chains for step in chain]))
+        steps = [[next(flat) for _ in chain] for chain in chains]
         answers = self.text_ids(
             [
                 answer if (self.cue or text)[-1:].isspace() or answer[:1].isspace() else f" {answer}"
@@ -107,7 +110,9 @@ class Encoder:
 
     def _leading_whitespace(self, answer: list[int]) -> int:
         """How many tokens come before the first that says anything. Some tokenizers split the space from a digit."""
-        return next((i for i, token in enumerate(answer) if self.tokenizer.decode([token]).strip()), 0)
+        texts = (self.tokenizer.decode([token]).strip() for token in answer)
+        # Every lettered choice opens with the same bracket.
+        return next((i for i, text in enumerate(texts) if text not in ("", "(")), 0)
 
     def fingerprint(self) -> str:
         from datasets.fingerprint import Hasher
@@ -121,8 +126,8 @@ class Encoder:
         )
         settings = {name: value for name, value in vars(self).items() if name != "tokenizer"}
         described = [rules, self.tokenizer.chat_template, self.tokenizer.special_tokens_map, settings]
-        with open(__file__, "rb") as source:  # noqa: PTH123
-            return hashlib.sha256(json.dumps(described, sort_keys=True).encode() + source.read()).hexdigest()
+        code = b"".join(Path(__file__).with_name(name).read_bytes() for name in ("encoding.py", "sentences.py"))
+        return hashlib.sha256(json.dumps(described, sort_keys=True).encode() + code).hexdigest()
 
 
 def tokenize(dataset: Any, encoder: Encoder) -> Any:

@@ -174,19 +174,28 @@ def _numbered(rows: Iterable[Any], label: str) -> Iterator[Record]:
 
 def as_examples(rows: Any) -> "Dataset | IterableDataset":
     """Rows of any supported shape as `load_examples` would give them. What already has that form is returned as is."""
+    return _from_rows(rows, Options())
+
+
+def as_prompts(rows: Any) -> "Dataset | IterableDataset":
+    """As `as_examples`, but answers are optional, and a row may be only its question."""
+    return _from_rows(rows, Options(needs_completion=False))
+
+
+def _from_rows(rows: Any, options: Options) -> Any:
     from datasets import Dataset, IterableDataset
 
     if isinstance(rows, IterableDataset):
-        return rows if _has_final_types(rows.features) else stream_rows(rows, "the stream", Options())
+        return rows if _has_final_types(rows.features) else stream_rows(rows, "the stream", options)
     if isinstance(rows, Dataset):
-        return rows if _is_final(rows) else _from_dataset(rows, "the dataset", Options())
+        return rows if _is_final(rows) else _from_dataset(rows, "the dataset", options)
     if isinstance(rows, Mapping):
         raise ValueError(f"the rows are a mapping of {brief(list(rows))}; pass one split, or a list of rows")
     if isinstance(rows, (str, bytes, os.PathLike)) or not isinstance(rows, Iterable):
         raise ValueError(f"the rows are {brief(rows)}; pass a list or a Dataset, or read a file with load_examples")
     frame: Any = rows
     listed = frame.to_dict("records") if hasattr(frame, "iterrows") else list(rows)
-    return memory_dataset(lambda notes: _numbered(listed, "row"), "the list", Options())
+    return memory_dataset(lambda notes: _numbered(listed, "row"), "the list", options)
 
 
 def _has_final_types(features: Any) -> bool:

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterable
+from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -9,16 +10,29 @@ import numpy as np
 from .encoding import Encoder, tokenize
 from .holdout import prompt_key
 from .reading.columns import OWN_COLUMNS, listing
+from .sentences import training_steps
 
 PERCENTILES = {"min": 0, "median": 50, "95%": 95, "max": 100}
 # Training takes one sequential pass per latent, and no published run that worked used more.
 MOST_SUGGESTED_LATENTS = 24
+COUNTED_ROWS, COUNTED_STREAM_ROWS = 20_000, 1000
 
 
 def no_steps_notice(columns: Iterable[str]) -> str:
     unused = [name for name in columns if name not in OWN_COLUMNS]
     remedy = f" If one of the unused columns {listing(unused)} holds them, name it with steps_column." if unused else ""
     return f"No row has steps, so nothing teaches the latents what to think.{remedy}"
+
+
+def latent_count_for(examples: Any) -> int:
+    """A latent for each step of 95% of the rows that have steps; 0 if none has."""
+    if hasattr(examples, "__len__"):
+        # Evenly spaced, since a file may be sorted by difficulty.
+        chains = examples.select_columns("steps")[:: max(1, len(examples) // COUNTED_ROWS)]["steps"]
+    else:
+        chains = [row["steps"] for row in islice(examples, COUNTED_STREAM_ROWS)]
+    counts = [len(training_steps(chain)) for chain in chains if chain]
+    return min(int(np.percentile(counts, 95, method="higher")), MOST_SUGGESTED_LATENTS) if counts else 0
 
 
 def describe_examples(examples: Any, encoder: Encoder, test: Any = None) -> dict[str, Any]:
@@ -33,7 +47,6 @@ def describe_examples(examples: Any, encoder: Encoder, test: Any = None) -> dict
         sizes["positions in training"].append(row["length"])
         sizes["steps"].append(len(row["step_ids"]))
     steps = [count for count in sizes["steps"] if count]
-    enough = int(np.percentile(steps, 95, method="higher")) if steps else 0
     return {
         "shape": examples.info.description,
         "rows": len(examples),
@@ -43,7 +56,7 @@ def describe_examples(examples: Any, encoder: Encoder, test: Any = None) -> dict
         "test_prompts_also_here": None
         if test is None
         else sum(prompt_key(prompt) in answers for prompt in test["prompt"]),
-        "suggested_num_latent_steps": min(enough, MOST_SUGGESTED_LATENTS),
+        "suggested_num_latent_steps": latent_count_for(examples),
         "lengths": {
             name: np.percentile(values, list(PERCENTILES.values()), method="higher").tolist()
             for name, values in sizes.items()
@@ -51,17 +64,19 @@ def describe_examples(examples: Any, encoder: Encoder, test: Any = None) -> dict
     }
 
 
-def as_the_model_sees(row: dict[str, Any], encoder: Encoder) -> dict[str, str]:
-    """A row's ids, decoded again, for each way of answering."""
+def as_the_model_sees(row: dict[str, Any], encoder: Encoder, drop_last_step: bool = False) -> dict[str, str]:
+    """A row's ids, decoded again, for each way of answering. `steps` are what the latents are taught, one each."""
     encoded = {name: values[0] for name, values in encoder({name: [value] for name, value in row.items()}).items()}
     decode = encoder.tokenizer.decode
     prompt, ending = (
         decode(encoded["prompt_ids"] + encoder.think_open_ids),
         decode(encoder.cue_ids + encoded["answer_ids"]),
     )
-    chain = decode([token for piece in encoder.chain_ids(encoded["step_ids"]) for token in piece])
+    steps = encoded["step_ids"]
+    chain = decode([token for piece in encoder.chain_ids(steps[:-1] if drop_last_step else steps) for token in piece])
     return {
         "prompt": prompt,
-        "explicit": f"{chain}{ending}[end]" if chain else "(no steps)",
+        "steps": " | ".join(map(decode, steps)) or "(none)",
+        "explicit": f"{chain}{ending}[end]" if steps else "(no steps)",
         "latent": f"[latents]{ending}[end]",
     }

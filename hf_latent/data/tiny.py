@@ -5,15 +5,17 @@ from typing import Any
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
 from transformers import LlamaConfig, LlamaForCausalLM, PreTrainedTokenizerFast
 
-from .tasks import TASKS, generate_rows
+from .tasks import generate_rows
 
 TINY = "tiny"
 BOS, EOS = "<s>", "</s>"
+# Fixed, because another word would renumber the tokens of every saved tiny model.
+SYMBOLIC_TASKS = ("chain", "chain3", "graph")
 
 
 def tiny_tokenizer() -> PreTrainedTokenizerFast:
-    """A byte-level BPE that has one token for each word of the tasks, and can still spell anything."""
-    rows = [row for task in TASKS for row in generate_rows(task, size=200)]
+    """A byte-level BPE that has one token for each word of the symbolic tasks, and can still spell anything."""
+    rows = [row for task in SYMBOLIC_TASKS for row in generate_rows(task, size=200)]
     words = {word for row in rows for text in (row["prompt"], *row["steps"]) for word in text.split()}
     tokenizer = Tokenizer(models.BPE())
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=True)

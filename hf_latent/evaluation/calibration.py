@@ -157,10 +157,10 @@ def _time(model: LatentForCausalLM, rows: Sequence[Any], trials: list[Trial], op
 
 
 def _fastest(trials: list[Trial], halting: Trial, full_depth: int) -> Trial:
-    best = halting if (halting.speedup or 0) > 1 else trials[0]
+    """`halting` has the fewest latents of the settings without exits, so it needs no word from the clock."""
     exits = [trial for trial in trials if trial.holds and trial.depth < full_depth]
-    fastest = max(exits, key=lambda trial: trial.speedup or 0, default=best)
-    return fastest if (fastest.speedup or 0) > MIN_SPEEDUP * (best.speedup or 0) else best
+    fastest = max(exits, key=lambda trial: trial.speedup or 0, default=halting)
+    return fastest if (fastest.speedup or 0) > MIN_SPEEDUP * (halting.speedup or 0) else halting
 
 
 def describe(setting: Setting) -> str:

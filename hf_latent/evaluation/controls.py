@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from ..model import LatentForCausalLM
+from ..model.thinking import LatentHook
 from .predicting import Prediction, predict, record_latents
 
 Rows = Sequence[Mapping[str, Any]]
@@ -32,6 +33,17 @@ def _with_donors(model: LatentForCausalLM, rows: Rows, donors: Rows, options: di
     return predict(model, rows, len(rows), **options, latent_hook=lambda step, _: latents[step])
 
 
+def noise_hook(seed: int) -> LatentHook:
+    """Replaces each latent by Gaussian noise of its own mean and spread."""
+    generator = torch.Generator().manual_seed(seed)
+
+    def noise(step: int, latent: Tensor) -> Tensor:
+        drawn = torch.randn(latent.shape, generator=generator).to(latent)
+        return latent.mean(-1, keepdim=True) + latent.std(-1, keepdim=True) * drawn
+
+    return noise
+
+
 def predict_controls(
     model: LatentForCausalLM, rows: Rows, batch_size: int = 16, *, seed: int = 0, **options: Any
 ) -> dict[str, list[Prediction]]:
@@ -40,12 +52,8 @@ def predict_controls(
     if not steps:
         raise ValueError("the controls replace latents, but this model uses none")
     options |= {"reasoning": "latent", "halt_threshold": None, "num_latent_steps": steps}
-    rows, generator = list(rows), torch.Generator().manual_seed(seed)
+    rows = list(rows)
     donors = _donors(rows, seed)
-
-    def noise(step: int, latent: Tensor) -> Tensor:
-        drawn = torch.randn(latent.shape, generator=generator).to(latent)
-        return latent.mean(-1, keepdim=True) + latent.std(-1, keepdim=True) * drawn
 
     def run(name: str, **change: Any) -> list[Prediction]:
         return predict(model, rows, batch_size, progress=name, **options | change)
@@ -55,4 +63,14 @@ def predict_controls(
         results["fewer_latents"] = run("fewer latents", num_latent_steps=steps // 2)
     parts = [slice(start, start + batch_size) for start in range(0, len(rows), batch_size)]
     results["other_latents"] = [one for part in parts for one in _with_donors(model, rows[part], donors[part], options)]
-    return results | {"noise": run("noise", latent_hook=noise)}
+    return results | {"noise": run("noise", latent_hook=noise_hook(seed))}
+
+
+def latents_verdict(modes: Mapping[str, Any]) -> str:
+    """Whether the latents matter, from the summaries of "latent" and of the controls that take them all away."""
+    controls = [modes[name] for name in ("no_latents", "other_latents", "noise") if name in modes]
+    best = max(controls, key=lambda one: one["accuracy"])
+    if modes["latent"]["interval"][0] <= best["interval"][1]:
+        return "no evidence that the latents matter: a control's interval reaches that of the latents."
+    drop = 100 * (modes["latent"]["accuracy"] - best["accuracy"])
+    return f"the latents matter: removing or replacing them costs at least {drop:.1f} points."

@@ -13,6 +13,7 @@ from torch.nn.utils.rnn import pad_sequence
 from transformers import DynamicCache
 
 from ..data.encoding import Encoder
+from ..data.sentences import training_steps
 from ..model import LatentForCausalLM
 from ..model.backbone import has_only_attention
 from ..model.layers import Recorder
@@ -106,7 +107,7 @@ def _read_chain(
         written = predict(model, [row], reasoning="explicit", early_exit="off")[0].text
         lines = written.partition(encoder.cue.strip() or "\0")[0].splitlines()
         steps, question.chain_is_own = [line.strip() for line in lines if line.strip()], True
-    ids = [token for piece in encoder.chain_ids(encoder.text_ids(list(steps))) for token in piece]
+    ids = [token for piece in encoder.chain_ids(encoder.text_ids(training_steps(list(steps)))) for token in piece]
     if model.config.position_limit and len(prompt + ids) > model.config.position_limit:
         raise ValueError(f"a prompt and its steps take {len(prompt + ids)} tokens, over the model's position limit")
     question.chain = [model.tokenizer.decode([token]) for token in ids]

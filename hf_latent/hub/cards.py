@@ -16,11 +16,12 @@ from jinja2 import Environment, StrictUndefined
 
 from ..model import LatentConfig
 from ..model.publishing import CARD, stamp, write_card
-from ..model.saving import staged
+from ..model.staging import staged
 from ..model.weights import find_file
 from ..version import __version__
 
 RESULTS = "results.json"
+UNNAMED_ROWS = "held-out rows"
 MODEL_SETTINGS = (
     "reasoning",
     "num_latent_steps",
@@ -73,11 +74,15 @@ def describe_model(model: Any, name: str, token: str | None = None) -> dict[str,
     }
 
 
+def render_results(run: dict[str, Any]) -> str:
+    return json.dumps(run, indent=2) + "\n"
+
+
 def write_results(folder: Path, run: dict[str, Any]) -> None:
     """Write `results.json`, and the card unless someone has edited it."""
     with staged(folder) as scratch:
-        (scratch / RESULTS).write_text(json.dumps(run, indent=2) + "\n")
-    write_card(folder, render_card(run))
+        (scratch / RESULTS).write_text(render_results(run))
+        write_card(scratch, folder, render_card(run))
 
 
 def store_calibration(folder: Path, calibration: Any) -> None:
@@ -100,8 +105,16 @@ def _python(text: str) -> str:
     return ascii(text).replace("`", r"\x60")
 
 
+def _dataset_id(held_out: str) -> str:
+    """The Hub refuses a whole push if a result's data set is not written like an id. The split is left out."""
+    source = re.sub(r" \S+$", "", held_out) if held_out != UNNAMED_ROWS else held_out
+    if re.fullmatch(r"(?:[\w-]+/)?[\w.-]+", source, re.ASCII):
+        return source
+    return re.sub(r"[^\w.-]+", "-", source, flags=re.ASCII)
+
+
 def render_card(run: dict[str, Any]) -> str:
-    accuracy, held_out = run["metrics"].get("eval_accuracy"), run["data"].get("held_out") or "held-out rows"
+    accuracy, held_out = run["metrics"].get("eval_accuracy"), run["data"].get("held_out") or UNNAMED_ROWS
     metadata = ModelCardData(
         library_name="transformers",
         pipeline_tag="text-generation",
@@ -112,9 +125,9 @@ def render_card(run: dict[str, Any]) -> str:
         model_name=run["name"],
         eval_results=None
         if accuracy is None
-        else [EvalResult("text-generation", held_out, held_out, "accuracy", accuracy)],
+        else [EvalResult("text-generation", _dataset_id(held_out), held_out, "accuracy", accuracy)],
     )
     environment = Environment(undefined=StrictUndefined, trim_blocks=True, lstrip_blocks=True)
     environment.filters |= {"text": _text, "python": _python}
     template = environment.from_string(Path(__file__).with_name("card.md.jinja").read_text(encoding="utf-8"))
-    return stamp(template.render(metadata=metadata.to_yaml(), **run))
+    return stamp(template.render(metadata=metadata.to_yaml(), **{"notes": []} | run))

@@ -7,9 +7,9 @@ from typing import Any
 from ..model import LatentConfig, LatentForCausalLM
 from ..model.loading import HUB_OPTIONS
 from ..model.publishing import is_as_written
-from ..model.saving import staged
+from ..model.staging import staged
 from ..model.weights import find_file
-from .cards import RESULTS, describe_model, render_card, write_results
+from .cards import RESULTS, describe_model, render_card, render_results
 
 FORMS = ("self-contained", "backbone")
 
@@ -49,5 +49,4 @@ def export(
         run = trained | {"name": folder.name, "settings": trained["settings"] | run["settings"]}
     if model.model_card is None or is_as_written(model.model_card):
         model.model_card = render_card(run)
-    model.save_pretrained(folder, include_backbone=True)
-    write_results(folder, run)
+    model.save_pretrained(folder, include_backbone=True, extra_files={RESULTS: render_results(run)})

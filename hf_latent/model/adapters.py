@@ -46,6 +46,18 @@ def describe(peft_config: Any) -> dict[str, Any]:
 
 def inject(backbone: PreTrainedModel, peft_config: Any) -> None:
     """Add adapters from a `LoraConfig` or its JSON form. They are the only trainable weights, and stay in fp32."""
+    inject_layers(backbone, peft_config)
+    for module in backbone.modules():
+        for name, weight in module.named_parameters(recurse=False):
+            if weight.requires_grad and weight.is_meta:
+                # Beside offloaded weights, peft leaves the adapters without data.
+                filled = torch.zeros_like(weight, dtype=torch.float32, device=input_device(backbone))
+                setattr(module, name, torch.nn.Parameter(filled))
+            elif weight.requires_grad:
+                weight.data = weight.data.float()
+
+
+def inject_layers(backbone: PreTrainedModel, peft_config: Any) -> None:
     config = _peft().LoraConfig(**peft_config) if isinstance(peft_config, dict) else copy.deepcopy(peft_config)
     changes_base = config.bias != "none" or config.init_lora_weights not in INITS_THAT_KEEP_THE_BASE
     if changes_base and getattr(backbone, "is_quantized", False):
@@ -57,14 +69,6 @@ def inject(backbone: PreTrainedModel, peft_config: Any) -> None:
         # peft corrects this setting by itself, for GPT-2's layers.
         warnings.filterwarnings("ignore", "fan_in_fan_out")
         _peft().inject_adapter_in_model(config, backbone)
-    for module in backbone.modules():
-        for name, weight in module.named_parameters(recurse=False):
-            if weight.requires_grad and weight.is_meta:
-                # Beside offloaded weights, peft leaves the adapters without data.
-                filled = torch.zeros_like(weight, dtype=torch.float32, device=input_device(backbone))
-                setattr(module, name, torch.nn.Parameter(filled))
-            elif weight.requires_grad:
-                weight.data = weight.data.float()
 
 
 def _wrappers() -> Any:
@@ -76,7 +80,10 @@ def merge_obstacle(backbone: PreTrainedModel) -> str | None:
     if getattr(backbone, "is_quantized", False) or any(weight.is_meta for weight in backbone.parameters()):
         return "adapters cannot be merged into a quantized or offloaded base; load it whole and unquantized"
     ends = (backbone.get_input_embeddings(), backbone.get_output_embeddings())
-    if getattr(backbone.config, "tie_word_embeddings", False) and any(isinstance(end, _wrappers()) for end in ends):
+    # Trainable tokens already change both ends alike.
+    adapted = [end for end in ends if isinstance(end, _wrappers())]
+    is_alike = len(adapted) == 2 and all(hasattr(end, "token_adapter") for end in adapted)
+    if getattr(backbone.config, "tie_word_embeddings", False) and adapted and not is_alike:
         return "an adapter on tied embeddings cannot be merged: it would change both; keep the adapters"
     return None
 

@@ -1,6 +1,8 @@
 """What a backbone must be, checked by running it, with no code per family."""
 
 import inspect
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import torch
 from torch import nn
@@ -50,11 +52,13 @@ def hook_backbone(backbone: PreTrainedModel) -> None:
         raise _refusal(backbone.config, f"{type(backbone).__name__} has no language-model head")
     if not {"cache", "inputs_embeds"} <= set(inspect.signature(backbone.forward).parameters):
         raise _refusal(backbone.config, "it does not take embeddings and an attention cache")
+    _keep_4bit_layout(backbone)
     install_hooks(decoder_layers(backbone))
     modes = {module: module.training for module in backbone.modules()}
     backbone.eval()
     try:
-        fault = _probe(backbone)
+        with _attention_that_runs_here(backbone):
+            fault = _probe(backbone)
     except (TypeError, ValueError, AttributeError, LookupError, RuntimeError) as error:
         if isinstance(error, torch.OutOfMemoryError):
             raise
@@ -64,6 +68,34 @@ def hook_backbone(backbone: PreTrainedModel) -> None:
             module.training = training
     if fault:
         raise _refusal(backbone.config, fault)
+
+
+def _keep_4bit_layout(backbone: PreTrainedModel) -> None:
+    """On a CPU with bf16 instructions, bitsandbytes repacks 4-bit weights at their first pass without gradients.
+
+    The repacked form has no backward pass, and reading the state dict corrupts it.
+    """
+    for module in backbone.modules():
+        if hasattr(module, "support_avx512bf16_for_cpu"):
+            if getattr(module.weight.quant_state, "packing_format_for_cpu", False):
+                raise ValueError(
+                    "bitsandbytes has repacked this 4-bit model for CPU inference, which cannot be undone exactly; "
+                    "load it again, and call from_backbone before it runs"
+                )
+            module.support_avx512bf16_for_cpu = False
+
+
+@contextmanager
+def _attention_that_runs_here(backbone: PreTrainedModel) -> Iterator[None]:
+    """A model is built on the CPU and moved later, and kernels such as FlashAttention run only on an accelerator."""
+    config = backbone.config.get_text_config()
+    chosen = config._attn_implementation
+    if chosen not in ("eager", "sdpa") and input_device(backbone).type == "cpu":
+        config._attn_implementation = "eager"
+    try:
+        yield
+    finally:
+        config._attn_implementation = chosen
 
 
 @torch.no_grad()

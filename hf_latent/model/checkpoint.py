@@ -15,7 +15,8 @@ from .configuration_latent import DEFAULT_CUE, LatentConfig
 from .loading import HUB_OPTIONS, load_backbone, load_base, pin_revision, take
 from .publishing import CARD, upload
 from .saving import choose_form, write_checkpoint
-from .weights import copy_weights, find_file, fingerprint, read_weights, stored_name
+from .staging import readable_folder
+from .weights import copy_weights, find_file, fingerprint, ordered_digest, read_weights, stored_name
 
 logger = logging.get_logger("transformers.hf_latent")
 
@@ -32,8 +33,7 @@ class CheckpointMixin(PreTrainedModel):
         self, state_dict: dict[str, Tensor] | None = None
     ) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
         """The base model's weights and the added ones, under their stored names. Tied weights appear once."""
-        every = {name for name, _ in self.named_parameters(remove_duplicate=False)}
-        tied = every - {name for name, _ in self.named_parameters()}
+        tied = _tied_names(self)
         base, added = {}, {}
         for name, tensor in (self.state_dict() if state_dict is None else state_dict).items():
             if name in tied or not name.startswith(OWN_MODULES):
@@ -41,22 +41,30 @@ class CheckpointMixin(PreTrainedModel):
             if stored_name(name) in self.base_names:
                 base[stored_name(name)] = load_offloaded_parameter(self, name) if tensor.is_meta else tensor
             else:
-                added[ADAPTER_PREFIX + name.removeprefix("backbone.") if name.startswith("backbone.") else name] = (
-                    tensor
-                )
+                added[self._name_in_checkpoint(name)] = tensor
         return base, added
 
     def note_base(self, is_on_hub: bool) -> None:
         """Record that the backbone's weights are now exactly those of the named base."""
         self.base_is_on_hub = is_on_hub
         if not getattr(self.backbone, "is_quantized", False):
-            self.config.base_fingerprint = fingerprint(self.stored_weights()[0].values())
+            self.config.update(_identify(self.stored_weights()[0]))
 
-    def base_fingerprint(self) -> int:
-        config = self.config
-        if config.base_fingerprint is None:
-            config.base_fingerprint = _read_fingerprint(config, self.backbone.dtype)
-        return config.base_fingerprint
+    def base_digest(self) -> str:
+        """The digest of the named base's weights, which are read if it is not known yet."""
+        if self.config.base_digest is None:
+            self.config.update(_identify_stored_base(self.config, self.backbone.dtype))
+        return self.config.base_digest
+
+    def load_state_dict(self, state_dict: Any, *args: Any, **kwargs: Any) -> Any:
+        """Also takes the names of a checkpoint, which is how the stock `Trainer` resumes."""
+        live = {self._name_in_checkpoint(name): name for name in self.state_dict()}
+        return super().load_state_dict({live.get(name, name): w for name, w in state_dict.items()}, *args, **kwargs)
+
+    def _name_in_checkpoint(self, name: str) -> str:
+        if stored_name(name) in self.base_names:
+            return stored_name(name)
+        return ADAPTER_PREFIX + name.removeprefix("backbone.") if name.startswith("backbone.") else name
 
     def save_pretrained(
         self,
@@ -69,9 +77,13 @@ class CheckpointMixin(PreTrainedModel):
         safe_serialization: bool = True,
         push_to_hub: bool = False,
         repo_id: str | None = None,
+        extra_files: dict[str, str] | None = None,
         **hub: Any,
     ) -> None:
-        """Without `include_backbone`, the form is small when the base is on the Hub and has not changed."""
+        """Without `include_backbone`, the form is small when the base is on the Hub and has not changed.
+
+        `extra_files` maps names to texts that are written with the model, or not at all.
+        """
         if not safe_serialization or (hub and not push_to_hub):
             raise ValueError(f"save_pretrained does not take {', '.join(hub) or 'safe_serialization=False'}")
         if self.is_sharded and state_dict is None:
@@ -83,7 +95,7 @@ class CheckpointMixin(PreTrainedModel):
         whole = choose_form(self, base, include_backbone)
         if str(folder.resolve()) == self.config.base_model_name_or_path:
             raise ValueError(f"{folder} holds this model's base, which saving would replace; choose another folder")
-        write_checkpoint(self, folder, base | added if whole else added, whole, max_shard_size)
+        write_checkpoint(self, folder, base | added if whole else added, whole, max_shard_size, extra_files or {})
         if push_to_hub:
             upload(folder, repo_id or folder.resolve().name, **hub)
 
@@ -104,6 +116,9 @@ class CheckpointMixin(PreTrainedModel):
         """`options` takes the Hub's options, overrides of the config, and options for loading the backbone."""
         source = str(pretrained_model_name_or_path)
         hub = pin_revision(source, take(options, HUB_OPTIONS))
+        if (saved := readable_folder(folder := Path(source, hub.get("subfolder", "")))) != folder:
+            logger.warning("a save to %s was interrupted; loading the whole model that it left in %s", folder, saved)
+            source, hub = str(saved), hub | {"subfolder": ""}
         take(options, PASSED_ALONG)
         dtype = options.pop("dtype", None) or options.pop("torch_dtype", None) or "auto"
         generation_config, with_report = (
@@ -166,10 +181,20 @@ def _reconcile(config: LatentConfig, stored: LatentConfig) -> None:
         config.update(changed)
 
 
-def _read_fingerprint(config: LatentConfig, dtype: Any) -> int:
+def _identify(base: dict[str, Tensor]) -> dict[str, Any]:
+    return {"base_fingerprint": fingerprint(base.values()), "base_digest": ordered_digest(base)}
+
+
+def _identify_stored_base(config: LatentConfig, dtype: Any) -> dict[str, Any]:
     hub = {"revision": config.base_revision, "subfolder": config.base_subfolder}
     base = load_base(str(config.base_model_name_or_path), hub, {"dtype": dtype})
-    return fingerprint({weight.data_ptr(): weight for weight in base.state_dict().values()}.values())
+    tied = _tied_names(base)
+    return _identify({name: weight for name, weight in base.state_dict().items() if name not in tied})
+
+
+def _tied_names(model: PreTrainedModel) -> set[str]:
+    """Every name of a shared weight but its first."""
+    return dict(model.named_parameters(remove_duplicate=False)).keys() - dict(model.named_parameters()).keys()
 
 
 def _optional_modules(config: LatentConfig) -> set[str]:
@@ -200,6 +225,6 @@ def _check_base(source: str, model: PreTrainedModel, stored: LatentConfig) -> No
         return
     dtype = stored.text_config.dtype
     is_as_stored = model.backbone.dtype == dtype and not getattr(model.backbone, "is_quantized", False)
-    found = model.config.base_fingerprint if is_as_stored else _read_fingerprint(model.config, dtype)
-    if found != stored.base_fingerprint:
+    found = vars(model.config) if is_as_stored else _identify_stored_base(model.config, dtype)
+    if any(getattr(stored, name) not in (None, found[name]) for name in ("base_fingerprint", "base_digest")):
         raise ValueError(f"the weights in {base} are not those that {source} was trained on")

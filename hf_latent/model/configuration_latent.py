@@ -44,6 +44,14 @@ def check_settings(**settings: Any) -> None:
         raise ValueError("halting needs sequential latents; set halt_threshold or latent_iterations to None")
 
 
+def _of_backbone(name: str) -> property:
+    """An attribute of the backbone's config, which other libraries expect to find on a model's own."""
+    return property(
+        lambda config: getattr(config.get_text_config(), name),
+        lambda config, value: setattr(config.get_text_config(), name, value),
+    )
+
+
 class LatentConfig(PreTrainedConfig):
     """The backbone's config as `text_config`, and the settings that docs/reference.md describes."""
 
@@ -69,6 +77,8 @@ class LatentConfig(PreTrainedConfig):
     # A thinking model's tags. The opener is empty when the chat template opens the block itself.
     think_open_ids: list[int] | None = None
     think_close_ids: list[int] | None = None
+    # What the chat template writes to open a reply. The latents follow it.
+    generation_prompt_ids: list[int] | None = None
 
     format_version: int = FORMAT_VERSION
     includes_backbone: bool = True
@@ -77,6 +87,7 @@ class LatentConfig(PreTrainedConfig):
     base_revision: str | None = None
     base_subfolder: str = ""
     base_fingerprint: int | None = None
+    base_digest: str | None = None
 
     def __post_init__(self, **kwargs: Any) -> None:
         if self.format_version > FORMAT_VERSION:
@@ -121,6 +132,9 @@ class LatentConfig(PreTrainedConfig):
 
     def get_text_config(self, decoder: bool | None = None, encoder: bool | None = None) -> PreTrainedConfig:
         return self.text_config.get_text_config(decoder=decoder, encoder=encoder)
+
+    hidden_size = _of_backbone("hidden_size")
+    vocab_size = _of_backbone("vocab_size")
 
     @property
     def position_limit(self) -> int | None:

@@ -8,6 +8,7 @@ from transformers import Cache, DynamicCache, PreTrainedModel
 from transformers.modeling_outputs import CausalLMOutputWithPast
 
 from .layers import LayerCall
+from .position_limit import StopAtPositionLimit
 from .skipping import Skipper
 from .thinking import LatentHook, Stream, Thought, join, think
 from .verifying import UnevenCache, Verifier
@@ -39,12 +40,22 @@ class Decoding:
         self.depths: list[list[int]] = []
         self.drafts: list[int | None] = []
 
+    def limit_criterion(self, ids: Tensor, mask: Tensor | None, can_pad: bool) -> StopAtPositionLimit | None:
+        """What ends each row at the position limit, if the model has one. Call it before the first step."""
+        if self.limit is None:
+            return None
+        used = (torch.ones_like(ids) if mask is None else mask).sum(1) - self.shown
+        if self.settings.reasoning == "latent":
+            used = used + len(self.model.config.cue_ids or ())
+            used = used + (self.settings.num_latent_steps + 2) * (self.model.thinker is not None)
+        self.longest = int(used.max())
+        return StopAtPositionLimit(self.limit, used, ids.shape[1], can_pad)
+
     def step(self, input_ids: Tensor, attention_mask: Tensor | None, cache: Cache) -> CausalLMOutputWithPast:
         depths, draft = [self.depth] * len(input_ids), None
         if not self.depths:
             logits = self._prefill(input_ids, attention_mask, cache)
         else:
-            self._check_room(self.longest + len(self.depths))
             if self.verifier is not None:
                 logits, draft, depths[0] = self.verifier.step(input_ids)
             elif self.skipper is not None:
@@ -62,9 +73,6 @@ class Decoding:
         answers_at_once = settings.reasoning == "latent"
         cue = model.embed(input_ids.new_tensor((model.config.cue_ids or []) if answers_at_once else []))
         thinks = answers_at_once and model.thinker is not None
-        self.longest = (length if mask is None else int(mask.sum(1).max())) + len(cue)
-        self.longest += settings.num_latent_steps + 2 if thinks else 0
-        self._check_room(self.longest)
 
         self.stream = Stream(model.backbone, UnevenCache() if settings.early_exit == "verified" else cache)
         self.latent_states, self.latent_counts = prompt[:, :0], input_ids.new_zeros(len(prompt))
@@ -74,6 +82,7 @@ class Decoding:
         else:
             mask = None if mask is None else nn.functional.pad(mask, (0, len(cue)), value=1)
             self.stream.feed(join(prompt, prompt, cue), mask, recorder)
+        self.stream.position_limit = self.limit
         if settings.early_exit == "skip":
             self.skipper = Skipper(model, self.stream, settings.exit_threshold, settings.skip_min_probability)
         elif settings.early_exit == "verified":
@@ -126,13 +135,6 @@ class Decoding:
         hidden = self.stream.feed(embeds.take_along_dim(order[..., None], dim=1), valid, recorder)
         places = order.argsort(dim=1)[:, length + 1 : length + 1 + steps]
         return hidden.take_along_dim(places[..., None].to(hidden.device), dim=1)
-
-    def _check_room(self, positions: int) -> None:
-        if self.limit is not None and positions > self.limit:
-            raise ValueError(
-                f"the prompt, latents, cue and new tokens need {positions} positions, but this model's position "
-                f"limit is {self.limit}; shorten the prompt or lower max_new_tokens"
-            )
 
     def exit_depths(self, tokens: Tensor, sources: Tensor) -> Tensor:
         """The layers spent on each of `tokens` `[B, T]`, which came from the batch rows `sources` `[B, T]`."""

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers import GenerationConfig, GenerationMixin
+from transformers import GenerationConfig, GenerationMixin, StoppingCriteriaList
 from transformers.utils import ModelOutput, logging
 
 from .backbone import has_only_attention
@@ -32,6 +32,7 @@ REFUSED_OPTIONS = (
     "token_healing",
     "use_mtp",
 )
+NO_PROMPT = "generate needs a prompt: input_ids of shape [batch, tokens], with at least one token"
 ONLY_VALUES = {"use_cache": True, "cache_implementation": "dynamic", "guidance_scale": 1, "num_beam_groups": 1}
 # These can ask for any token, or ban every other, but one that skips has only the exit vocabulary to choose from.
 STEERING = ("logits_processor", "prefix_allowed_tokens_fn", "sequence_bias", "suppress_tokens", "bad_words_ids")
@@ -66,7 +67,9 @@ class LatentGenerationMixin(GenerationMixin):
                 kwargs.setdefault(name, getattr(generation_config, name))
         chose_exits, settings = kwargs.get("early_exit") is not None, _pop_settings(self.config, kwargs)
         ids, mask = kwargs.pop("input_ids", inputs), kwargs.get("attention_mask")
-        if mask is not None and mask.ndim == 2 and bool((mask[:, 1:] < mask[:, :-1]).any() or not mask[:, -1].all()):
+        if ids is not None and not ids.numel() and kwargs.get("inputs_embeds") is None:
+            raise ValueError(NO_PROMPT)
+        if mask is not None and mask.ndim == 2 and bool((mask[:, 1:] < mask[:, :-1]).any() or not mask[:, -1:].all()):
             raise ValueError("a prompt is empty or padded on the right; set tokenizer.padding_side = 'left'")
         if (types := kwargs.pop("token_type_ids", None)) is not None and bool(types.any()):
             raise ValueError("token_type_ids is not supported; leave it out")
@@ -77,19 +80,35 @@ class LatentGenerationMixin(GenerationMixin):
             # The bound was measured on the other way of reasoning.
             settings.early_exit = "off"
         is_plain = self.thinker is None and not self.config.cue
-        if (settings.reasoning == "explicit" or is_plain) and settings.early_exit == "off":
+        options = self._options(generation_config, kwargs)
+        is_stock = (settings.reasoning == "explicit" or is_plain) and settings.early_exit == "off"
+        if is_stock and (_refused(options, kwargs) or not self._may_run_out_of_positions(ids, options)):
             output = self.backbone.generate(ids, generation_config, **kwargs)
             return output if isinstance(output, Tensor) else self._without_latents(output, ids)
 
-        options = self._options(generation_config, kwargs)
         self._check_request(ids, settings, options, kwargs)
         prompt_length, shown = ids.shape[1], 0
+        if settings.reasoning == "latent" and not is_plain:
+            _check_reply_is_empty(self.config, ids)
         if settings.reasoning == "latent" and self.config.think_close_ids:
             ids, shown = _with_thinking_tags(self.config, ids, kwargs), len(self.config.cue_ids)
         eos_ids = [] if options.eos_token_id is None else torch.tensor(options.eos_token_id).view(-1).tolist()
         decoding = Decoding(self, settings, shown, options.max_new_tokens or options.max_length, eos_ids)
+        pad_ids = [] if options.pad_token_id is None else [options.pad_token_id]
+        limit = decoding.limit_criterion(ids, kwargs.get("attention_mask"), can_pad=bool(eos_ids + pad_ids))
+        if limit is not None:
+            kwargs["stopping_criteria"] = StoppingCriteriaList([*(kwargs.get("stopping_criteria") or ()), limit])
         output = super().generate(ids, generation_config, decoding=decoding, **kwargs)
+        if limit is not None:
+            limit.warn_if_cut(output if isinstance(output, Tensor) else output.sequences, eos_ids + pad_ids)
         return output if isinstance(output, Tensor) else _with_latents(output, decoding, prompt_length, ids.shape[1])
+
+    def _may_run_out_of_positions(self, ids: Tensor | None, options: GenerationConfig) -> bool:
+        """Past its limit, a backbone with a table of positions would crash. One that rotates just goes on."""
+        limit = self.config.position_limit
+        if ids is None or limit is None or getattr(self.config.get_text_config(), "rope_parameters", None):
+            return False
+        return (ids.shape[1] + options.max_new_tokens if options.max_new_tokens else options.max_length) > limit + 1
 
     def _options(self, generation_config: GenerationConfig | None, kwargs: dict[str, Any]) -> GenerationConfig:
         options, _ = self._prepare_generation_config(generation_config)
@@ -101,18 +120,13 @@ class LatentGenerationMixin(GenerationMixin):
     def _check_request(
         self, ids: Tensor | None, settings: Settings, options: GenerationConfig, kwargs: dict[str, Any]
     ) -> None:
-        refused = [name for name in REFUSED_ARGUMENTS if kwargs.get(name) is not None]
-        refused += [name for name in REFUSED_OPTIONS if getattr(options, name, None)]
-        for name, allowed in ONLY_VALUES.items():
-            if (value := getattr(options, name, None)) not in (None, allowed):
-                refused.append(f"{name}={value!r}")
-        if refused:
+        if refused := _refused(options, kwargs):
             raise ValueError(
                 f"{', '.join(refused)} cannot be used with latents or exits; leave it out, or pass "
                 "reasoning='explicit' and early_exit='off'"
             )
         if ids is None or ids.ndim != 2 or not ids.numel():
-            raise ValueError("generate needs a prompt: input_ids of shape [batch, tokens], with at least one token")
+            raise ValueError(NO_PROMPT)
         ends_in_padding = options.pad_token_id is not None and bool((ids[:, -1] == options.pad_token_id).any())
         if ends_in_padding and len(ids) > 1 and kwargs.get("attention_mask") is None:
             raise ValueError("a prompt seems padded on the right; pad on the left, and pass attention_mask")
@@ -156,6 +170,15 @@ class LatentGenerationMixin(GenerationMixin):
     generate_batch = continuous_batching_context_manager = init_continuous_batching
 
 
+def _refused(options: GenerationConfig, kwargs: dict[str, Any]) -> list[str]:
+    refused = [name for name in REFUSED_ARGUMENTS if kwargs.get(name) is not None]
+    refused += [name for name in REFUSED_OPTIONS if getattr(options, name, None)]
+    for name, allowed in ONLY_VALUES.items():
+        if (value := getattr(options, name, None)) not in (None, allowed):
+            refused.append(f"{name}={value!r}")
+    return refused
+
+
 def _is_set(value: Any) -> bool:
     return len(value) > 0 if isinstance(value, Sized) else value is not None
 
@@ -185,6 +208,18 @@ def _thinking_is_closed(config: LatentConfig, ids: Tensor) -> bool:
     if len(closed) > 1:
         raise ValueError("some prompts close their think block and some do not; generate the two kinds separately")
     return closed.pop()
+
+
+def _check_reply_is_empty(config: LatentConfig, ids: Tensor) -> None:
+    """After a prefilled reply, the latents and the cue would start the answer a second time."""
+    opening = config.generation_prompt_ids
+    for row in ids.tolist() if opening else ():
+        endings = (opening, opening + (config.think_open_ids or []))
+        if opening[0] in row and not any(_ends_with(row, ending, slack=0) for ending in endings):
+            raise ValueError(
+                "a chat does not end where the reply begins, so latents cannot follow it; end it with a user message "
+                "and add_generation_prompt=True, or continue a prefilled reply with reasoning='explicit'"
+            )
 
 
 def _with_thinking_tags(config: LatentConfig, ids: Tensor, kwargs: dict[str, Any]) -> Tensor:

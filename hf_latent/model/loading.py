@@ -10,6 +10,7 @@ from transformers.utils.hub import resolve_revision
 
 from .backbone import check_config
 from .configuration_latent import LatentConfig
+from .staging import readable_folder
 from .weights import check_weights
 
 HUB_OPTIONS = ("cache_dir", "force_download", "local_files_only", "proxies", "token", "revision", "subfolder")
@@ -34,6 +35,12 @@ def pin_revision(source: str, hub: dict[str, Any]) -> dict[str, Any]:
     lookup = {name: hub[name] for name in ("token", "local_files_only", "cache_dir") if name in hub}
     revision = resolve_revision(source, hub.get("revision"), **lookup)
     return hub if revision is None else {**hub, "revision": revision}
+
+
+def is_latent_checkpoint(name: str | Path, hub: dict[str, Any]) -> bool | None:
+    """None where there is no config to tell by."""
+    kind = LatentConfig.get_config_dict(readable_folder(Path(name)) if Path(name).is_dir() else name, **hub)[0]
+    return kind["model_type"] == LatentConfig.model_type if "model_type" in kind else None
 
 
 def load_base(name: str, hub: dict[str, Any], options: dict[str, Any]) -> PreTrainedModel:

@@ -9,6 +9,7 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 from transformers import AutoModelForCausalLM, AutoTokenizer, GenerationConfig, PreTrainedModel
+from transformers.utils import logging
 
 from .adapters import describe, inject, merge
 from .backbone import decoder_layers, hook_backbone, input_device
@@ -23,6 +24,8 @@ from .loading import HUB_OPTIONS, LOAD_OPTIONS, load_base, pin_revision, take
 from .pmps import PMPSLatentSupervisor, default_options
 from .prompts import adopt_tokenizer
 from .thinking import Thinker
+
+logger = logging.get_logger("transformers.hf_latent")
 
 
 class LatentForCausalLM(CheckpointMixin, LatentGenerationMixin):
@@ -42,6 +45,8 @@ class LatentForCausalLM(CheckpointMixin, LatentGenerationMixin):
         self.tokenizer: Any = None
         self.model_card: str | None = None
         self.base_is_on_hub = self.is_sharded = self.checkpoints_layers = False
+        # The settings that `from_backbone` was not given, with their defaults. A trainer may fit them to its rows.
+        self.open_settings: dict[str, Any] = {}
         self.base_names = frozenset(self.state_dict())
 
         with torch.no_grad():
@@ -91,6 +96,8 @@ class LatentForCausalLM(CheckpointMixin, LatentGenerationMixin):
         }
         # A copy, because building the outer config resets the attention implementation of the inner one.
         model = cls(LatentConfig(text_config=copy.deepcopy(backbone.config), **{**base, **config}), backbone)
+        unset = {"num_latent_steps", "cue"} - config.keys() - ({"cue"} if "cue_ids" in config else set())
+        model.open_settings = {name: getattr(model.config, name) for name in unset}
         known = backbone.generation_config
         model.generation_config = GenerationConfig(
             do_sample=False,
@@ -111,17 +118,31 @@ class LatentForCausalLM(CheckpointMixin, LatentGenerationMixin):
         cache: Any = None,
         objective: Callable[[Self, dict[str, Any]], Any] | None = None,
         decoding: Decoding | None = None,
+        labels: Tensor | None = None,
         **kwargs: Any,
     ) -> Any:
         """The backbone's forward. With `objective`, runs `objective(self, kwargs)` inside DDP's and FSDP's wrappers."""
         if objective is not None:
-            given = {"input_ids": input_ids, "attention_mask": attention_mask}
+            given = {"input_ids": input_ids, "attention_mask": attention_mask, "labels": labels}
             return objective(self, {name: value for name, value in given.items() if value is not None} | kwargs)
         if decoding is not None and input_ids is not None:
             return decoding.step(input_ids, attention_mask, cache)
         if cache is not None:
             kwargs["cache"] = cache
+        if labels is not None:
+            kwargs["labels"] = labels
+            if self.training and self.thinker is not None:
+                logger.warning_once("labels train the backbone on plain text only; LatentTrainer trains the latents")
         return self.backbone(input_ids=input_ids, attention_mask=attention_mask, **kwargs)
+
+    def add_model_tags(self, tags: list[str] | str) -> None:
+        """TRL's trainers name themselves here when they are built, which is the one chance to refuse them."""
+        if self.thinker is not None and not isinstance(tags, str) and "trl" in tags and "sft" not in tags:
+            raise ValueError(
+                f"TRL's {str(tags[-1]).upper()} trainer cannot train a model with latents: it would score answers "
+                "without the latents that produce them. Use LatentTrainer, or give TRL model.backbone"
+            )
+        super().add_model_tags(tags)
 
     def embed(self, ids: Tensor) -> Tensor:
         return self.backbone.get_input_embeddings()(ids)

@@ -17,6 +17,8 @@ from .gates import Float32Linear
 # Finite, so that a row with nothing valid gives no NaN in either direction.
 MASKED = -1e30
 DIRECTIONS = ("cot_to_latent", "latent_to_cot", "both")
+# The standard deviation of fixed scores. At 4 times the default epsilon, a token's code favours a few prototypes.
+FIXED_SCORE_SPREAD = 0.2
 
 
 class _SumOverRanks(torch.autograd.Function):
@@ -99,8 +101,13 @@ class PMPSLatentSupervisor(nn.Module):
         latent_mask: Tensor | None = None,
         cot_mask: Tensor | None = None,
         position_bias_strength_override: float | None = None,
+        target_features: Tensor | None = None,
     ) -> tuple[Tensor, dict[str, Tensor]]:
-        """States `[B, Nl, D]` and `[B, Nc, D]` with masks `[B, Nl]` and `[B, Nc]`, to the loss and its statistics."""
+        """States `[B, Nl, D]` and `[B, Nc, D]` with masks `[B, Nl]` and `[B, Nc]`, to the loss and its statistics.
+
+        With `target_features` `[B, Nc, any]`, the chain's codes come from those through `fixed_scores`. The loss can
+        then no longer flatten its own target, which is how PMPS collapses.
+        """
         latent_mask, cot_mask = _valid_masks(latent_hidden, cot_hidden, latent_mask, cot_mask)
         strength = position_bias_strength_override
         strength = self.position_bias_strength if strength is None else strength
@@ -109,7 +116,8 @@ class PMPSLatentSupervisor(nn.Module):
             with torch.set_grad_enabled(torch.is_grad_enabled() and self.direction != "cot_to_latent"):
                 cot_scores = self.scores(cot_hidden, cot_mask)
             latent_scores = self.scores(latent_hidden, latent_mask)
-            latent_codes, cot_codes = self.codes(latent_scores, latent_mask), self.codes(cot_scores, cot_mask)
+            targets = cot_scores if target_features is None else self.fixed_scores(target_features, cot_mask)
+            latent_codes, cot_codes = self.codes(latent_scores, latent_mask), self.codes(targets, cot_mask)
             to_latent, to_cot = self.match(latent_codes, cot_codes, latent_mask, cot_mask, strength)
             c2l = self._mean(self._cross_entropy(cot_codes, to_latent, latent_scores), cot_mask)
             l2c = self._mean(self._cross_entropy(latent_codes, to_cot.mT, cot_scores), latent_mask)
@@ -135,6 +143,21 @@ class PMPSLatentSupervisor(nn.Module):
             tokens = narrow(activation(norm(widen(tokens), self.across_ranks)))
         cosines = F.normalize(tokens, dim=-1) @ F.normalize(self.prototypes.weight.float(), dim=-1).T
         return cosines.new_zeros(*mask.shape, cosines.shape[-1]).index_put((mask,), cosines)
+
+    @torch.no_grad()
+    def fixed_scores(self, features: Tensor, mask: Tensor) -> Tensor:
+        """Scores `[B, T, K]` that nothing trains: `features`, standardised over the valid tokens, along fixed axes."""
+        if features.ndim != 3 or features.shape[:2] != mask.shape:
+            raise ValueError(f"target_features has shape {list(features.shape)}, but must be [B, chain tokens, any]")
+        valid = mask[..., None]
+        features = features.float().where(valid, 0)
+        count = _total(mask.sum().float(), self.across_ranks).clamp(min=1)
+        centred = (features - _total(features.sum((0, 1)), self.across_ranks) / count) * valid
+        spread = (_total(centred.square().sum((0, 1)), self.across_ranks) / count).sqrt()
+        # Seeded, so that every rank and every resumed run has the same axes, with nothing to save.
+        shape, seeded = (features.shape[-1], self.prototypes.out_features), torch.Generator().manual_seed(0)
+        axes = torch.randn(shape, generator=seeded, device="cpu").to(features)
+        return F.normalize(centred / (spread + 1e-6), dim=-1) @ axes * FIXED_SCORE_SPREAD
 
     @torch.no_grad()
     def codes(self, scores: Tensor, mask: Tensor) -> Tensor:

@@ -9,10 +9,15 @@ from transformers import GenerationConfig, PreTrainedTokenizerBase
 from .configuration_latent import DEFAULT_CUE, LatentConfig
 
 THINK_OPEN, THINK_CLOSE = "<think>", "</think>"
+# After a line break the answer needs no leading space, which a reply must not begin with.
+CHAT_CUE = f"{DEFAULT_CUE}\n"
 _QUESTION, _TRACE, _ANSWER = "Is 12 even?", "Halve it.", "Surely"
 _USER = {"role": "user", "content": _QUESTION}
 BARE_MARK = "{#- Bare questions, as in training. -#}"
 _BARE_TEMPLATE = BARE_MARK + (
+    # Transformers marks the message that it is asked to continue with this text.
+    "{%- if 'CONTINUE_FINAL_MESSAGE_TAG' in messages[-1] | string %}{{- raise_exception('This model cannot continue "
+    "a prefilled reply. End the chat with a user message.') }}{%- endif %}"
     "{{- PREFIX }}{%- for message in messages %}{%- if not loop.first %}{{- '\\n\\n' }}{%- endif %}"
     "{%- if message['content'] is string %}{{- message['content'] }}"
     "{%- else %}{%- for part in message['content'] %}{{- part['text'] }}{%- endfor %}{%- endif %}"
@@ -24,8 +29,13 @@ def encode(tokenizer: PreTrainedTokenizerBase, text: str) -> list[int]:
     return tokenizer(text, add_special_tokens=False)["input_ids"]
 
 
-def adopt_tokenizer(config: LatentConfig, generation: GenerationConfig, original: PreTrainedTokenizerBase) -> Any:
-    """A copy of the tokenizer that fits `config.prompt_format`. Fills in the cue's ids, the EOS and the pad id."""
+def adopt_tokenizer(
+    config: LatentConfig, generation: GenerationConfig, original: PreTrainedTokenizerBase, cue_is_open: bool = False
+) -> Any:
+    """A copy of the tokenizer that fits `config.prompt_format`. Fills in the cue's ids, the EOS and the pad id.
+
+    With `cue_is_open`, nothing has been trained on the default cue yet, so a chat model may get its own.
+    """
     if original.eos_token_id is None:
         raise ValueError("the tokenizer has no EOS token, so an answer could not end; set tokenizer.eos_token")
     tokenizer = copy.deepcopy(original)
@@ -40,6 +50,9 @@ def adopt_tokenizer(config: LatentConfig, generation: GenerationConfig, original
         eos = _end_of_turn(tokenizer)
         if config.cue == DEFAULT_CUE or (config.cue is None and config.reasoning == "explicit"):
             _adopt_thinking_tags(config, tokenizer)
+        config.generation_prompt_ids = _generation_prompt_ids(tokenizer)
+    if cue_is_open and config.prompt_format == "chat" and config.cue == DEFAULT_CUE:
+        config.cue, config.cue_ids = CHAT_CUE, None
     if config.cue_ids is None and config.cue is not None:
         config.cue_ids = encode(tokenizer, config.cue)
     elif config.cue is None and config.cue_ids:
@@ -74,6 +87,13 @@ def _end_of_turn(tokenizer: PreTrainedTokenizerBase) -> int:
     after = _render(tokenizer, _USER, {"role": "assistant", "content": _ANSWER}).rpartition(_ANSWER)[2].strip()
     tokens = [token for token in encode(tokenizer, after) if token in tokenizer.added_tokens_decoder]
     return tokens[0] if tokens else tokenizer.eos_token_id
+
+
+def _generation_prompt_ids(tokenizer: PreTrainedTokenizerBase) -> list[int] | None:
+    """What the template writes to open a reply, if that begins with a token which marks a turn."""
+    closed, opened = (encode(tokenizer, _render(tokenizer, _USER, add_generation_prompt=add)) for add in (False, True))
+    added = opened[len(closed) :]
+    return added if opened[: len(closed)] == closed and added and added[0] in tokenizer.added_tokens_decoder else None
 
 
 def _adopt_thinking_tags(config: LatentConfig, tokenizer: PreTrainedTokenizerBase) -> None:

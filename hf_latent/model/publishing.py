@@ -11,15 +11,10 @@ from typing import Any
 from huggingface_hub import HfApi
 from huggingface_hub.errors import EntryNotFoundError, HfHubHTTPError, RevisionNotFoundError
 
+from .staging import REPLACED_FILES
+
 CARD = "README.md"
 STAMP = re.compile(r"\n<!-- Written by hf_latent; an edited card is never replaced\. (\w+) -->\n\Z")
-# A stale shard would shadow the new weights, and an adapter config would send AutoModel to the bare base.
-REPLACED_FILES = [
-    "model.safetensors",
-    "model.safetensors.index.json",
-    "model-?????-of-?????.safetensors",
-    "adapter_config.json",
-]
 REMEDIES = {
     401: "log in with `hf auth login`, or pass a token",
     403: "use a token that may write to this repo",
@@ -46,11 +41,10 @@ def is_edited(path: Path) -> bool:
     return path.exists() and not is_as_written(path.read_text(encoding="utf-8", errors="replace"))
 
 
-def write_card(folder: Path, card: str) -> None:
+def write_card(scratch: Path, folder: Path, card: str) -> None:
+    """Put `card` among the files in `scratch`, unless it would replace an edited one in `folder`."""
     if not is_edited(folder / CARD):
-        scratch = folder / f"_{CARD}"
-        scratch.write_text(card, encoding="utf-8")
-        scratch.replace(folder / CARD)
+        (scratch / CARD).write_text(card, encoding="utf-8")
 
 
 @contextmanager

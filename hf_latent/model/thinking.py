@@ -51,6 +51,8 @@ class Stream:
         self.length = 0
         self.mask: Tensor | None = None
         self.padding: Tensor | int = 0
+        # A row that has ended is still fed padding while its batch goes on, and then stays at the last position.
+        self.position_limit: int | None = None
 
     def advance(self, length: int, device: torch.device, valid: Tensor | None = None) -> dict[str, Any]:
         """Claim the next `length` positions, and return the backbone's arguments for them."""
@@ -59,6 +61,8 @@ class Stream:
         else:
             # Padding repeats a real position, so that it cannot pass the position limit.
             positions = (valid.cumsum(1) - 1 + self.length - self.padding).clamp(min=0)
+        if self.position_limit is not None and self.length + length > self.position_limit:
+            positions = positions.clamp(max=self.position_limit - 1)
         if self.length == 0 and valid is not None:
             self.mask, self.padding = valid, length - valid.sum(1, keepdim=True)
         elif self.mask is not None:

@@ -1,5 +1,6 @@
 """Reading and checking weights. A missing, misshapen or truncated weight is an error that names it."""
 
+import hashlib
 import json
 import re
 from collections.abc import Iterable, Mapping
@@ -12,20 +13,36 @@ from safetensors.torch import load_file
 from torch import Tensor
 from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME, cached_file
 
+DIGEST_CHUNK = 1 << 18
+INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+
 
 def stored_name(name: str) -> str:
     """A weight's name in a checkpoint: the same whether or not an adapter wraps its module."""
-    return re.sub(r"\.(base_layer|original_module)(?=\.)", "", name)
+    return re.sub(r"\.(token_adapter\.base_layer|base_layer|original_module)(?=\.)", "", name)
 
 
 def fingerprint(tensors: Iterable[Tensor]) -> int:
-    """An exact sum of the weights' bits. It does not depend on their device, names or order."""
+    """An exact sum of the weights' bits, blind to their order. Checkpoints without a digest are checked by it."""
     total = 0
     for tensor in tensors:
         if tensor.is_floating_point() and tensor.element_size() > 1:
             bits = tensor.detach().reshape(-1).view(torch.int16 if tensor.element_size() == 2 else torch.int32)
             total += sum(int(part.sum(dtype=torch.int64)) for part in bits.split(1 << 20))
     return total % 2**53
+
+
+def ordered_digest(weights: Mapping[str, Tensor]) -> str:
+    """A hash of the weights' bits in the order of their names. Its sums are exact, so the device does not matter."""
+    digest = hashlib.sha256()
+    factors = torch.frombuffer(bytearray(hashlib.shake_128().digest(8 * DIGEST_CHUNK)), dtype=torch.int64)
+    for _, tensor in sorted(weights.items()):
+        if tensor.is_floating_point() and tensor.numel():
+            factors = factors.to(tensor.device)
+            bits = tensor.detach().reshape(-1).view(INTEGERS[tensor.element_size()])
+            sums = [(part * factors[: len(part)]).sum() for part in bits.split(DIGEST_CHUNK)]
+            digest.update(repr(torch.stack(sums).tolist()).encode())
+    return digest.hexdigest()[:32]
 
 
 def find_file(source: str, name: str, hub: Mapping[str, Any]) -> str | None:

@@ -6,11 +6,28 @@ from typing import Any
 
 from transformers import TrainingArguments
 
+from .defaults import FORMER
+
 TERMS = ("answer", "teacher", "distill", "pmps", "step_target", "gate", "decisiveness", "exit", "skip", "halt")
 LATENT_TERMS = ("distill", "pmps", "step_target", "halt")
 EXIT_TERMS = ("gate", "decisiveness", "exit", "skip")
 DEFAULT_HALT_WEIGHT = 0.5
-UNSUPPORTED = ("label_smoothing_factor", "deepspeed", "use_liger_kernel", "torch_compile", "parallelism_config")
+PMPS_TARGETS = ("embeddings", "shared")
+# The options of `TrainingArguments` that would do nothing here, or the wrong thing, each with its reason or remedy.
+UNSUPPORTED = {
+    "label_smoothing_factor": "the loss terms take no smoothing",
+    "deepspeed": "use DDP or FSDP2",
+    "use_liger_kernel": "the loss already takes the logits a chunk at a time",
+    "liger_kernel_config": "the loss already takes the logits a chunk at a time",
+    "torch_compile": "the latent passes run eagerly",
+    "torch_compile_backend": "the latent passes run eagerly",
+    "torch_compile_mode": "the latent passes run eagerly",
+    "parallelism_config": "use DDP or FSDP2",
+    "debug": "the trainer already stops at the first loss term or gradient that is not finite",
+    "batch_eval_metrics": "compute_metrics gets all the answers at once, as text",
+    "bf16_full_eval": "evaluation runs in the precision of training, so use bf16",
+    "fp16_full_eval": "evaluation runs in the precision of training, so use fp16",
+}
 
 
 def option(default: Any, help: str, **metadata: Any) -> Any:
@@ -19,7 +36,16 @@ def option(default: Any, help: str, **metadata: Any) -> Any:
 
 @dataclass
 class LatentTrainingArguments(TrainingArguments):
-    """`TrainingArguments`, plus a weight for each loss term. A weight of 0 skips the term and freezes its modules."""
+    """`TrainingArguments`, plus a weight for each loss term. A weight of 0 skips the term and freezes its modules.
+
+    The trainer chooses the settings of `defaults.FORMER` that are left out, to fit the model.
+    """
+
+    learning_rate: float = option(
+        None, "The peak rate. By default 3e-3 for LoRA with Muon, less on a wide model, and 5e-5 without LoRA."
+    )
+    warmup_steps: float = option(None, "Updates of warm-up, or their share. By default 0.03 with LoRA, else 0.")
+    adam_beta2: float = option(None, "AdamW's second beta. By default 0.98 with LoRA, else 0.999.")
 
     answer_weight: float = option(1.0, "Cross-entropy of the answer after the latents.")
     teacher_weight: float = option(1.0, "Cross-entropy of the written steps, the cue and the answer.")
@@ -27,7 +53,7 @@ class LatentTrainingArguments(TrainingArguments):
     pmps_weight: float = option(0.5, "Matches the latents to the chain's tokens through prototypes.")
     step_target_weight: float = option(1.0, "Makes latent i predict the tokens of step i.")
     gate_weight: float = option(0.1, "Trains the exit gates and maps, without moving the backbone.")
-    decisiveness_weight: float = option(0.01, "Pushes the gates' confidence away from 0.5.")
+    decisiveness_weight: float = option(None, "Pushes the gates' confidence away from 0.5. By default 0.")
     exit_weight: float = option(0.0, "Teaches the backbone's early layers to finish easy tokens.")
     skip_weight: float = option(0.0, "Teaches the backbone to mark safe exits, and to bear skipped layers.")
     halt_weight: float | None = option(
@@ -37,7 +63,15 @@ class LatentTrainingArguments(TrainingArguments):
         None,
         "Leave the last step, which gives the answer away, out of the teacher's chain. By default when distilling.",
     )
-    step_decay: float = option(0.7, "A step target's weight falls by this factor per token back from the step's end.")
+    step_decay: float = option(
+        None, "A step target's weight falls by this factor per token back from the step's end. By default 0.5."
+    )
+    pmps_target: str = option(
+        None,
+        "Where PMPS gets the chain's codes. By default from its tokens' embeddings, which cannot collapse; "
+        "`shared` is the paper's way, through the projector and prototypes that are being trained.",
+        choices=PMPS_TARGETS,
+    )
     position_bias_start: float = option(50.0, "PMPS's position bias at the first update.")
     position_bias_ratio: float = option(1.0, "The share of the updates over which the position bias falls to 0.")
     exit_sample_size: int = option(8, "How many tokens of each row and branch train the exits.")
@@ -47,12 +81,21 @@ class LatentTrainingArguments(TrainingArguments):
         None, "The limit for generated answers, saved with the model. By default it fits the longest training target."
     )
     eval_generation_rows: int | None = option(None, "Generate answers for only this many held-out rows; 0 for none.")
-    disable_dropout: bool = option(False, "Turn the backbone's own dropout off. LoRA's stays.")
-    use_muon: bool = option(False, "Optimize the hidden matrices with Muon, and the rest with AdamW.")
+    disable_dropout: bool | None = option(None, "Turn the backbone's own dropout off. By default with LoRA.")
+    use_muon: bool | None = option(
+        None, "Muon for the hidden matrices, and AdamW for the rest. By default with LoRA, unless under FSDP."
+    )
+    enable_jit_checkpoint: bool | None = option(
+        None, "By default, SIGTERM saves at the next update and exits. If true, train() returns; if false, no save."
+    )
     logging_steps: float = option(10, "Log the loss terms this often: in updates, or as a share of the run.")
     overwrite_output_dir: bool = option(False, "Replace the run that output_dir already holds.")
 
     def __post_init__(self) -> None:
+        self._chosen = {name: value for name, value in FORMER.items() if getattr(self, name) is None}
+        vars(self).update(self._chosen)
+        if self.pmps_target not in PMPS_TARGETS:
+            raise ValueError(f"pmps_target is {self.pmps_target!r}, but must be one of {PMPS_TARGETS}")
         for name in (*(f"{term}_weight" for term in TERMS), "position_bias_start", "eval_generation_rows"):
             if (value := getattr(self, name)) is not None and not 0 <= value < math.inf:
                 raise ValueError(f"{name} is {value}, but must be 0 or more")
@@ -62,16 +105,58 @@ class LatentTrainingArguments(TrainingArguments):
         for name in ("exit_sample_size", "max_length", "max_new_tokens"):
             if (value := getattr(self, name)) is not None and value < 1:
                 raise ValueError(f"{name} is {value}, but must be 1 or more")
-        for name in UNSUPPORTED:
+        for name, reason in UNSUPPORTED.items():
             if getattr(self, name):
-                raise ValueError(f"{name} is not supported by LatentTrainer; leave it out")
+                raise ValueError(f"{name} is not supported by LatentTrainer: {reason}. Leave it out")
+        if self.prediction_loss_only:
+            self.eval_generation_rows = 0
         if self.eval_generation_rows == 0 and str(self.metric_for_best_model).endswith("accuracy"):
-            raise ValueError("metric_for_best_model needs generated answers, but eval_generation_rows is 0")
+            raise ValueError(
+                "metric_for_best_model needs generated answers, but eval_generation_rows is 0 or prediction_loss_only "
+                "is set"
+            )
         super().__post_init__()
+        self._check_options_that_partly_work()
         # The collator reads the rows; and each rank pads its own batch, so none can be handed out by the first.
         self.remove_unused_columns = False
         self.accelerator_config.dispatch_batches = False
         self.dataloader_pin_memory = self.dataloader_pin_memory and self.device.type != "cpu"
+
+    def _check_options_that_partly_work(self) -> None:
+        if others := set(self.include_for_metrics) - {"inputs"}:
+            raise ValueError(
+                f"include_for_metrics has {sorted(others)}, but LatentTrainer can include only 'inputs'; the loss is "
+                "reported as eval_loss"
+            )
+        if self.length_column_name != "length":
+            raise ValueError("length_column_name is not supported by LatentTrainer, which measures the rows itself")
+        if not self.average_tokens_across_devices and self.world_size > 1:
+            raise ValueError("average_tokens_across_devices is false, but LatentTrainer always counts over all ranks")
+        if self.use_muon and self.chooses_optimizer:
+            raise ValueError("use_muon would ignore optim, optim_args and optim_target_modules; leave one side out")
+        # The checkpointing here is always of this kind, so asking for it is harmless.
+        done = {"use_reentrant": False, "every_n_layers": 1, "offload": False, "preserve_rng_state": True}
+        if asked := {
+            k: v for k, v in (self.activation_checkpointing_kwargs or {}).items() if (k, v) not in done.items()
+        }:
+            raise ValueError(
+                f"activation_checkpointing_kwargs has {asked}, but LatentTrainer checkpoints every layer, without "
+                "reentry or offloading; leave it out"
+            )
+
+    @property
+    def chooses_optimizer(self) -> bool:
+        """Whether these arguments name an optimizer other than the stock AdamW."""
+        return self.optim != TrainingArguments.optim or bool(self.optim_args or self.optim_target_modules)
+
+    def is_automatic(self, name: str) -> bool:
+        """Whether the setting `name` was left to the trainer, and has not been assigned since."""
+        return name in self._chosen and getattr(self, name) == self._chosen[name]
+
+    def choose(self, settings: dict[str, Any]) -> None:
+        """Take those of `settings` that were left to the trainer."""
+        self._chosen = {name: settings[name] for name in self._chosen if self.is_automatic(name)}
+        vars(self).update(self._chosen)
 
     def term_weights(self, config: Any) -> dict[str, float]:
         """The weights of the terms that are on for a model with this `LatentConfig`."""

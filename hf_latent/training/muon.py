@@ -15,12 +15,19 @@ NEWTON_SCHULZ = (3.4445, -4.775, 2.0315)
 ITERATIONS = 5
 
 
+def _multiplies_in_bf16(device: torch.device) -> bool:
+    """Whether the device has bf16 instructions."""
+    if device.type == "cuda":
+        return torch.cuda.is_bf16_supported(including_emulation=False)
+    return device.type == "cpu" and bool(torch.cpu.get_capabilities().get("avx512_bf16"))
+
+
 def orthogonalize(matrices: Tensor) -> Tensor:
     """Bring the singular values of each of `matrices` `[n, rows, columns]` close to 1."""
     if matrices.shape[1] > matrices.shape[2]:
         return orthogonalize(matrices.mT).mT
     x = matrices / torch.linalg.matrix_norm(matrices, keepdim=True).clamp(min=1e-7)
-    x = x.bfloat16() if x.is_cuda and torch.cuda.is_bf16_supported(including_emulation=False) else x
+    x = x.bfloat16() if _multiplies_in_bf16(x.device) else x
     a, b, c = NEWTON_SCHULZ
     for _ in range(ITERATIONS):
         gram = x @ x.mT
@@ -33,9 +40,10 @@ class MuonWithAdamW(torch.optim.Optimizer):
         ends = {model.get_input_embeddings().weight, model.get_output_embeddings().weight}
         matrices: list[nn.Parameter] = []
         rest: list[nn.Parameter] = []
-        for weight in model.parameters():
+        for name, weight in model.named_parameters():
             if weight.requires_grad:
-                (matrices if weight.ndim == 2 and min(weight.shape) > 1 and weight not in ends else rest).append(weight)
+                is_hidden = weight not in ends and "trainable_tokens" not in name
+                (matrices if weight.ndim == 2 and min(weight.shape) > 1 and is_hidden else rest).append(weight)
         self.adamw = torch.optim.AdamW([{"params": rest}], lr=lr, weight_decay=0.0, betas=betas, eps=eps)
         super().__init__([{"params": matrices, "lr": lr, "weight_decay": weight_decay}, *self.adamw.param_groups], {})
 

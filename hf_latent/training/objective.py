@@ -125,9 +125,11 @@ class Objective:
         if "pmps" in self.weights and model.pmps is not None:
             model.pmps.across_ranks = self.args.world_size > 1
             bias = self.args.position_bias(states.progress)
+            is_fixed = self.args.pmps_target == "embeddings"
+            masks = states.latent_mask, states.chain_mask
             try:
                 loss, stats = model.pmps(
-                    states.latent_states, states.chain_states, states.latent_mask, states.chain_mask, bias
+                    states.latent_states, states.chain_states, *masks, bias, states.chain_embeds if is_fixed else None
                 )
             finally:
                 model.pmps.across_ranks = False

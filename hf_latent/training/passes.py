@@ -38,6 +38,7 @@ class LatentStates:
     distill_mask: Tensor | None = None  # [B], the rows that have steps, and so a teacher
     latent_outputs: Tensor | None = None  # [B, N, D], the last layer's raw outputs, for `readout`
     branches: dict[str, Branch] = field(default_factory=dict)  # "answer", "teacher" and "early"
+    chain_embeds: Tensor | None = None  # [B, C, D], the embeddings of `chain_ids`
     graph_anchor: Tensor | float = 0.0  # a zero that the trainer adds to the loss
 
 
@@ -112,6 +113,7 @@ def _teacher(model: LatentForCausalLM, stream: Stream, states: LatentStates, ski
     states.branches |= {name: Branch(plan.outputs, ids, skipped) for name, ids in labels.items()}
     chain = slice(_opening_length(model), _opening_length(model) + batch["chain_steps"].shape[1])
     states.chain_states, states.chain_ids = hidden[:, chain], batch["teacher_ids"][:, chain]
+    states.chain_embeds = embeds[:, chain]
     states.chain_steps, states.chain_mask = batch["chain_steps"], batch["chain_steps"] >= 0
     states.teacher_states, states.distill_mask = _at(plan.outputs, batch["teacher_anchor"]), batch["step_counts"] > 0
 

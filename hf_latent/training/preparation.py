@@ -7,14 +7,13 @@ from typing import Any
 
 import torch
 from torch import nn
-from transformers import PreTrainedConfig
 
 from ..data.summary import no_steps_notice
 from ..data.tiny import TINY, tiny_backbone
 from ..model import LatentConfig, LatentForCausalLM
 from ..model.configuration_latent import DEFAULT_CUE
-from ..model.loading import HUB_OPTIONS
-from ..model.prompts import BARE_MARK
+from ..model.loading import HUB_OPTIONS, is_latent_checkpoint
+from ..model.prompts import BARE_MARK, adopt_tokenizer
 from .objective import Objective
 
 logger = logging.getLogger(__name__)
@@ -31,7 +30,7 @@ def open_model(name: str | Path, **options: Any) -> LatentForCausalLM:
         backbone, tokenizer = tiny_backbone(attn_implementation=options.pop("attn_implementation", None))
         return LatentForCausalLM.from_backbone(backbone.to(dtype), tokenizer, **options)
     hub = {key: options[key] for key in HUB_OPTIONS if key in options}
-    is_latent = PreTrainedConfig.get_config_dict(name, **hub)[0].get("model_type") == LatentConfig.model_type
+    is_latent = is_latent_checkpoint(name, hub)
     return (LatentForCausalLM.from_pretrained if is_latent else LatentForCausalLM.from_backbone)(name, **options)
 
 
@@ -54,7 +53,9 @@ def as_latent_model(model: Any, tokenizer: Any, peft_config: Any) -> LatentForCa
     return model
 
 
-def fit_to_run(model: LatentForCausalLM, tokenizer: Any, objective: Objective, examples: Any) -> None:
+def fit_to_run(
+    model: LatentForCausalLM, tokenizer: Any, objective: Objective, examples: Any, cue_is_open: bool
+) -> None:
     config, rows = model.config, [] if examples is None else list(islice(examples, SAMPLE_ROWS))
     if rows:
         is_chat = not isinstance(rows[0]["prompt"], str)
@@ -68,24 +69,29 @@ def fit_to_run(model: LatentForCausalLM, tokenizer: Any, objective: Objective, e
         _choose_reasoning(config, objective, has_steps)
         if config.num_latent_steps and not has_steps:
             logger.warning(no_steps_notice(rows[0]))
-    model.set_tokenizer(model.tokenizer if tokenizer is None else tokenizer)
+    tokenizer = model.tokenizer if tokenizer is None else tokenizer
+    model.tokenizer = adopt_tokenizer(config, model.generation_config, tokenizer, cue_is_open)
     if config.prompt_format == "chat" and BARE_MARK in model.tokenizer.chat_template:
         logger.warning("the tokenizer has no chat template of its own, so messages are joined without their roles")
     # Trainer would set this too, with a warning that no user can act on.
     config.get_text_config().pad_token_id = model.tokenizer.pad_token_id
-    objective.prepare(model)
-    if objective.args.disable_dropout:
-        _disable_dropout(model.backbone)
 
 
-def _disable_dropout(backbone: nn.Module) -> None:
+def take_open_settings(model: LatentForCausalLM) -> set[str]:
+    """The settings of a new model that nobody has chosen. Only its first trainer may fit them to the rows."""
+    names, model.open_settings = model.open_settings, {}
+    return {name for name, default in names.items() if getattr(model.config, name) == default}
+
+
+def dropout_rates(backbone: nn.Module) -> dict[tuple[nn.Module, str], float]:
+    """The backbone's own rates, by the module and attribute that hold each. LoRA's are not among them."""
+    rates = {}
     for name, module in backbone.named_modules():
         if isinstance(module, nn.Dropout) and "lora_dropout" not in name:
-            module.p = 0.0
+            rates[module, "p"] = module.p
         # Attention often keeps its rate as a number.
-        for key, value in vars(module).items():
-            if key.endswith("dropout") and isinstance(value, float):
-                setattr(module, key, 0.0)
+        rates |= {(module, k): v for k, v in vars(module).items() if k.endswith("dropout") and isinstance(v, float)}
+    return rates
 
 
 def _choose_reasoning(config: LatentConfig, objective: Objective, has_steps: bool) -> None:

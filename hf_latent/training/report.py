@@ -4,8 +4,10 @@ import re
 from pathlib import Path
 from typing import Any
 
+from ..evaluation.controls import latents_verdict
 from ..hub.cards import describe_model, hardware
 
+COLLAPSED = "PMPS had collapsed when these weights were saved: its codes were uniform, so it was teaching nothing."
 RUN_SETTINGS = (
     "learning_rate",
     "warmup_steps",
@@ -14,6 +16,10 @@ RUN_SETTINGS = (
     "max_length",
     "mixed_precision",
     "use_muon",
+    "adam_beta2",
+    "disable_dropout",
+    "step_decay",
+    "pmps_target",
     "seed",
 )
 
@@ -39,5 +45,10 @@ def describe_run(trainer: Any) -> dict[str, Any]:
                 key: value for key, value in entry.items() if re.match(r"loss/|.+_(loss|accuracy|rows)$", key)
             }
     run["metrics"].pop("train_loss", None)
+    if (check := trainer.latent_check) is not None and trainer.latent_check_step == state.global_step:
+        run["metrics"] |= {f"controls/{name}": result["accuracy"] for name, result in check.items()}
+        run["notes"] = [f"On {check['latent']['rows']} held-out rows, {latents_verdict(check)}"]
+    if trainer.collapse is not None and trainer.collapse.is_collapsed:
+        run["notes"] = [*run.get("notes", []), COLLAPSED]
     run["data"] = trainer.data_summary
     return run

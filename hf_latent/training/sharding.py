@@ -34,7 +34,7 @@ def wants_sharding(args: Any) -> bool:
     refused = {
         "it needs more than one process; start it with accelerate launch": args.world_size < 2,
         "only version 2 is supported; set fsdp_version: 2": _setting(args, "version", "2") != "2",
-        "use_muon is not supported; use DDP": args.use_muon,
+        "use_muon is not supported; use DDP": args.use_muon and not args.is_automatic("use_muon"),
         "fp16 is not supported; use bf16": args.mixed_precision == "fp16",
         **{
             f"fsdp_{name} is not supported; {remedy}": _setting(args, name, "false") == "true"
@@ -118,6 +118,11 @@ def shaped_like(weights: dict[str, Tensor], targets: dict[str, Tensor]) -> dict[
         if name in weights and isinstance(target, DTensor) and weights[name].shape == target.shape
     }
     return weights | cut
+
+
+def on_any_rank(flag: bool, device: torch.device) -> bool:
+    """Every rank must call this."""
+    return bool(mean_over_ranks({"flag": torch.tensor(flag)}, device)["flag"])
 
 
 def mean_over_ranks(values: dict[str, Tensor], device: torch.device) -> dict[str, Tensor]:

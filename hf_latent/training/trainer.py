@@ -1,7 +1,6 @@
 """`LatentTrainer`: the stock training loop around the latent objective."""
 
 import math
-import time
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import nullcontext
@@ -11,22 +10,35 @@ from typing import Any
 import torch
 from torch import Tensor
 from transformers import TrainingArguments, set_seed
-from transformers.trainer_utils import speed_metrics
 
 from ..data import as_examples
 from ..data.encoding import Encoder, encode_examples
+from ..data.summary import latent_count_for
+from ..model import LatentConfig
 from .arguments import LatentTrainingArguments
+from .collapse import CollapseMonitor
 from .collator import Collator
+from .defaults import choose_settings, read_record
+from .evaluating import EvaluatingTrainer
 from .exit_vocab import rank_tokens
 from .muon import MuonWithAdamW
 from .objective import ExtraLosses, Objective, Update
 from .persistence import PersistentTrainer
-from .preparation import as_latent_model, fit_to_run, fitting_new_tokens, forget_calibration
+from .preemption import saving_on_sigterm
+from .preparation import (
+    as_latent_model,
+    dropout_rates,
+    fit_to_run,
+    fitting_new_tokens,
+    forget_calibration,
+    take_open_settings,
+)
+from .progress import shorten_log
+from .savability import check_can_be_saved
 from .sharding import hidden_from_accelerate, mean_over_ranks, shard, wants_sharding, whole
-from .validation import validate
 
 
-class LatentTrainer(PersistentTrainer):
+class LatentTrainer(EvaluatingTrainer, PersistentTrainer):
     """Takes a model or a name, rows of prompt, steps and completion, and `Trainer`'s other arguments.
 
     Without `peft_config` it trains every weight, or only the adapters if the model has some. `extra_losses` maps a
@@ -34,6 +46,7 @@ class LatentTrainer(PersistentTrainer):
     """
 
     loss_is_scaled_for_ga = True
+    was_preempted = False
 
     def __init__(
         self,
@@ -52,10 +65,18 @@ class LatentTrainer(PersistentTrainer):
         self._shards = wants_sharding(args)
         set_seed(args.seed)
         model = as_latent_model(model, processing_class, peft_config)
-        self.objective = Objective(model.config, args, extra_losses or {})
         examples = None if train_dataset is None else as_examples(train_dataset)
-        fit_to_run(model, processing_class, self.objective, examples)
-        self.args, self.encoder = args, Encoder(model.tokenizer, model.config)
+        self._examples, self._open_settings = examples, set() if examples is None else take_open_settings(model)
+        if "num_latent_steps" in self._open_settings:
+            model.config.num_latent_steps = latent_count_for(examples) or model.config.num_latent_steps
+        has_optimizer = kwargs.get("optimizers", (None,))[0] is not None or kwargs.get("optimizer_cls_and_kwargs")
+        args.choose(choose_settings(model, args, can_use_muon=not (self._shards or has_optimizer)))
+        self.args, self._extra_losses, self._dropout_rates = args, extra_losses or {}, dropout_rates(model.backbone)
+        objective = Objective(model.config, args, self._extra_losses)
+        fit_to_run(model, processing_class, objective, examples, cue_is_open="cue" in self._open_settings)
+        self._apply_settings(model)
+        check_can_be_saved(model)
+        self.encoder = Encoder(model.tokenizer, model.config)
         self.data_summary: dict[str, Any] = {}
         if examples is not None:
             train_dataset, dropped = self._encode(examples)
@@ -68,13 +89,45 @@ class LatentTrainer(PersistentTrainer):
         self._set_max_new_tokens(model, train_dataset)
         if self._shards:
             shard(model, args)
-        collator = data_collator or self._collator(model)
-        super().__init__(model, args, collator, train_dataset, eval_dataset, model.tokenizer, **kwargs)
+        collator, self._has_own_collator = data_collator or self._collator(model), data_collator is None
+        # The stock handler of SIGTERM would be installed from now on; `train` installs one while it runs.
+        saves_on_sigterm, args.enable_jit_checkpoint = args.enable_jit_checkpoint, False
+        try:
+            super().__init__(model, args, collator, train_dataset, eval_dataset, model.tokenizer, **kwargs)
+        finally:
+            args.enable_jit_checkpoint = saves_on_sigterm
+        shorten_log(self)
         # Trainer's own path for a model that arrives sharded: no DDP wrapper, and gradients reduced by FSDP.
         self.is_distributed_loading_by_transformers = self._shards
         self._logged: dict[str, float] = defaultdict(float)
         self._updates_logged = 0
         self._check_optimizer()
+
+    def _apply_settings(self, model: Any) -> None:
+        """Build the objective from the arguments, and fit the model's trainable weights and dropout to them."""
+        self.objective = Objective(model.config, self.args, self._extra_losses)
+        self.objective.prepare(model)
+        for (module, name), rate in self._dropout_rates.items():
+            setattr(module, name, 0.0 if self.args.disable_dropout else rate)
+        self.collapse = None
+        if "pmps" in self.objective.weights:
+            self.collapse = CollapseMonitor(model.pmps.prototypes.out_features, self.args.pmps_target)
+
+    def _adopt_choices_of(self, checkpoint: str) -> None:
+        """What was left to the trainer stays as it was when the resumed run started."""
+        config, stored, before = self.model.config, LatentConfig.from_pretrained(checkpoint), self.args.to_dict()
+        self.args.choose(read_record(checkpoint))
+        changed = {
+            name for name in self._open_settings if getattr(stored, name) not in (0, None, getattr(config, name))
+        }
+        if changed:
+            names = changed | ({"cue_ids"} if "cue" in changed else set())
+            config.update({name: getattr(stored, name) for name in names})
+            self.encoder = Encoder(self.model.tokenizer, config)
+            self.train_dataset = self._encode(self._examples)[0]
+        if changed or self.args.to_dict() != before:
+            self._apply_settings(self.model)
+            self.data_collator = self._collator(self.model) if self._has_own_collator else self.data_collator
 
     def _check_optimizer(self) -> None:
         if self.optimizer is None:
@@ -120,13 +173,31 @@ class LatentTrainer(PersistentTrainer):
 
     def train(self, resume_from_checkpoint: Any = None, **kwargs: Any) -> Any:
         checkpoint = self._claim_output_dir(resume_from_checkpoint or self.args.resume_from_checkpoint)
+        if checkpoint is not None:
+            self._adopt_choices_of(checkpoint)
         forget_calibration(self.model.config)
+        self.latent_check = None
         if self.model.config.exit_vocab_size and self.objective.trains_exit_maps and self.train_dataset is not None:
             rank_tokens(self.model, self.train_dataset, self.data_collator)
         try:
-            return super().train(checkpoint, **kwargs)
+            with saving_on_sigterm(self) as preemption:
+                result = super().train(checkpoint, **kwargs)
         finally:
             self.model.eval()
+        self.was_preempted = preemption.has_saved
+        if not self.was_preempted:
+            self._say_whether_latents_matter()
+        return result
+
+    def _track_num_input_tokens(self, inputs: dict[str, Tensor]) -> None:
+        """The tokens that are fed: the prompt once, the teacher's text, and the answer after the latents."""
+        if self.args.include_num_input_tokens_seen == "no":
+            return
+        has_latents = self.model.thinker is not None
+        fed = {"prompt": True, "teacher": self.objective.teacher or not has_latents}
+        fed["answer"] = self.objective.student and has_latents
+        mask = torch.cat([inputs[f"{name}_mask"] for name, is_fed in fed.items() if is_fed], dim=1)
+        super()._track_num_input_tokens({"input_ids": mask, "attention_mask": mask})
 
     def _defer_fsdp_gradient_reduction(self) -> Any:
         # Deferring would keep every gradient whole on every rank, which is the memory that sharding should save.
@@ -180,6 +251,9 @@ class LatentTrainer(PersistentTrainer):
             )
         for name, value in zip(logs, values, strict=True):
             self._logged[name] += value
+        if self.collapse is not None:
+            batch = {name: value * update.micro_batches for name, value in zip(logs, values, strict=True)}
+            self.collapse.observe(batch["loss/pmps"], batch["pmps/code_entropy_cot"], self.is_world_process_zero())
         return (loss, logs) if return_outputs else loss
 
     def _get_grad_norm(self, model: Any, grad_norm: Any = None) -> Tensor:
@@ -198,27 +272,6 @@ class LatentTrainer(PersistentTrainer):
             self._logged.clear()
             self._updates_logged = 0
         super().log(logs, start_time)
-
-    def evaluate(
-        self, eval_dataset: Any = None, ignore_keys: Any = None, metric_key_prefix: str = "eval"
-    ) -> dict[str, float]:
-        """The held-out answer loss as `eval_loss`, and the accuracy of generated answers as `eval_accuracy`."""
-        rows = self.eval_dataset if eval_dataset is None else eval_dataset
-        rows = self.eval_dataset[rows] if isinstance(rows, str) and isinstance(self.eval_dataset, dict) else rows
-        if rows is None:
-            raise ValueError("evaluation needs an eval_dataset")
-        if isinstance(rows, dict):
-            parts = (self.evaluate(part, None, f"{metric_key_prefix}_{name}") for name, part in rows.items())
-            return {name: value for metrics in parts for name, value in metrics.items()}
-        start, rows = time.time(), list(self._encode(rows)[0])
-        metrics = {f"{metric_key_prefix}_{name}": value for name, value in validate(self, rows).items()}
-        metrics |= speed_metrics(metric_key_prefix, start, num_samples=len(rows))
-        self.log(metrics)
-        self.control = self.callback_handler.on_evaluate(self.args, self.state, self.control, metrics)
-        return metrics
-
-    def predict(self, *args: Any, **kwargs: Any) -> Any:
-        raise NotImplementedError("LatentTrainer has no predict; use hf_latent.evaluation.predict, or model.generate")
 
 
 def _checked(args: TrainingArguments | None, kwargs: dict[str, Any]) -> LatentTrainingArguments:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from functools import partial
+from statistics import fmean
 from typing import Any
 
 import torch
@@ -9,8 +10,10 @@ from accelerate.utils import gather_object
 from torch import Tensor
 from transformers import EvalPrediction
 
-from ..evaluation.predicting import predict_ids
+from ..evaluation.controls import noise_hook
+from ..evaluation.predicting import Prediction, predict_ids
 from ..evaluation.scoring import is_correct
+from ..evaluation.summary import summarize
 from ..model import LatentForCausalLM
 from .collator import IGNORED
 from .losses import token_loss
@@ -46,21 +49,53 @@ def _answer_loss(trainer: Any, model: LatentForCausalLM, rows: Rows) -> list[tup
     return [(float(token_loss(model, branch)), int((branch.labels != IGNORED).sum())) for branch in branches]
 
 
-def _answers(trainer: Any, model: LatentForCausalLM, rows: Rows) -> list[tuple[str, str]]:
-    options = {"early_exit": "off", "halt_threshold": None, "synced_gpus": model.is_sharded}
-    predictions = predict_ids(model, trainer.processing_class, [row["prompt_ids"] for row in rows], **options)
-    return [(prediction.answer, row["completion"]) for prediction, row in zip(predictions, rows, strict=True)]
+def generate_answers(trainer: Any, prompts: list[list[int]], **options: Any) -> list[Prediction]:
+    """A prediction for each of `prompts`, in their order, with exits and halting off."""
+    options |= {"early_exit": "off", "halt_threshold": None, "synced_gpus": trainer.model.is_sharded}
+
+    def answer(model: LatentForCausalLM, rows: Rows) -> list[tuple[int, Prediction]]:
+        predictions = predict_ids(model, trainer.processing_class, [row["ids"] for row in rows], **options)
+        return [(row["index"], one) for row, one in zip(rows, predictions, strict=True)]
+
+    trainer.model.eval()
+    with torch.no_grad():
+        found = dict(_over_ranks(trainer, [{"index": i, "ids": ids} for i, ids in enumerate(prompts)], answer))
+    return [found[index] for index in range(len(prompts))]
 
 
 @torch.no_grad()
-def validate(trainer: Any, rows: Rows) -> dict[str, float]:
+def held_out_loss(trainer: Any, rows: Rows) -> float:
     trainer.model.eval()
     losses = _over_ranks(trainer, rows, partial(_answer_loss, trainer))
-    metrics = {"loss": sum(loss for loss, _ in losses) / max(1, sum(count for _, count in losses))}
-    if asked := rows[: trainer.args.eval_generation_rows]:
-        answers, references = zip(*_over_ranks(trainer, asked, partial(_answers, trainer)), strict=True)
-        metrics["accuracy"] = sum(map(is_correct, answers, references)) / len(answers)
-        metrics["generated_rows"] = len(answers)
-        if trainer.compute_metrics is not None:
-            metrics |= trainer.compute_metrics(EvalPrediction(predictions=list(answers), label_ids=list(references)))
+    return sum(loss for loss, _ in losses) / max(1, sum(count for _, count in losses))
+
+
+def answer_metrics(trainer: Any, rows: Rows, predictions: list[Prediction]) -> dict[str, float]:
+    """The accuracy, and the user's own metrics."""
+    answers, references = [one.answer for one in predictions], [row["completion"] for row in rows]
+    metrics = {"accuracy": fmean(map(is_correct, answers, references)), "generated_rows": len(answers)}
+    if trainer.compute_metrics is not None:
+        inputs = [row["prompt"] for row in rows] if "inputs" in trainer.args.include_for_metrics else None
+        metrics |= trainer.compute_metrics(EvalPrediction(predictions=answers, label_ids=references, inputs=inputs))
     return metrics
+
+
+def validate(trainer: Any, rows: Rows) -> dict[str, float]:
+    metrics = {"loss": held_out_loss(trainer, rows)}
+    if asked := rows[: trainer.args.eval_generation_rows]:
+        metrics |= answer_metrics(trainer, asked, generate_answers(trainer, [row["prompt_ids"] for row in asked]))
+    return metrics
+
+
+def check_latents(trainer: Any, rows: Rows) -> dict[str, dict[str, Any]]:
+    """A summary of the answers with the latents, with none, and with noise in their place."""
+    changes: dict[str, Any] = {"latent": {}, "no_latents": {"num_latent_steps": 0}}
+    changes["noise"] = {"latent_hook": noise_hook(trainer.args.seed)}
+    # Without its latents a model may ramble. An answer that is far longer than every reference is wrong anyway.
+    limit = min(2 * max(len(row["answer_ids"]) for row in rows) + 8, trainer.model.generation_config.max_new_tokens)
+    results = {}
+    for name, change in changes.items():
+        predictions = generate_answers(trainer, [row["prompt_ids"] for row in rows], max_new_tokens=limit, **change)
+        scores = [is_correct(one.answer, row["completion"]) for one, row in zip(predictions, rows, strict=True)]
+        results[name] = summarize(predictions, scores)
+    return results

@@ -8,7 +8,7 @@ from accelerate.commands.config.config_args import load_config_from_file
 
 from hf_latent import LatentTrainingArguments
 from hf_latent.cli import main
-from hf_latent.cli.options import read_recipe
+from hf_latent.cli.parser import read_recipe
 from hf_latent.cli.train import build_trainer, parse
 from hf_latent.training.arguments import TERMS
 

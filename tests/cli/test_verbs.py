@@ -1,15 +1,24 @@
 import csv
+import dataclasses
 import json
 import shutil
+import subprocess
+import sys
+from pathlib import Path
 
 import pytest
+import torch
 from transformers import AutoModel
 
+from hf_latent import LatentForCausalLM, LatentTrainingArguments
 from hf_latent.cli import VERBS, main
-from hf_latent.cli.eval import _verdict
-from hf_latent.cli.train import parse
+from hf_latent.cli.parser import Parser
+from hf_latent.cli.train import DataOptions, ModelOptions, build_trainer, parse
 from hf_latent.data.tasks import generate_rows
+from hf_latent.evaluation.controls import latents_verdict
 from hf_latent.evaluation.summary import interval
+
+from ..helpers import backbone, tokenizer
 
 
 def run(capsys, *argv):
@@ -107,12 +116,91 @@ def test_inspect_and_data_print_escapes_and_markup_as_text(folder, tmp_path, cap
 def test_each_verb_has_help(verb, capsys):
     with pytest.raises(SystemExit) as stopped:
         main([verb, "--help"])
-    assert stopped.value.code == 0 and f"usage: hf-latent {verb}" in capsys.readouterr().out
+    assert stopped.value.code == 0 and f"usage: hf-latent {verb}" in (text := capsys.readouterr().out)
+    assert "default: None" not in text and "--config FILE" in text
+
+
+def test_the_help_shows_what_each_flag_takes(capsys):
+    with pytest.raises(SystemExit):
+        main(["train", "--help"])
+    shown = (
+        "--max_steps N",
+        "--dtype {float32,bfloat16,float16}",
+        "--exit_layers N [N ...]",
+        "--use_peft  ",
+        "(default: 1024)",
+    )
+    printed = capsys.readouterr().out
+    assert [text for text in shown if text not in printed + " ".join(printed.split())] == []
+
+
+@pytest.mark.parametrize("word", ["--help", "--version", "trian"])
+@pytest.mark.parametrize(
+    "command", [[Path(sys.executable).with_name("hf-latent")], ["-m", "hf_latent"]], ids=["script", "-m"]
+)
+def test_the_command_does_not_import_torch_until_a_verb_needs_it(command, word):
+    done = subprocess.run([sys.executable, "-X", "importtime", *command, word], capture_output=True, text=True)
+    imported = {line.split("|")[-1].strip() for line in done.stderr.splitlines()}
+    assert done.returncode == (word == "trian") and "hf_latent.version" in imported
+    assert imported.isdisjoint(["torch", "transformers"]) and ("did you mean train?" in done.stderr) == (
+        word == "trian"
+    )
+
+
+def test_every_boolean_flag_works_bare_even_before_a_positional():
+    parser = Parser("train", None, ModelOptions, DataOptions, LatentTrainingArguments)
+    parser.add_argument("positional")
+    fields = [field for kind in parser.dataclass_types for field in dataclasses.fields(kind)]
+    switches = [field.name for field in fields if field.type in (bool, bool | None)]
+    for name in switches:
+        assert getattr(parser.parse_args(parser._with_bare_switches([f"--{name}", "rows.csv"])), name) is True
+    assert {"use_peft", "drop_last_step", "use_muon", "disable_tqdm"} <= set(switches)
+
+
+def test_generate_and_inspect_take_a_system_message_and_generate_a_batch_size(folder, tmp_path, capsys, monkeypatch):
+    seen, generate = [], LatentForCausalLM.generate
+
+    def spy(model, input_ids, **options):
+        seen.append([text.split() for text in model.tokenizer.batch_decode(input_ids, skip_special_tokens=True)])
+        return generate(model, input_ids, **options)
+
+    monkeypatch.setattr(LatentForCausalLM, "generate", spy)
+    answers = run(
+        capsys, "generate", folder / "out", 1, 2, 3, "--system", "6", "--batch_size", 2, "--max_new_tokens", 1
+    )
+    assert seen == [[["6", "1"], ["6", "2"]], [["6", "3"]]] and answers.count("\n") == 3
+    run(capsys, "inspect", folder / "out", 4, "--system", "6", "--output", tmp_path / "page.html")
+    assert seen[2] == [["6", "4"]]
+
+
+def test_eval_gives_a_plain_model_the_cue_and_scores_its_first_line(tmp_path, capsys):
+    plain, ids = backbone().train(), tokenizer()("4").input_ids
+    ids = torch.tensor([ids + tokenizer()("\nThe answer is: 2\n3 + 3", add_special_tokens=False).input_ids])
+    optimizer = torch.optim.Adam(plain.parameters(), 1e-2)
+    for _ in range(30):
+        plain(ids, labels=ids).loss.backward()
+        optimizer.step(), optimizer.zero_grad()
+    plain.save_pretrained(tmp_path / "plain"), tokenizer().save_pretrained(tmp_path / "plain")
+    (rows := tmp_path / "rows.csv").write_text("question,answer\n4,2\n4,3\n")
+    run(capsys, "eval", tmp_path / "plain", rows, "--output_dir", tmp_path, "--max_new_tokens", 12)
+    results = json.loads((tmp_path / "results.json").read_text())["sets"][str(rows)]
+    assert {mode: result["accuracy"] for mode, result in results.items()} == {"direct": 0.5, "explicit": 0.5}
+    assert main(["eval", str(tmp_path / "plain"), str(rows), "--controls"]) == 1
+
+
+def test_data_shows_the_chain_and_the_latents_that_training_will_use(tmp_path, capsys):
+    (rows := tmp_path / "rows.csv").write_text("question,steps,answer\n4,One is first. Two is next. Three is last.,2\n")
+    shown = run(capsys, "data", rows, "--model_name_or_path", "tiny")
+    trainer = build_trainer(["--model_name_or_path", "tiny", "--dataset_name", str(rows), "--use_cpu"])
+    taught = trainer.processing_class.decode(trainer.data_collator(list(trainer.train_dataset))["teacher_labels"][0])
+    assert repr(taught.replace("</s>", "[end]")) in shown and "Three" not in taught
+    assert trainer.model.config.num_latent_steps == 3 and "will use 3 latents" in shown
 
 
 @pytest.mark.parametrize(
     ("argv", "message"),
     [
+        ("train --model x", "did you mean --model_name_or_path?"),
         ("fly", "no verb 'fly'"),
         ("train", "needs --model_name_or_path"),
         ("train --max_step 3", "did you mean --max_steps?"),
@@ -185,4 +273,4 @@ def test_steps_under_an_unknown_name_are_pointed_out(tmp_path, capsys, caplog):
 def test_the_controls_verdict_follows_the_best_control(noise, verdict):
     accuracies = {"latent": 0.9, "no_latents": 0.1, "other_latents": 0.15, "noise": noise}
     modes = {name: {"accuracy": value, "interval": interval(value, 100)} for name, value in accuracies.items()}
-    assert verdict in _verdict(modes)
+    assert verdict in latents_verdict(modes)

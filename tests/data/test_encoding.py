@@ -6,7 +6,9 @@ import json
 import pytest
 import torch
 from datasets import Dataset
-from transformers import AutoModel, AutoTokenizer, TextIteratorStreamer
+from jinja2 import TemplateError
+from tokenizers.pre_tokenizers import ByteLevel
+from transformers import AutoModel, AutoTokenizer, TextIteratorStreamer, pipeline
 
 from hf_latent import LatentForCausalLM, load_examples
 from hf_latent.data.encoding import Encoder, tokenize
@@ -30,11 +32,13 @@ TOOLS = [{"type": "function", "function": {"name": "add"}}]
 CHAT = {"messages": [*QUESTION, {"role": "assistant", "content": "<think>3 + 5\n\n= 1</think>1"}]}
 
 
-def chat_model(template):
+def chat_model(template, adds_space=True):
     chat = copy.deepcopy(tokenizer())
     chat.add_tokens(["<|turn|>", "<|end|>"], special_tokens=True)
     chat.add_tokens(["<think>", "</think>"])
     chat.chat_template = template
+    # As in real tokenizers, a text gets no space that it does not have.
+    chat.backend_tokenizer.pre_tokenizer = ByteLevel(add_prefix_space=adds_space)
     return LatentForCausalLM.from_backbone(
         backbone(vocab_size=len(chat), max_position_embeddings=256), chat, num_latent_steps=2
     )
@@ -86,6 +90,17 @@ def test_a_thinking_model_takes_its_tags_from_its_template(opener, tmp_path):
     assert output.latent_counts.tolist() == [0] and torch.equal(output.sequences, model.backbone.generate(**closed))
     with pytest.raises(ValueError, match="some prompts close"):
         model.generate(**chat.pad({"input_ids": [inputs.input_ids[0], closed.input_ids[0]]}, return_tensors="pt"))
+
+
+@pytest.mark.parametrize("template", [PLAIN, None], ids=["its own template", "none"])
+def test_a_chat_reply_begins_with_no_space_and_a_prefilled_one_is_refused(template, tmp_path):
+    trainer = trainer_for(chat_model(template, adds_space=False), tmp_path, rows=[CHAT], max_steps=20)
+    trainer.train()
+    trainer.save_model()
+    chat = pipeline("text-generation", str(tmp_path), do_sample=False)
+    assert chat(QUESTION)[0]["generated_text"][-1] == {"role": "assistant", "content": "1"}
+    with pytest.raises((ValueError, TemplateError), match="prefilled reply"):
+        chat([*QUESTION, {"role": "assistant", "content": "It is"}])
 
 
 def test_a_template_that_always_closes_the_block_is_refused():

@@ -71,6 +71,22 @@ def test_the_clock_decides_among_the_settings_that_hold(monkeypatch, layer_cost,
     assert (model.config.early_exit, model.config.calibration["tolerance"]) == (mode, 0.2)
 
 
+def test_halting_that_holds_and_saves_latents_is_chosen_whatever_the_clock_says(monkeypatch):
+    model, predict = latent_model(exit_layers=[]), calibration.predict
+    model.halt_head.ready.bias.data.fill_(9.0)
+
+    def slow_when_halting(*args, **options):
+        predictions = predict(*args, **options)
+        for one in predictions:
+            one.seconds, one.text = 1 + bool(options["halt_threshold"]), "the same"
+        return predictions
+
+    monkeypatch.setattr(calibration, "predict", slow_when_halting)
+    monkeypatch.setattr(calibration, "TIMED_REPEATS", 1)
+    chosen = calibrate(model, ROWS, tolerance=0.2, max_new_tokens=1, batch_size=20).chosen
+    assert (chosen.latents, chosen.speedup) == (1, 0.5)
+
+
 @pytest.mark.parametrize("option", [{"reasoning": "explicit"}, {"num_latent_steps": 1}, {"skip_min_probability": 0.5}])
 def test_an_option_that_the_stored_choice_would_not_keep_is_refused(option):
     with pytest.raises(ValueError, match=f"set {next(iter(option))} in model.config"):

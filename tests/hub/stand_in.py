@@ -8,14 +8,27 @@ import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import unquote, urlparse
 
+import yaml
+
 TOKEN = "hf_test_token"
+LARGE = (".safetensors", ".pt", ".pth")
+
+
+def card_errors(card):
+    """The real Hub's rule for the data set of a result."""
+    metadata = yaml.safe_load(card.split("---\n")[1]) if card.startswith("---\n") else {}
+    kinds = [result["dataset"]["type"] for model in metadata.get("model-index", []) for result in model["results"]]
+    wrong = [kind for kind in kinds if not re.fullmatch(r"(?:[\w-]+/)?[\w.-]+", kind, re.ASCII)]
+    return [{"message": f'dataset.type with value "{kind}" fails to match the required pattern'} for kind in wrong]
 
 
 class Hub(ThreadingHTTPServer):
     def __init__(self):
         super().__init__(("127.0.0.1", 0), Handler)
         self.url = f"http://127.0.0.1:{self.server_port}"
-        self.repos, self.commits = {}, {}
+        self.repos, self.commits, self.large_files = {}, {}, {}
+        # Commits to a repo called slow wait for this, which a request to /release sets.
+        self.released = threading.Event()
         threading.Thread(target=self.serve_forever, daemon=True).start()
 
     def commit(self, repo, files, branch="main"):
@@ -51,6 +64,17 @@ class Handler(BaseHTTPRequestHandler):
         if self.command == "POST" and not allowed:
             return self.reply({"error": "Invalid credentials"}, 401)
         if path == "/api/validate-yaml":
+            errors = card_errors(json.loads(body)["content"])
+            return self.reply({"errors": errors}, 400 if errors else 200)
+        if path == "/release":
+            hub.released.set()
+            return self.reply({})
+        if path.endswith(".git/info/lfs/objects/batch"):
+            asked = json.loads(body)["objects"]
+            uploads = [one | {"actions": {"upload": {"href": f"{hub.url}/lfs/{one['oid']}"}}} for one in asked]
+            return self.reply({"objects": uploads})
+        if self.command == "PUT":
+            hub.large_files[hashlib.sha256(body).hexdigest()] = body
             return self.reply({})
         if path == "/api/repos/create":
             asked = json.loads(body)
@@ -64,7 +88,7 @@ class Handler(BaseHTTPRequestHandler):
             return self.reply({"error": "Repository not found"}, 404, X_Error_Code="RepoNotFound")
         return self.serve_repo(found[1], found[2], found[3] or "main", found[4] or "", body)
 
-    do_HEAD = do_POST = do_GET
+    do_HEAD = do_PUT = do_POST = do_GET
 
     def serve_repo(self, repo, action, revision, name, body):
         hub = self.server
@@ -78,7 +102,11 @@ class Handler(BaseHTTPRequestHandler):
             return self.reply(
                 {
                     "files": [
-                        {"path": f["path"], "uploadMode": "regular", "shouldIgnore": False}
+                        {
+                            "path": f["path"],
+                            "uploadMode": "lfs" if f["path"].endswith(LARGE) else "regular",
+                            "shouldIgnore": False,
+                        }
                         for f in json.loads(body)["files"]
                     ]
                 }
@@ -87,9 +115,13 @@ class Handler(BaseHTTPRequestHandler):
             # A repo called fail-STATUS, or fail-drop, goes wrong at the last moment.
             if failure := repo.partition("fail-")[2]:
                 return None if failure == "drop" else self.reply({"error": "It went wrong"}, int(failure))
+            if repo.endswith("/slow") and not hub.released.wait(60):
+                return self.reply({"error": "Training waited for this push"}, 500)
             for line in map(json.loads, body.splitlines()):
                 if line["key"] == "file":
                     files[line["value"]["path"]] = base64.b64decode(line["value"]["content"])
+                elif line["key"] == "lfsFile":
+                    files[line["value"]["path"]] = hub.large_files[line["value"]["oid"]]
                 elif line["key"] == "deletedFile":
                     del files[line["value"]["path"]]
             sha = hub.commit(repo, files, revision)

@@ -1,12 +1,16 @@
+import json
 import re
+from pathlib import Path
 
+import pytest
 from huggingface_hub import ModelCard
 
 from hf_latent.evaluation import predict
-from hf_latent.hub.cards import render_card
+from hf_latent.hub.cards import describe_model, render_card
 from hf_latent.training.report import describe_run
 
 from ..helpers import latent_model, trainer_for, uneven_rows
+from .stand_in import card_errors
 
 
 def test_the_card_has_valid_metadata_the_measured_results_and_a_snippet_that_runs(tmp_path, monkeypatch, capsys):
@@ -61,3 +65,25 @@ def test_users_text_stays_text():
     prose, snippets = re.subn(r"```python\n.*?```", "", card.text, flags=re.DOTALL)
     assert snippets == 1 and not re.search(r"<script|\[a\]|```|\x1b|\n# \{", prose)
     assert {line.count("|") for line in prose.splitlines() if line.startswith("|")} == {3}
+
+
+@pytest.mark.parametrize(
+    ("held_out", "kind"),
+    [
+        (None, "held-out-rows"),
+        ("openai/gsm8k test[:10%]", "openai/gsm8k"),
+        ("task:chain validation", "task-chain"),
+        ("prüf.csv", "pr-f.csv"),
+    ],
+)
+def test_a_results_data_set_is_written_as_the_hub_demands(held_out, kind):
+    run = describe_model(latent_model(), "model") | {"metrics": {"eval_accuracy": 0.5}, "data": {"held_out": held_out}}
+    assert ModelCard(render_card(run)).data.eval_results[0].dataset_type == kind
+
+
+@pytest.mark.parametrize(
+    "folder", sorted((Path(__file__).parents[2] / "model_cards").iterdir()), ids=lambda path: path.name
+)
+def test_a_committed_card_is_what_its_results_give_and_the_hub_would_accept_it(folder):
+    card = (folder / "README.md").read_text()
+    assert card == render_card(json.loads((folder / "results.json").read_text())) and not card_errors(card)

@@ -11,7 +11,9 @@ from .stand_in import TOKEN, Hub
 
 PUSH = """
 from pathlib import Path
+import os, urllib.request
 from huggingface_hub import HfApi
+from transformers import TrainerCallback
 from hf_latent import LatentForCausalLM
 from tests.helpers import generate, lora, scramble, trainer_for
 
@@ -21,6 +23,7 @@ hub = {"hub_token": token, "push_to_hub": True, "save_strategy": "steps", "save_
 hub["hub_strategy"] = "checkpoint"
 trainer = trainer_for(model, folder / "run", peft_config=lora(), hub_model_id="me/during", **hub)
 trainer.train()
+trainer.evaluate([{"prompt": "4", "completion": "4"}])
 trainer.hub_model_id = "me/private"
 trainer.push_to_hub(private=True)
 model.push_to_hub("me/model", token=token, revision="v2", subfolder="deep", include_backbone=True)
@@ -39,6 +42,15 @@ try:
 except OSError as error:
     results["errors"]["token"] = str(error)
 trainer_for(model, folder / "flaky", hub_model_id="me/fail-500", max_steps=4, **hub).train()
+
+class Release(TrainerCallback):
+    def on_train_end(self, *args, **kwargs):
+        urllib.request.build_opener(urllib.request.ProxyHandler({})).open(os.environ["HF_ENDPOINT"] + "/release")
+
+every = {"hub_strategy": "all_checkpoints", "save_steps": 1, "save_total_limit": 1, "max_steps": 3}
+slow = trainer_for(model, folder / "slow", hub_model_id="me/slow", **hub | every)
+slow.add_callback(Release())
+slow.train()
 scramble(model.backbone.lm_head)
 model.push_to_hub("me/changed", token=token)
 print(json.dumps(results))
@@ -131,3 +143,15 @@ def test_a_hub_error_is_one_clear_line_and_the_local_checkpoint_stays(pushed, fa
 
 def test_a_hub_error_during_training_does_not_stop_it(pushed):
     assert (pushed[1] / "flaky/checkpoint-4/trainer_state.json").exists()
+
+
+def test_training_goes_on_during_a_slow_push_and_checkpoints_that_were_rotated_away_still_arrive(pushed):
+    hub, folder, _ = pushed
+    assert {f"checkpoint-{step}/optimizer.pt" for step in (1, 2, 3)} <= hub.files("me/slow").keys()
+    assert [path.name for path in (folder / "slow").iterdir()] == ["checkpoint-3"]
+
+
+def test_weights_travel_as_large_files_and_an_evaluated_models_card_is_accepted(pushed):
+    hub = pushed[0]
+    assert hub.files("me/private")["model.safetensors"] in hub.large_files.values()
+    assert any(b"model-index" in files.get("README.md", b"") for files in hub.commits.values())

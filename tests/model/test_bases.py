@@ -4,12 +4,22 @@ import json
 
 import pytest
 import torch
-from transformers import AutoModel, BitsAndBytesConfig
+from transformers import AttentionInterface, AutoModel, AutoModelForCausalLM, BitsAndBytesConfig
 
 from hf_latent import LatentForCausalLM
 from hf_latent.model.publishing import upload
 
-from ..helpers import backbone, latent_model, lora, tokenizer, trainer_for, with_random_lora
+from ..helpers import (
+    assert_close,
+    backbone,
+    latent_model,
+    lora,
+    loss_and_gradients,
+    tokenizer,
+    trainer_for,
+    uneven_rows,
+    with_random_lora,
+)
 
 
 @pytest.fixture
@@ -71,3 +81,66 @@ def test_training_only_the_gates_leaves_a_bf16_base_in_bf16():
     trainer_for(model, answer_weight=0, teacher_weight=0).train()
     assert {weight.dtype for weight in model.backbone.parameters()} == {torch.bfloat16}
     assert model.exit_gates[0].gate_proj.weight.any()
+
+
+def swap_rows(base):
+    rows = base.get_input_embeddings().weight.data
+    rows[[5, 6]] = rows[[6, 5]]
+
+
+def swap_layers(base):
+    base.model.layers = torch.nn.ModuleList(base.model.layers[::-1])
+
+
+@pytest.mark.parametrize("reorder", [swap_rows, swap_layers])
+def test_a_base_whose_weights_were_only_reordered_is_refused(small, reorder):
+    reorder(base := backbone().bfloat16())
+    base.save_pretrained(small.with_name("base"))
+    with pytest.raises(ValueError, match="not those that"):
+        AutoModel.from_pretrained(small)
+
+
+def test_the_small_form_is_refused_after_the_backbone_was_reordered(small):
+    swap_rows((model := AutoModel.from_pretrained(small)).backbone)
+    with pytest.raises(ValueError, match="would lose that"):
+        model.save_pretrained(small, include_backbone=False)
+
+
+def test_the_self_contained_form_does_not_hold_the_local_bases_path(tmp_path):
+    backbone().save_pretrained(tmp_path / "base")
+    tokenizer().save_pretrained(tmp_path / "base")
+    trainer = trainer_for(str(tmp_path / "base"), tmp_path / "out", peft_config=lora())
+    trainer.save_model()
+    assert [file.name for file in (tmp_path / "out").iterdir() if str(tmp_path).encode() in file.read_bytes()] == []
+
+
+def test_a_4bit_base_keeps_its_logits_and_gradients_on_a_cpu_where_bitsandbytes_would_repack_it(tmp_path, monkeypatch):
+    backbone(hidden_size=128, intermediate_size=256, initializer_range=0.1).save_pretrained(tmp_path)
+    quantization = BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4")
+    options, ids, results = {"quantization_config": quantization, "device_map": "cpu"}, torch.arange(5, 15)[None], []
+    for repacks in (False, True):
+        monkeypatch.setattr("bitsandbytes.nn.modules.has_avx512bf16", lambda repacks=repacks: repacks)
+        torch.manual_seed(0)
+        model = LatentForCausalLM.from_backbone(tmp_path, tokenizer(), **options).eval()
+        with torch.no_grad():
+            stock = AutoModelForCausalLM.from_pretrained(tmp_path, **options)
+            expected = results[0][0] if repacks else stock(ids).logits
+            assert_close(model(ids).logits, expected)
+        trainer = trainer_for(model, peft_config=lora())
+        trainer.evaluate(uneven_rows(3))
+        results.append((expected, loss_and_gradients(trainer)))
+    assert_close(*results)
+    stock.model.layers[0].mlp.up_proj.weight.quant_state.packing_format_for_cpu = True
+    with pytest.raises(ValueError, match="has repacked"):
+        LatentForCausalLM.from_backbone(stock)
+
+
+def test_attention_that_runs_only_on_a_gpu_loads_on_the_cpu_and_stays_chosen(tmp_path):
+    def gpu_only(*args, **kwargs):
+        raise NotImplementedError("this kernel needs a GPU")
+
+    AttentionInterface.register("gpu_only", gpu_only)
+    latent_model().save_pretrained(tmp_path)
+    model = trainer_for(AutoModel.from_pretrained(tmp_path, attn_implementation="gpu_only")).model
+    with pytest.raises(NotImplementedError, match="needs a GPU"):
+        model(torch.tensor([[3, 4]]))

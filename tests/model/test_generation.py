@@ -188,7 +188,26 @@ def test_latents_and_the_cue_count_against_the_position_limit():
     room = 20 - 2 - 5 - len(model.config.cue_ids) + 1
     assert generate(model, "4", room).sequences.shape[1] == 2 + room
     with pytest.raises(ValueError, match="need 21 positions.*limit is 20"):
-        generate(model, "4", room + 1)
+        generate(model, " ".join("4" * (room + 1)), 1)
+
+
+@pytest.mark.parametrize(
+    "options", [{}, {"early_exit": "skip"}, {"early_exit": "verified"}, {"reasoning": "explicit"}, {"num_beams": 2}]
+)
+def test_each_answer_is_cut_where_its_own_row_reaches_the_position_limit(options):
+    model, questions = latent_model("gpt2", base={"max_position_embeddings": 20}), ["4", "3 + 5 * 2 ?"]
+    hidden = 0 if "reasoning" in options else 5 + len(model.config.cue_ids)
+    alone = [generate(model, question, 30, **options).sequences[0].tolist() for question in questions]
+    assert [len(row) for row in alone] == [21 - hidden] * 2
+    short, long = generate(model, questions, 30, **options).sequences.tolist()
+    assert short == [1] * 5 + alone[0] and long[: len(alone[1])] == alone[1]
+    assert "num_beams" in options or long[len(alone[1]) :] == [1] * 5
+
+
+@pytest.mark.parametrize("reasoning", ["latent", "explicit"])
+def test_an_empty_prompt_is_refused(model, reasoning):
+    with pytest.raises(ValueError, match="needs a prompt"):
+        model.generate(**model.tokenizer("", add_special_tokens=False, return_tensors="pt"), reasoning=reasoning)
 
 
 def test_the_old_name_of_the_cache_is_not_swallowed(model):

@@ -34,6 +34,7 @@ def make_trainer(folder, variant, ranks, **options):
         "max_steps": 4,
         "exit_weight": 0.5,
         "skip_weight": 0.5,
+        "decisiveness_weight": 0.01,
         "per_device_train_batch_size": 4 // ranks,
         "per_device_eval_batch_size": 2,
         "train_sampling_strategy": "sequential",

@@ -39,12 +39,12 @@ def assert_resumes_to_the_uninterrupted_weights(folder):
     resumed.train(resume_from_checkpoint=True)
     whole.train()
     assert_close(resumed.model.state_dict(), whole.model.state_dict(), 0)
-    assert [path.name for path in folder.glob("checkpoint-*")] == ["checkpoint-6"]
+    assert [path.name for path in folder.iterdir()] == ["checkpoint-6"]
 
 
 def test_a_kill_during_a_save_leaves_the_previous_checkpoint_and_resume_finds_it(tmp_path):
     done = subprocess.run([sys.executable, "-c", KILLED, tmp_path], cwd=Path(__file__).parents[2], capture_output=True)
-    assert done.returncode == -signal.SIGKILL and (tmp_path / "checkpoint-4").exists()
+    assert done.returncode == -signal.SIGKILL and list(tmp_path.glob("_saving-*/optimizer.pt"))
     assert_resumes_to_the_uninterrupted_weights(tmp_path)
 
 

@@ -9,6 +9,7 @@ from transformers import PreTrainedTokenizerFast
 from hf_latent import LatentForCausalLM
 from hf_latent.model.backbone import decoder_layers
 from hf_latent.training import head, padding
+from hf_latent.training.defaults import OBJECTIVE
 from hf_latent.training.exit_vocab import rank_tokens
 from hf_latent.training.passes import run_passes
 
@@ -51,7 +52,7 @@ def reference_terms(model, rows, early):
         name: []
         for name in ("answer", "teacher", "distill", "step_target", "halt", "early", "gate", "decisiveness", "exit")
     }
-    latent_states, chains, allowed = [], [], exit_tokens(model)
+    latent_states, chains, embeddings, allowed = [], [], [], exit_tokens(model)
 
     def ids(text):
         return tokenizer(text, add_special_tokens=False).input_ids
@@ -91,7 +92,7 @@ def reference_terms(model, rows, early):
         )
         for i, group in enumerate(torch.arange(len(steps)).tensor_split(min(latents, len(steps)))):
             bag = [token for j in group for token in ids(steps[j])]
-            shares = 0.7 ** torch.arange(len(bag)).flip(0)
+            shares = OBJECTIVE["step_decay"] ** torch.arange(len(bag)).flip(0)
             parts["step_target"].append(
                 -(logits[len(prompt) + 1 + i].log_softmax(-1)[bag] * shares / shares.sum()).sum()[None]
             )
@@ -103,12 +104,14 @@ def reference_terms(model, rows, early):
             scored("early", uncached_thought(model, prompt, early)[0], answer)
         latent_states.append(torch.stack(states))
         chains.append(final[len(prompt) : len(prompt) + len(chain)])
+        embeddings.append(model.embed(torch.tensor(chain, dtype=torch.long)))
     terms = {name: torch.cat(values).mean() for name, values in parts.items()}
     terms["halt"] = terms["halt"] + terms.pop("early")
-    padded, mask = (
-        torch.nn.utils.rnn.pad_sequence(x, batch_first=True) for x in (chains, [torch.ones(len(c)) for c in chains])
+    padded, targets, mask = (
+        torch.nn.utils.rnn.pad_sequence(x, batch_first=True)
+        for x in (chains, embeddings, [torch.ones(len(c)) for c in chains])
     )
-    return terms | {"pmps": model.pmps(torch.stack(latent_states), padded, None, mask, 50.0)[0]}
+    return terms | {"pmps": model.pmps(torch.stack(latent_states), padded, None, mask, 50.0, targets)[0]}
 
 
 @pytest.mark.parametrize(
@@ -119,7 +122,7 @@ def test_every_term_and_gradient_equals_a_plain_row_by_row_reference(family, siz
     monkeypatch.setattr(padding, "MIN_PAIRS", 0)
     model, rows = with_random_lora(latent_model(family, num_latent_steps=2, exit_vocab_size=size)), uneven_rows()
     scramble(model.exit_gates, model.exit_maps, model.halt_head, std=0.05)
-    trainer = trainer_for(model, rows=rows, exit_weight=0.7, exit_sample_size=1000)
+    trainer = trainer_for(model, rows=rows, exit_weight=0.7, decisiveness_weight=0.01, exit_sample_size=1000)
     if size:
         rank_tokens(model, trainer.train_dataset, trainer.data_collator)
     logs, gradients = loss_and_gradients(trainer)

@@ -60,7 +60,6 @@ def test_terms_and_statistics_are_logged_and_add_up_to_the_loss():
         "pmps",
         "step_target",
         "gate",
-        "decisiveness",
         "exit",
         "halt",
     }

@@ -7,6 +7,7 @@ import re
 from decimal import Decimal
 from typing import Any
 
+from ..sentences import split_sentences
 from .columns import Options
 from .records import TOO_DEEP, brief
 
@@ -82,16 +83,21 @@ def _written_list(text: str, column: str) -> list[str] | None:
         raise ValueError(f"{column!r} is a list with a broken escape: {brief(text)}; export it as JSON") from None
 
 
-def split_steps(trace: str, separator: str | None) -> list[str]:
-    """Split on the separator; else into bare <<...>> items; else on blank lines; else on lines."""
+def split_steps(trace: str, separator: str | None, by_lines: bool = False) -> list[str]:
+    """Split on the separator; else into bare <<...>> items; else on blank lines; else on lines; else into sentences.
+
+    With `by_lines`, every line is a step, also where the trace has blank lines.
+    """
     trace = trace.replace("\r\n", "\n").strip()
     if separator:
         parts = trace.split(separator)
     elif only_equations(trace):
         return EQUATION.findall(trace)
+    elif "\n" not in trace:
+        return split_sentences(trace)
     else:
         parts = BLANK_LINE.split(trace)
-        if len(parts) == 1:
+        if by_lines or len(parts) == 1:
             parts = trace.split("\n")
     return [step for part in parts if (step := part.strip())]
 

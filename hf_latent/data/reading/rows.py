@@ -117,7 +117,7 @@ class RowReader:
             raise ValueError(f"{layout.completion!r} has no answer after its reasoning; fill or remove the row")
         separator = self.options.step_separator
         inner = fields.split_steps(thinking, separator)
-        inner += fields.split_steps(working, separator or (None if fields.only_equations(working) else "\n"))
+        inner += fields.split_steps(working, separator, by_lines=True)
         if steps and inner:
             self.notes.add(where, f"the steps are {layout.steps!r}; the working in {layout.completion!r} is left out")
         shape = getattr(record, "shape", None) or _shape(steps, inner, final is not None)

@@ -41,7 +41,7 @@ def digest(paths: Iterable[Path]) -> list[tuple[str, str]]:
 @cache
 def reader_version() -> list[tuple[str, str]]:
     """The reader's own source, so that no change to it can forget to retire old caches."""
-    return digest(sorted(Path(__file__).parent.glob("*.py")))
+    return digest([*sorted(Path(__file__).parent.glob("*.py")), Path(__file__).parents[1] / "sentences.py"])
 
 
 def memory_dataset(records: Records, name: str, options: Options) -> "Dataset":

@@ -11,11 +11,14 @@ from typing import Any
 
 from .chain import draw_chain
 from .graph import draw_graph
+from .swaps import draw_swaps
 
 TASKS: dict[str, Callable[[random.Random], dict[str, Any]]] = {
     "chain": draw_chain,
     "chain3": partial(draw_chain, longest=3),
     "graph": draw_graph,
+    "swaps": draw_swaps,
+    "swaps5": partial(draw_swaps, people=5),
 }
 SPLIT_SIZES = {"train": 200_000, "validation": 1_000, "test": 1_000}
 

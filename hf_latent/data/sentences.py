@@ -1,0 +1,33 @@
+"""A paragraph of reasoning as sentences, so that a chain which was written as prose still has steps."""
+
+import re
+
+from sentencex import segment
+
+# A piece that cannot stand alone: the number of a list item, or what follows a factorial sign.
+LIST_NUMBER = re.compile(r"\s*\(?\d{1,2}[.)]\s*")
+CONTINUATION = re.compile(r"[=+*/^×÷≈<>,)\]}](?!<)|\\(?:cdot|times|right)")
+# A dollar sign that opens no amount, and so opens or closes a formula.
+FORMULA_MARK = re.compile(r"(?<!\\)\$(?!\d)")
+
+
+def split_sentences(paragraph: str) -> list[str]:
+    """The sentences of `paragraph`, with no text lost. `Mr. Li pays $2.50.` is one."""
+    sentences: list[str] = []
+    for piece in segment("en", paragraph):
+        if sentences and _continues(sentences[-1], piece):
+            sentences[-1] += piece
+        else:
+            sentences.append(piece)
+    return [text for sentence in sentences if (text := sentence.strip())]
+
+
+def _continues(before: str, piece: str) -> bool:
+    in_formula = FORMULA_MARK.search(before) is not None and len(re.findall(r"(?<!\\)\$", before)) % 2 == 1
+    in_brackets = any(before.count(left) > before.count(right) for left, right in (("\\[", "\\]"), ("\\(", "\\)")))
+    return in_formula or in_brackets or bool(LIST_NUMBER.fullmatch(before) or CONTINUATION.match(piece))
+
+
+def training_steps(steps: list[str]) -> list[str]:
+    """A row's steps as training sees them. A lone step is split, or dropping the last would drop the whole chain."""
+    return split_sentences(steps[0]) if len(steps) == 1 else steps

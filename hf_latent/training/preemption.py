@@ -1,0 +1,54 @@
+"""SIGTERM, which is how clusters preempt a job: save at the end of the next update, and stop.
+
+This is Trainer's just-in-time checkpoint, with three changes. It listens only while training runs. It saves only
+between updates, so that the run resumes exactly. And every rank saves if any rank was signalled.
+"""
+
+import signal
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from transformers import Trainer, TrainerCallback
+from transformers.trainer_jit_checkpoint import CheckpointManager
+
+from .sharding import on_any_rank
+
+
+class SaveOnSigterm(TrainerCallback):
+    def __init__(self, trainer: Trainer) -> None:
+        self.manager, self.has_saved = CheckpointManager(trainer), False
+
+    def request(self, *_: Any) -> None:
+        self.manager.is_checkpoint_requested = True
+
+    def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        if on_any_rank(self.manager.is_checkpoint_requested, args.device):
+            self.manager.execute_jit_checkpoint()
+            self.has_saved = control.should_training_stop = True
+            control.should_save = control.should_evaluate = False
+            if not args.enable_jit_checkpoint:
+                # As without this handler, the program must not go on to publish a half-trained model.
+                raise SystemExit(128 + signal.SIGTERM)
+
+
+@contextmanager
+def saving_on_sigterm(trainer: Trainer) -> Iterator[SaveOnSigterm]:
+    """Unless `enable_jit_checkpoint` is true, a handler that the program has installed itself is left in charge."""
+    callback, wanted, before = (
+        SaveOnSigterm(trainer),
+        trainer.args.enable_jit_checkpoint,
+        signal.getsignal(signal.SIGTERM),
+    )
+    listens = before == signal.SIG_DFL if wanted is None else wanted
+    listens = listens and threading.current_thread() is threading.main_thread()
+    trainer.add_callback(callback)
+    if listens:
+        signal.signal(signal.SIGTERM, callback.request)
+    try:
+        yield callback
+    finally:
+        trainer.remove_callback(callback)
+        if listens:
+            signal.signal(signal.SIGTERM, before)

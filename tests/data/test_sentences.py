@@ -1,0 +1,65 @@
+import re
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from hf_latent.data import as_examples
+from hf_latent.data.sentences import split_sentences
+from hf_latent.data.tasks import generate_rows
+
+from ..helpers import latent_model, trainer_for
+
+PARAGRAPH = ["Mr. Li pays $2.50.", "He has 3*4 = 12 pens.", "12 - 2 = 10 remain."]
+
+
+@pytest.mark.parametrize(
+    "sentences",
+    [
+        PARAGRAPH[:1],
+        PARAGRAPH,
+        ["It costs $5.", "Two cost $10.", "So we pay $10."],
+        ["Then 5! = 120 ways.", "Halve it."],
+        ["1. Add them.", "2. Halve it."],
+        ["We get $x = 2. y = 3$ here.", "Thus $\\boxed{2}.$ is all."],
+        ["So \\[ x = 2. y = 3 \\] holds.", "Done."],
+        ["他有三个。", "还剩两个。"],
+    ],
+)
+def test_a_paragraph_splits_into_its_sentences(sentences):
+    assert split_sentences(" ".join(sentences)) == sentences
+
+
+@given(st.text('aA1 .!?$\\()[]"é。\t\n', max_size=40))
+def test_splitting_loses_no_text(text):
+    assert "".join("".join(split_sentences(text)).split()) == "".join(text.split())
+
+
+@pytest.mark.parametrize(
+    "columns", [{"cot": "{}", "answer": "10"}, {"answer": "{} #### 10"}, {"answer": "<think>{}</think>10"}]
+)
+def test_a_chain_in_one_paragraph_is_read_as_its_sentences(columns):
+    row = {name: value.format(" ".join(PARAGRAPH)) for name, value in columns.items()}
+    assert as_examples([{"question": "q", **row}])[0]["steps"] == PARAGRAPH
+
+
+def test_dropping_the_last_step_keeps_the_other_sentences_of_a_lone_step():
+    trainer = trainer_for(latent_model(), rows=[{"prompt": "4", "steps": [" ".join(PARAGRAPH)], "completion": "10"}])
+    chain = trainer.processing_class.decode(trainer.data_collator(list(trainer.train_dataset))["teacher_ids"][0])
+    assert [sentence in chain for sentence in PARAGRAPH] == [True, True, False]
+
+
+def test_the_swaps_answers_are_those_of_playing_the_question_forwards():
+    sizes = set()
+    for row in generate_rows("swaps", size=500):
+        story, options = row["prompt"].split("\nOptions:\n")
+        things = [line[4:] for line in options.splitlines()]
+        names = re.findall("Alice|Bob|Claire|Dave|Eve|Fred|Gertrude", story)
+        *named, asked = names[len(things) :] if story.startswith("Alice, ") else names
+        assert sorted(things, key=lambda thing: re.search(rf" {thing}[,.]", story).start()) == things
+        holding, swaps = dict(zip(named, "ABCDEFG"[: len(things)], strict=False)), named[len(things) :]
+        for first, second in zip(swaps[::2], swaps[1::2], strict=True):
+            holding[first], holding[second] = holding[second], holding[first]
+        assert row["completion"] == f"({holding[asked]})"
+        sizes.add(len(things))
+    assert sizes == {3, 4, 5, 6, 7}
