@@ -17,8 +17,8 @@ from hf_latent import LatentForCausalLM, load_examples
 from hf_latent.cli.options import DTYPES
 from hf_latent.data.encoding import Encoder
 from hf_latent.hub.cards import hardware
-from hf_latent.model.layers import LayerHook
-from hf_latent.model.linears import LinearHook
+from hf_latent.model.backbone_layers import LayerHook
+from hf_latent.model.backbone_linears import LinearHook
 
 
 def make_parser(description: str | None, name: str, model: str) -> argparse.ArgumentParser:

@@ -12,10 +12,10 @@ import torch
 from common import interleaved, make_parser, merged_model, ratio, report
 from transformers import DynamicCache
 
+from hf_latent.model.backbone_linears import Shortcut, few_rows_shortcut, use_linear_shortcut
+from hf_latent.model.backbone_stream import Stream
 from hf_latent.model.exit_head import ExitHead
-from hf_latent.model.linears import Shortcut, few_rows_shortcut, taking
-from hf_latent.model.skipping import Skipper
-from hf_latent.model.thinking import Stream
+from hf_latent.model.exit_skip import Skipper
 
 Work = Callable[[Any], Any]
 
@@ -32,7 +32,7 @@ def main() -> None:
 
     def full(tokens: int, shortcut: Shortcut | None = None) -> Work:
         def run(_: Any) -> None:
-            with taking(shortcut):
+            with use_linear_shortcut(shortcut):
                 model.backbone(input_ids=ids[:, :tokens], **primed.fork().advance(tokens, ids.device))
 
         return run

@@ -14,7 +14,8 @@ from common import bare_backbone, gsm8k, interleaved, make_parser, ratio, report
 from transformers import DynamicCache
 
 from hf_latent import LatentForCausalLM
-from hf_latent.model.thinking import Stream, think
+from hf_latent.model.backbone_stream import Stream
+from hf_latent.model.latent_steps import think
 
 STEPS = 24
 

@@ -16,7 +16,7 @@ _is_command = _program == "hf-latent" or (_program == "-m" and __name__ in sys.o
 if TYPE_CHECKING or not _is_command:
     from .data import load_examples
     from .model import ExitGate, LatentConfig, LatentForCausalLM, PMPSLatentSupervisor
-    from .training import LatentStates, LatentTrainer, LatentTrainingArguments
+    from .training import LatentStates, LatentTrainer, LatentTrainingArguments, LossTerm
 
 __all__ = [
     "ExitGate",
@@ -25,6 +25,7 @@ __all__ = [
     "LatentStates",
     "LatentTrainer",
     "LatentTrainingArguments",
+    "LossTerm",
     "PMPSLatentSupervisor",
     "__version__",
     "load_examples",

@@ -7,7 +7,7 @@ import sys
 from importlib import import_module
 
 from ..version import __version__
-from .terminal import plain
+from .terminal import as_plain_text
 
 VERBS = {
     "demo": "train a tiny latent reasoner and a control, with no download",
@@ -47,6 +47,6 @@ def main(argv: list[str] | None = None) -> int:
             raise
         expected = isinstance(error, ValueError | OSError | ImportError | FloatingPointError)
         message = str(error) if expected else f"{type(error).__name__}: {error} (HF_LATENT_DEBUG=1 shows where)"
-        print(f"hf-latent: error: {plain(' '.join(message.split()))}", file=sys.stderr)
+        print(f"hf-latent: error: {as_plain_text(' '.join(message.split()))}", file=sys.stderr)
         return 1
     return 0

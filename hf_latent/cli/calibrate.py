@@ -13,7 +13,7 @@ from ..data import load_prompts
 from ..evaluation.calibration import THRESHOLDS, Calibration, calibrate, describe
 from ..evaluation.scoring import load_scorer
 from ..hub.cards import store_calibration
-from .options import LoadOptions, ReadOptions, given, held_out, option
+from .options import LoadOptions, ReadOptions, held_out, option, options_set
 from .parser import Parser
 from .terminal import say, show_table
 
@@ -62,10 +62,10 @@ def run(argv: list[str]) -> None:
         )
     scorer = load_scorer(options.scorer)
     rows = held_out(load_prompts, given_args.source, options.split, "validation", **reading.for_loading())
-    settings = given(options, "tolerance", "confidence", "batch_size", "max_new_tokens")
+    settings = options_set(options, "tolerance", "confidence", "batch_size", "max_new_tokens")
     say(f"Answering {len(rows):,} rows under up to {1 + 3 * len(THRESHOLDS)} settings, then timing those that hold")
     model = loading.load_fast(given_args.checkpoint)
-    model.config.update(given(options, "skip_min_probability"))
+    model.config.update(options_set(options, "skip_min_probability"))
     calibration = calibrate(model, rows, scorer=scorer, **settings)
     show(calibration)
     if not options.dry_run:

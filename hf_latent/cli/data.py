@@ -16,7 +16,7 @@ from ..data.tiny import TINY, tiny_backbone
 from ..model import LatentConfig
 from ..model.configuration_latent import DEFAULT_CUE
 from ..model.prompts import adopt_tokenizer
-from .options import ReadOptions, given, held_out, option
+from .options import ReadOptions, held_out, option, options_set
 from .parser import Parser
 from .terminal import say, show_table
 
@@ -45,7 +45,10 @@ def _encoder(name: str, rows: Any, options: PreviewOptions) -> Encoder:
     else:
         config = AutoConfig.from_pretrained(name, trust_remote_code=False)
         tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
-    chosen, is_new = given(options, "prompt_format", "cue", "num_latent_steps"), not isinstance(config, LatentConfig)
+    chosen, is_new = (
+        options_set(options, "prompt_format", "cue", "num_latent_steps"),
+        not isinstance(config, LatentConfig),
+    )
     if is_new:
         count = latent_count_for(rows) or LatentConfig.num_latent_steps
         config = LatentConfig(text_config=config, **{"num_latent_steps": count, **chosen})

@@ -16,12 +16,14 @@ from pathlib import Path
 from typing import Any
 
 from ..data import load_examples
-from ..evaluation import Prediction, predict, predict_controls, summarize
-from ..evaluation.controls import latents_verdict
+from ..evaluation import Prediction, is_correct, predict, predict_choices, predict_controls, summarize
+from ..evaluation.controls import latents_verdict, noise_hook
 from ..evaluation.plain_model import predict_plain
 from ..evaluation.scoring import load_scorer
 from ..hub.cards import RESULTS, hardware
-from .options import GenerateOptions, LoadOptions, ReadOptions, given, held_out, option
+from ..model.configuration_latent import CHOICES
+from ..model.latent_pass import SETTINGS
+from .options import GenerateOptions, LoadOptions, ReadOptions, held_out, option, options_set
 from .parser import Parser
 from .terminal import say, show_table
 
@@ -30,9 +32,11 @@ from .terminal import say, show_table
 class EvalOptions:
     split: str | None = option(None, "Such as test or test[:100]. By default test, or the whole of a file.")
     max_rows: int | None = option(None, "Score only the first rows of each set.")
-    reasoning: str | None = option(None, "Only this way of reasoning.", choices=["latent", "explicit"])
+    reasoning: str | None = option(None, "Only this way of reasoning.", choices=CHOICES["reasoning"])
     controls: bool = option(False, "Also answer with no latents, fewer, another question's, and noise.")
     by_steps: bool = option(False, "Also score the rows of each number of steps apart.")
+    choices: list[str] | None = option(None, "Do not generate: take the likeliest of these answers.")
+    choices_column: str | None = option(None, "Likewise, from this column, which lists each row's own.")
     scorer: str | None = option(None, "module:function, from an answer and its reference to a score from 0 to 1.")
     batch_size: int = option(16, "Questions per batch. Use 1 to time single answers.")
     output_dir: str | None = option(None, "For predictions.jsonl and results.json; by default under outputs/eval.")
@@ -64,12 +68,38 @@ def _by_steps(rows: list[dict[str, Any]], predictions: list[Prediction], scores:
 
 def _runs(model: Any, rows: list[Any], options: EvalOptions, generation: dict[str, Any]) -> dict[str, Any]:
     has_both = model.thinker is not None and not options.reasoning
-    modes = ["latent", "explicit"] if has_both else [options.reasoning or model.config.reasoning]
+    own = "mixed" if model.config.reasoning == "mixed" else "latent"
+    modes = [own, "explicit"] if has_both else [options.reasoning or model.config.reasoning]
     controls = predict_controls(model, rows, options.batch_size, **generation) if options.controls else {}
     runs = {
         mode: predict(model, rows, options.batch_size, progress=mode, reasoning=mode, **generation) for mode in modes
     }
     return runs | controls
+
+
+def _choice_runs(model: Any, rows: list[Any], options: EvalOptions, generation: dict[str, Any]) -> dict[str, Any]:
+    column = options.choices_column
+    choices = [options.choices if column is None else row.get(column) for row in rows]
+    for number, (row, texts) in enumerate(zip(rows, choices, strict=True), 1):
+        if not (isinstance(texts, list) and any(is_correct(str(text), row["completion"]) for text in texts)):
+            raise ValueError(
+                f"row {number} has the answer {row['completion']!r} and the choices {texts!r}; give a list that holds "
+                "the answer as it is written, such as --choices A B C D"
+            )
+    settings = {name: value for name, value in generation.items() if name in SETTINGS} | options_set(
+        options, "reasoning"
+    )
+    changes: dict[str, Any] = {"latent": {}}
+    if options.controls:
+        changes |= {
+            "no_latents": {"num_latent_steps": 0},
+            "noise": {"latent_hook": noise_hook(0), "halt_threshold": None},
+        }
+    texts = [list(map(str, one or ())) for one in choices]
+    return {
+        mode: predict_choices(model, rows, texts, options.batch_size, **settings | change)
+        for mode, change in changes.items()
+    }
 
 
 def _plain_runs(model: Any, rows: list[Any], options: EvalOptions, generation: dict[str, Any]) -> dict[str, Any]:
@@ -91,7 +121,8 @@ def run(argv: list[str]) -> None:
             f"{folder} holds a checkpoint, whose results.json would be replaced; choose another output_dir"
         )
     scorer, sets = load_scorer(options.scorer), _load_sets(entries, options, reading)
-    is_plain, generation = loading.is_plain(given_args.checkpoint), given(generating) | {"do_sample": False}
+    is_plain, generation = loading.is_plain(given_args.checkpoint), options_set(generating) | {"do_sample": False}
+    answer = _choice_runs if options.choices or options.choices_column else _plain_runs if is_plain else _runs
     if is_plain and (options.controls or options.reasoning == "latent"):
         raise ValueError(f"{given_args.checkpoint} is a plain model, with no latents to use or to control for")
     model = (loading.load_plain if is_plain else loading.load_fast)(given_args.checkpoint)
@@ -100,7 +131,7 @@ def run(argv: list[str]) -> None:
     results: dict[str, dict[str, Any]] = {}
     lines = []
     for name, rows in sets.items():
-        for mode, predictions in (_plain_runs if is_plain else _runs)(model, rows, options, generation).items():
+        for mode, predictions in answer(model, rows, options, generation).items():
             scores = [float(scorer(one.answer, row["completion"])) for one, row in zip(predictions, rows, strict=True)]
             parts = {"by_steps": _by_steps(rows, predictions, scores)} if options.by_steps else {}
             results.setdefault(name, {})[mode] = summarize(predictions, scores) | parts
@@ -146,7 +177,7 @@ def _show(results: dict[str, dict[str, Any]]) -> None:
     ]
     show_table("Accuracy, and the mean cost of an answer", columns, rows)
     for name, modes in results.items():
-        if {"latent", "no_latents"} <= modes.keys():
+        if "no_latents" in modes and modes.keys() & {"latent", "mixed"}:
             say(f"{name}: {latents_verdict(modes)}")
     if any(row[-1] for row in rows):
         say("Answers that were cut off reached max_new_tokens or the position limit before they ended.")

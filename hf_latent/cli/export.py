@@ -11,7 +11,7 @@ from pathlib import Path
 from ..hub.cards import describe_model, render_card
 from ..hub.codi import import_codi
 from ..hub.exporting import FORMS, check_is_free, export
-from .options import DTYPES, check_exists, given, option
+from .options import DTYPES, check_exists, option, options_set
 from .parser import Parser
 from .terminal import say
 
@@ -41,7 +41,7 @@ def run(argv: list[str]) -> None:
             folder,
             options.form,
             not options.keep_adapters,
-            **given(options, "dtype", "revision"),
+            **options_set(options, "dtype", "revision"),
         )
     elif options.form != FORMS[0] or options.revision:
         raise ValueError(
@@ -49,7 +49,7 @@ def run(argv: list[str]) -> None:
         )
     else:
         check_is_free(folder)
-        model = import_codi(given_args.checkpoint, options.base, **given(options, "dtype"))
+        model = import_codi(given_args.checkpoint, options.base, **options_set(options, "dtype"))
         model = model if options.keep_adapters else model.merge_adapters()
         model.model_card = render_card(describe_model(model, folder.name))
         model.save_pretrained(folder, include_backbone=True)

@@ -10,14 +10,15 @@ from dataclasses import dataclass
 from itertools import islice
 
 from ..evaluation import predict
-from .options import GenerateOptions, LoadOptions, given, option, with_system
+from ..model.configuration_latent import CHOICES
+from .options import GenerateOptions, LoadOptions, option, options_set, with_system
 from .parser import Parser
 from .terminal import say
 
 
 @dataclass
 class AnswerOptions:
-    reasoning: str | None = option(None, "explicit writes the steps out.", choices=["latent", "explicit"])
+    reasoning: str | None = option(None, "explicit writes the steps out.", choices=CHOICES["reasoning"])
     temperature: float | None = option(None, "Sample at this temperature. By default the likeliest token is taken.")
     system: str | None = option(None, "A system message to put before each question.")
     batch_size: int = option(1, "Questions per batch. A batch's answers are printed when it is full.")
@@ -31,14 +32,14 @@ def run(argv: list[str]) -> None:
     if options.batch_size < 1:
         raise ValueError(f"batch_size is {options.batch_size}, but must be 1 or more")
     model = loading.load_fast(given_args.checkpoint)
-    generation = given(generating) | given(options, "reasoning")
+    generation = options_set(generating) | options_set(options, "reasoning")
     generation |= {"do_sample": True, "temperature": options.temperature} if options.temperature else {}
     if not given_args.questions and sys.stdin.isatty():
         print("Type a question on each line. Ctrl-D ends.", file=sys.stderr)
     questions = iter(given_args.questions or filter(None, map(str.strip, sys.stdin)))
-    is_explicit = generation.get("reasoning", model.config.reasoning) == "explicit"
+    writes_steps = generation.get("reasoning", model.config.reasoning) != "latent"
     while rows := [with_system({"prompt": text}, options.system) for text in islice(questions, options.batch_size)]:
         for one in predict(model, rows, len(rows), **generation):
-            say(one.text.strip() if is_explicit else one.answer)
+            say(one.text.strip() if writes_steps else one.answer)
             if one.cut_off:
                 print("(cut off before its end; raise --max_new_tokens)", file=sys.stderr)

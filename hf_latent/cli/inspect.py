@@ -10,7 +10,7 @@ from pathlib import Path
 
 from ..data import load_prompts
 from ..evaluation.inspection import Inspection, inspect
-from .options import GenerateOptions, LoadOptions, ReadOptions, given, held_out, option, with_system
+from .options import GenerateOptions, LoadOptions, ReadOptions, held_out, option, options_set, with_system
 from .parser import Parser
 from .terminal import say
 
@@ -54,7 +54,7 @@ def run(argv: list[str]) -> None:
     if not rows:
         raise ValueError("inspect needs questions after the checkpoint, or --dataset_name")
     rows = [with_system(row, options.system) for row in rows]
-    inspection = inspect(loading.load_fast(given_args.checkpoint), rows, **given(generating))
+    inspection = inspect(loading.load_fast(given_args.checkpoint), rows, **options_set(generating))
     page = Path(options.output)
     page.parent.mkdir(parents=True, exist_ok=True)
     page.write_text(inspection.to_html(given_args.checkpoint), encoding="utf-8", errors="replace")

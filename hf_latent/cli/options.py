@@ -7,14 +7,14 @@ from typing import Any
 import torch
 
 from ..model import LatentForCausalLM
-from ..model.adapters import merge_obstacle
-from ..model.loading import is_latent_checkpoint
+from ..model.backbone_adapters import merge_obstacle
+from ..model.checkpoint_load import is_latent_checkpoint
 from ..training.arguments import option
 
 DTYPES = ["float32", "bfloat16", "float16"]
 
 
-def given(options: Any, *names: str) -> dict[str, Any]:
+def options_set(options: Any, *names: str) -> dict[str, Any]:
     """Those of `names`, or of all its fields, that were set."""
     return {name: value for name in names or vars(options) if (value := getattr(options, name)) is not None}
 
@@ -54,7 +54,7 @@ class ReadOptions:
     step_separator: str | None = option(None, "Split a trace on this text, not on blank lines or lines.")
 
     def for_loading(self) -> dict[str, Any]:
-        return {name.removeprefix("dataset_"): value for name, value in given(self).items() if value}
+        return {name.removeprefix("dataset_"): value for name, value in options_set(self).items() if value}
 
 
 @dataclass
@@ -67,11 +67,11 @@ class LoadOptions:
     def _options(self, checkpoint: str) -> dict[str, Any]:
         check_exists(checkpoint)
         device = self.device or torch.accelerator.current_accelerator(check_available=True) or "cpu"
-        return {"device_map": str(device), **given(self, "dtype", "revision", "subfolder")}
+        return {"device_map": str(device), **options_set(self, "dtype", "revision", "subfolder")}
 
     def is_plain(self, checkpoint: str) -> bool:
         check_exists(checkpoint)
-        return is_latent_checkpoint(checkpoint, given(self, "revision", "subfolder")) is False
+        return is_latent_checkpoint(checkpoint, options_set(self, "revision", "subfolder")) is False
 
     def load_plain(self, name: str) -> Any:
         """A causal LM without latents. It gets its questions in its own chat template, if it has one."""

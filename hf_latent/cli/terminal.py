@@ -12,7 +12,7 @@ from rich.text import Text
 _DIRECTIONAL = {*map(chr, range(0x202A, 0x202F)), *map(chr, range(0x2066, 0x206A))}
 
 
-def plain(value: Any) -> str:
+def as_plain_text(value: Any) -> str:
     """`value` as text, with control characters spelt out."""
     return "".join(
         ascii(char)[1:-1]
@@ -23,15 +23,15 @@ def plain(value: Any) -> str:
 
 
 def say(value: Any = "") -> None:
-    print(plain(value), flush=True)
+    print(as_plain_text(value), flush=True)
 
 
 def show_table(title: str, columns: Sequence[str], rows: Iterable[Sequence[Any]]) -> None:
-    table = Table(title=Text(plain(title)), title_justify="left", title_style="bold", min_width=len(title))
+    table = Table(title=Text(as_plain_text(title)), title_justify="left", title_style="bold", min_width=len(title))
     for column in columns:
-        table.add_column(Text(plain(column)), overflow="fold")
+        table.add_column(Text(as_plain_text(column)), overflow="fold")
     for row in rows:
-        table.add_row(*(Text(plain(cell)) for cell in row))
+        table.add_row(*(Text(as_plain_text(cell)) for cell in row))
     console = Console()
     # A pipe or a log file has no width to fit.
     (console if console.is_terminal else Console(width=160)).print(table)

@@ -26,10 +26,10 @@ from transformers import BitsAndBytesConfig, TrainingArguments, set_seed
 from ..data import load_examples, split_examples
 from ..model import LatentConfig
 from ..training import LatentTrainer, LatentTrainingArguments
-from ..training.checkpoint_folders import is_whole, last_checkpoint
+from ..training.checkpoint_folders import is_complete, last_checkpoint
 from ..training.defaults import LORA_ALPHA, LORA_RANK
 from ..training.preparation import open_model
-from .options import DTYPES, ReadOptions, given, held_out, option
+from .options import DTYPES, ReadOptions, held_out, option, options_set
 from .parser import Parser
 from .terminal import say
 
@@ -49,6 +49,9 @@ class ModelOptions:
     load_in_4bit: bool = option(False, "Quantize the base with bitsandbytes (QLoRA).")
     num_latent_steps: int | None = option(None, "By default one for each step of 95%% of the rows. 0 gives a plain LM.")
     latent_iterations: int | None = option(None, "Refine all latents together this many times, not one by one.")
+    latent_projection: bool | None = option(None, "If false, a latent is the last hidden state itself, as in Coconut.")
+    projection_gain: float | None = option(None, "The projection's first scale; that of the embeddings by default.")
+    step_joiner: str | None = option(None, "What stands between written steps.", choices=["line", "space"])
     cue: str | None = option(None, "The text before the answer; `The answer is:` by default.")
     prompt_format: str | None = option(None, "chat puts bare questions in the chat template.", choices=["text", "chat"])
     exit_layers: list[int] | None = option(None, "The layers, from 0, after which a token may exit.")
@@ -64,12 +67,15 @@ class ModelOptions:
     lora_target_modules: list[str] | None = option(None, "By default every linear layer.")
 
     def open(self, args: LatentTrainingArguments) -> Any:
-        options = given(
+        options = options_set(
             self,
             "dtype",
             "attn_implementation",
             "num_latent_steps",
             "latent_iterations",
+            "latent_projection",
+            "projection_gain",
+            "step_joiner",
             "cue",
             "prompt_format",
             "exit_layers",
@@ -92,7 +98,7 @@ class ModelOptions:
 
     def peft_config(self, resumed: Path | None = None) -> LoraConfig | None:
         """A `resumed` checkpoint's rank and scale take the place of the defaults."""
-        chosen = given(self, "lora_r", "lora_alpha", "lora_dropout", "lora_target_modules")
+        chosen = options_set(self, "lora_r", "lora_alpha", "lora_dropout", "lora_target_modules")
         if chosen and self.use_peft is None:
             raise ValueError(f"{', '.join(chosen)} has no effect without use_peft; add --use_peft")
         if not self.use_peft:
@@ -163,7 +169,7 @@ def build_trainer(argv: list[str]) -> LatentTrainer:
         args.resume_from_checkpoint = None
     resume = args.resume_from_checkpoint
     resumed = last_checkpoint(args.output_dir) if resume is True else resume and Path(resume)
-    peft_config = model.peft_config(resumed if resumed and is_whole(resumed) else None)
+    peft_config = model.peft_config(resumed if resumed and is_complete(resumed) else None)
     with args.main_process_first(desc="reading the data"):
         train, held = data.load(reading, args.seed)
     set_seed(args.seed)

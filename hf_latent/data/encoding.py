@@ -30,7 +30,8 @@ class Encoder:
         self.think_open_ids = list(config.think_open_ids or [])
         self.think_close_ids = list(config.think_close_ids or [])
         self.latent_positions = config.num_latent_steps + 2 if config.num_latent_steps else 0
-        self.separator_ids = self.text_ids([STEP_SEPARATOR])[0]
+        self.joins_with_space = config.step_joiner == "space"
+        self.separator_ids = [] if self.joins_with_space else self.text_ids([STEP_SEPARATOR])[0]
 
     def text_ids(self, texts: list[str], special: bool = False) -> list[list[int]]:
         if not texts:
@@ -64,6 +65,22 @@ class Encoder:
             raise ValueError(f"the prompt {texts[ids.index([])]!r} has no tokens; remove that row")
         return texts, ids
 
+    def step_ids(self, rows: Sequence[list[str]]) -> list[list[list[int]]]:
+        """Each step of each row's chain. A space that joins two steps belongs to the second one's first token."""
+        chains = [training_steps(chain) for chain in rows]
+        texts = [" " * (self.joins_with_space and i > 0) + step for chain in chains for i, step in enumerate(chain)]
+        flat = iter(self.text_ids(texts))
+        return [[next(flat) for _ in chain] for chain in chains]
+
+    def answer_ids(self, prompt_texts: Sequence[str], answers: Sequence[str]) -> list[list[int]]:
+        """A space leads each answer, unless the cue or else its prompt ends in white space."""
+        return self.text_ids(
+            [
+                answer if (self.cue or text)[-1:].isspace() or answer[:1].isspace() else f" {answer}"
+                for text, answer in zip(prompt_texts, answers, strict=True)
+            ]
+        )
+
     def chain_ids(self, steps: list[list[int]]) -> list[list[int]]:
         """Each step with the line breaks that set it apart from the prompt, the next step and the cue."""
         pieces = [step + self.separator_ids for step in steps]
@@ -85,15 +102,8 @@ class Encoder:
                 "the chat template closes the think block in the prompt, so generation would use no latents; "
                 "use a template that leaves thinking on"
             )
-        chains = [training_steps(chain) for chain in columns["steps"]]
-        flat = iter(self.text_ids([step for chain in chains for step in chain]))
-        steps = [[next(flat) for _ in chain] for chain in chains]
-        answers = self.text_ids(
-            [
-                answer if (self.cue or text)[-1:].isspace() or answer[:1].isspace() else f" {answer}"
-                for text, answer in zip(texts, columns["completion"], strict=True)
-            ]
-        )
+        steps = self.step_ids(columns["steps"])
+        answers = self.answer_ids(texts, columns["completion"])
         lengths = [
             len(prompt) + len(self.cue_ids) + len(answer) + 1
             + len(self.think_open_ids) + max(self.latent_positions, sum(map(len, self.chain_ids(chain))))

@@ -1,9 +1,10 @@
 """Scoring answers, calibrating exits, and showing what the latents do."""
 
 from .calibration import calibrate
+from .choices import predict_choices
 from .controls import predict_controls
 from .predicting import Prediction, predict
 from .scoring import is_correct
 from .summary import summarize
 
-__all__ = ["Prediction", "calibrate", "is_correct", "predict", "predict_controls", "summarize"]
+__all__ = ["Prediction", "calibrate", "is_correct", "predict", "predict_choices", "predict_controls", "summarize"]

@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 from transformers.utils.logging import tqdm
 
 from ..model import LatentForCausalLM
-from ..model.backbone import has_only_attention
-from ..model.generation import SETTINGS
+from ..model.backbone import supports_exits
+from ..model.latent_pass import SETTINGS
 from .predicting import Prediction, predict
 from .risk import Verdict, learn_then_test, rows_needed
 from .scoring import Scorer, is_correct
@@ -78,8 +78,8 @@ def calibrate(
     rows, config, options = list(rows), model.config, {**options, "do_sample": False}
     if unstored := sorted(options.keys() & set(SETTINGS)):
         raise ValueError(f"the bound is for the model as its config has it; set {', '.join(unstored)} in model.config")
-    can_exit = bool(config.exit_layers) and has_only_attention(config)
-    can_halt = config.reasoning == "latent" and config.num_latent_steps > 1 and config.latent_iterations is None
+    can_exit = bool(config.exit_layers) and supports_exits(config)
+    can_halt = config.reasoning != "explicit" and config.num_latent_steps > 1 and config.latent_iterations is None
     sequences = [
         [
             Setting("skip" if exits else "off", value if exits else None, value if halts else None)

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from ..model import LatentForCausalLM
-from ..model.thinking import LatentHook
+from ..model.latent_steps import LatentHook
 from .predicting import Prediction, predict, record_latents
 
 Rows = Sequence[Mapping[str, Any]]
@@ -51,7 +51,8 @@ def predict_controls(
     steps = options.pop("num_latent_steps", model.config.num_latent_steps)
     if not steps:
         raise ValueError("the controls replace latents, but this model uses none")
-    options |= {"reasoning": "latent", "halt_threshold": None, "num_latent_steps": steps}
+    reasoning = "mixed" if model.config.reasoning == "mixed" else "latent"
+    options |= {"reasoning": reasoning, "halt_threshold": None, "num_latent_steps": steps}
     rows = list(rows)
     donors = _donors(rows, seed)
 
@@ -70,7 +71,8 @@ def latents_verdict(modes: Mapping[str, Any]) -> str:
     """Whether the latents matter, from the summaries of "latent" and of the controls that take them all away."""
     controls = [modes[name] for name in ("no_latents", "other_latents", "noise") if name in modes]
     best = max(controls, key=lambda one: one["accuracy"])
-    if modes["latent"]["interval"][0] <= best["interval"][1]:
+    own = modes.get("latent") or modes["mixed"]
+    if own["interval"][0] <= best["interval"][1]:
         return "no evidence that the latents matter: a control's interval reaches that of the latents."
-    drop = 100 * (modes["latent"]["accuracy"] - best["accuracy"])
+    drop = 100 * (own["accuracy"] - best["accuracy"])
     return f"the latents matter: removing or replacing them costs at least {drop:.1f} points."

@@ -13,11 +13,10 @@ from torch.nn.utils.rnn import pad_sequence
 from transformers import DynamicCache
 
 from ..data.encoding import Encoder
-from ..data.sentences import training_steps
 from ..model import LatentForCausalLM
-from ..model.backbone import has_only_attention
-from ..model.layers import Recorder
-from ..model.thinking import Stream, join
+from ..model.backbone import supports_exits
+from ..model.backbone_layers import Recorder
+from ..model.backbone_stream import Stream, join
 from .predicting import predict, record_latents
 
 TOP_TOKENS = 5
@@ -59,7 +58,7 @@ class Inspection:
 def inspect(model: LatentForCausalLM, rows: Sequence[Mapping[str, Any]], **options: Any) -> Inspection:
     """`options` go to `generate`. Where exits are off, verified exits show the depths without changing the answer."""
     config = model.config
-    default_exit = "verified" if config.early_exit == "off" and has_only_attention(config) else config.early_exit
+    default_exit = "verified" if config.early_exit == "off" and supports_exits(config) else config.early_exit
     options = {"early_exit": default_exit, "halt_threshold": config.halt_threshold} | options
     encoder, decode = Encoder(model.tokenizer, config), model.tokenizer.decode
     result = Inspection([], len(model.exit_gates), options["early_exit"], options["halt_threshold"])
@@ -107,7 +106,7 @@ def _read_chain(
         written = predict(model, [row], reasoning="explicit", early_exit="off")[0].text
         lines = written.partition(encoder.cue.strip() or "\0")[0].splitlines()
         steps, question.chain_is_own = [line.strip() for line in lines if line.strip()], True
-    ids = [token for piece in encoder.chain_ids(encoder.text_ids(training_steps(list(steps)))) for token in piece]
+    ids = [token for piece in encoder.chain_ids(encoder.step_ids([list(steps)])[0]) for token in piece]
     if model.config.position_limit and len(prompt + ids) > model.config.position_limit:
         raise ValueError(f"a prompt and its steps take {len(prompt + ids)} tokens, over the model's position limit")
     question.chain = [model.tokenizer.decode([token]) for token in ids]

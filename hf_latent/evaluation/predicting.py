@@ -10,6 +10,7 @@ from transformers.utils.logging import tqdm
 
 from ..data.encoding import Encoder
 from ..model import LatentForCausalLM
+from ..model.latent_pass import Settings
 
 
 @dataclass
@@ -61,16 +62,12 @@ def predict_ids(
 ) -> list[Prediction]:
     """One batch of encoded prompts."""
     config, width = model.config, max(map(len, prompts))
-    options = {"reasoning": config.reasoning, "num_latent_steps": config.num_latent_steps} | options
-    is_latent = options["reasoning"] == "latent"
+    settings = Settings.pop_from(dict(options), config)
+    is_latent = settings.reasoning == "latent"
     options["max_new_tokens"] = options.get("max_new_tokens") or model.generation_config.max_new_tokens or 256
     if config.position_limit is not None:
-        hidden = (
-            len(config.think_open_ids or ())
-            + len(config.cue_ids or ())
-            + (options["num_latent_steps"] + 2) * bool(model.thinker)
-        )
-        room = config.position_limit + 1 - width - hidden * is_latent
+        opener = len(config.think_open_ids or ()) * (settings.reasoning != "explicit")
+        room = config.position_limit + 1 - width - opener - settings.hidden_positions(config)
         if room < 1:
             raise ValueError(
                 f"a prompt of {width} tokens leaves no room under the position limit of {config.position_limit}"

@@ -15,9 +15,9 @@ from huggingface_hub.repocard_data import EvalResult
 from jinja2 import Environment, StrictUndefined
 
 from ..model import LatentConfig
-from ..model.publishing import CARD, stamp, write_card
-from ..model.staging import staged
-from ..model.weights import find_file
+from ..model.checkpoint_staging import staged
+from ..model.checkpoint_upload import CARD, stamp, write_card
+from ..model.checkpoint_weights import find_file
 from ..version import __version__
 
 RESULTS = "results.json"

@@ -11,7 +11,7 @@ from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME, WEIGH
 
 from ..model import LatentForCausalLM
 from ..model.checkpoint import ADAPTER_PREFIX
-from ..model.weights import copy_weights, find_file, read_safetensors, read_weights, stored_name
+from ..model.checkpoint_weights import copy_weights, find_file, read_safetensors, read_weights, stored_name
 
 BACKBONE = "codi.base_model.model."
 PROJECTION = {"prj.1.": "thinker.projection.0.", "prj.3.": "thinker.projection.2.", "prj.ln.": "thinker.projection.3."}

@@ -11,12 +11,12 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, GenerationConfig, 
 from transformers.integrations.accelerate import load_offloaded_parameter
 from transformers.utils import logging
 
+from .checkpoint_load import HUB_OPTIONS, load_backbone, load_base, pin_revision, pop_keys
+from .checkpoint_save import choose_form, write_checkpoint
+from .checkpoint_staging import readable_folder
+from .checkpoint_upload import CARD, upload
+from .checkpoint_weights import copy_weights, find_file, fingerprint, ordered_digest, read_weights, stored_name
 from .configuration_latent import DEFAULT_CUE, LatentConfig
-from .loading import HUB_OPTIONS, load_backbone, load_base, pin_revision, take
-from .publishing import CARD, upload
-from .saving import choose_form, write_checkpoint
-from .staging import readable_folder
-from .weights import copy_weights, find_file, fingerprint, ordered_digest, read_weights, stored_name
 
 logger = logging.get_logger("transformers.hf_latent")
 
@@ -115,11 +115,11 @@ class CheckpointMixin(PreTrainedModel):
     ) -> Any:
         """`options` takes the Hub's options, overrides of the config, and options for loading the backbone."""
         source = str(pretrained_model_name_or_path)
-        hub = pin_revision(source, take(options, HUB_OPTIONS))
+        hub = pin_revision(source, pop_keys(options, HUB_OPTIONS))
         if (saved := readable_folder(folder := Path(source, hub.get("subfolder", "")))) != folder:
             logger.warning("a save to %s was interrupted; loading the whole model that it left in %s", folder, saved)
             source, hub = str(saved), hub | {"subfolder": ""}
-        take(options, PASSED_ALONG)
+        pop_keys(options, PASSED_ALONG)
         dtype = options.pop("dtype", None) or options.pop("torch_dtype", None) or "auto"
         generation_config, with_report = (
             options.pop("generation_config", None),
@@ -187,7 +187,8 @@ def _identify(base: dict[str, Tensor]) -> dict[str, Any]:
 
 def _identify_stored_base(config: LatentConfig, dtype: Any) -> dict[str, Any]:
     hub = {"revision": config.base_revision, "subfolder": config.base_subfolder}
-    base = load_base(str(config.base_model_name_or_path), hub, {"dtype": dtype})
+    vars(unquantized := copy.deepcopy(config.text_config)).pop("quantization_config", None)
+    base = load_base(str(config.base_model_name_or_path), hub, {"dtype": dtype, "config": unquantized})
     tied = _tied_names(base)
     return _identify({name: weight for name, weight in base.state_dict().items() if name not in tied})
 

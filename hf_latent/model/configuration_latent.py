@@ -14,12 +14,13 @@ if tuple(int(part) for part in transformers.__version__.split(".")[:2]) < (5, 27
 from transformers import AutoConfig, PreTrainedConfig
 from transformers.configuration_utils import SubConfigSpec
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 DEFAULT_CUE = "The answer is:"
 DEFAULT_EXIT_THRESHOLD = 0.85
 CHOICES = {
-    "reasoning": ("latent", "explicit"),
+    "reasoning": ("latent", "explicit", "mixed"),
     "early_exit": ("off", "skip", "verified"),
+    "step_joiner": ("line", "space"),
     "prompt_format": (None, "text", "chat"),
 }
 
@@ -53,7 +54,27 @@ def _of_backbone(name: str) -> property:
 
 
 class LatentConfig(PreTrainedConfig):
-    """The backbone's config as `text_config`, and the settings that docs/reference.md describes."""
+    """How a model thinks, exits and finds its base. The library fills in the fields that are not listed.
+
+    Args:
+        text_config: The backbone's config.
+        num_latent_steps: How many latents; 0 gives a plain LM with exits.
+        latent_iterations: Refine all latents together this many times. None takes them one by one.
+        reasoning: "latent" answers after the latents, "explicit" writes the chain, and "mixed" writes what is left
+            of the chain after the latents.
+        latent_projection: If false, a latent is the last hidden state itself, as in Coconut.
+        projection_gain: The first scale of the projection's output. By default that of the embeddings.
+        pmps_options: The options of `PMPSLatentSupervisor`.
+        exit_layers: The layers, from 0, after which a token may exit. By default three, evenly spaced.
+        exit_vocab_size: Exits choose from only this many frequent tokens.
+        early_exit: "off", "skip" or "verified".
+        exit_threshold: A token exits when a gate's confidence is above this.
+        skip_min_probability: A token skips only if its exit's top choice is this likely.
+        halt_threshold: Thinking stops when the halting head is surer than this. None never stops.
+        prompt_format: "text" or "chat". By default as the training rows are.
+        step_joiner: What stands between written steps: a "line" break, or a "space" as in CODI.
+        cue, cue_ids: The text before the answer, and its ids.
+    """
 
     model_type = "hf_latent"
     sub_configs_defaults = {"text_config": SubConfigSpec(config_class=AutoConfig, model_type="gpt2")}
@@ -62,6 +83,8 @@ class LatentConfig(PreTrainedConfig):
     num_latent_steps: int = 6
     latent_iterations: int | None = None
     reasoning: str = "latent"
+    latent_projection: bool = True
+    projection_gain: float | None = None
     pmps_options: dict[str, Any] | None = None
     exit_layers: list[int] | None = None
     exit_vocab_size: int | None = None
@@ -72,6 +95,7 @@ class LatentConfig(PreTrainedConfig):
     calibration: dict[str, Any] | None = None
 
     prompt_format: str | None = None
+    step_joiner: str = "line"
     cue: str | None = None
     cue_ids: list[int] | None = None
     # A thinking model's tags. The opener is empty when the chat template opens the block itself.
@@ -80,7 +104,7 @@ class LatentConfig(PreTrainedConfig):
     # What the chat template writes to open a reply. The latents follow it.
     generation_prompt_ids: list[int] | None = None
 
-    format_version: int = FORMAT_VERSION
+    format_version: int = 1
     includes_backbone: bool = True
     adapter_config: dict[str, Any] | None = None
     base_model_name_or_path: str | None = None
@@ -135,6 +159,11 @@ class LatentConfig(PreTrainedConfig):
 
     hidden_size = _of_backbone("hidden_size")
     vocab_size = _of_backbone("vocab_size")
+
+    @property
+    def oldest_format(self) -> int:
+        """The lowest `format_version` that holds this model, so that older releases open what they can."""
+        return 1 if self.latent_projection and self.reasoning != "mixed" else 2
 
     @property
     def position_limit(self) -> int | None:

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from .linears import hook_linears, taking
-from .thinking import decoder_of
+from .backbone import decoder_of
+from .backbone_linears import hook_linears, use_linear_shortcut
 
 
 class ExitVocab(nn.Module):
@@ -46,7 +46,7 @@ class ExitHead:
 
     def readout(self, states: Tensor) -> Tensor:
         """Logits `[..., V]`, of which only those of the exit vocabulary mean anything."""
-        with taking(self.shortcut):
+        with use_linear_shortcut(self.shortcut):
             if self.norm is not None:
                 return self.head(self.norm(states))
             logits = self.model.readout(states)

@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Sized
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -10,13 +10,13 @@ from torch import Tensor, nn
 from transformers import GenerationConfig, GenerationMixin, StoppingCriteriaList
 from transformers.utils import ModelOutput, logging
 
-from .backbone import has_only_attention
-from .configuration_latent import LatentConfig, check_settings
-from .decoding import Decoding, Settings
+from .backbone import supports_exits
+from .generation_prompts import check_cue, check_left_padding, prepare_reply
+from .generation_state import Decoding
+from .latent_pass import SETTINGS, Settings
 
 logger = logging.get_logger("transformers.hf_latent")
 
-SETTINGS = [field.name for field in fields(Settings)]
 # Each of these would bypass the latents or the gates, or report on only some of the passes.
 REFUSED_ARGUMENTS = ("inputs_embeds", "position_ids", "cache", "past_key_values", "assistant_model", "custom_generate")
 REFUSED_OPTIONS = (
@@ -60,21 +60,30 @@ class LatentGenerationMixin(GenerationMixin):
     def generate(
         self, inputs: Tensor | None = None, generation_config: GenerationConfig | None = None, *args: Any, **kwargs: Any
     ) -> Any:
-        """Stock `generate`, plus the fields of `Settings`. Their defaults come from the config."""
+        """Stock `generate`, with latents and exits.
+
+        Args:
+            inputs: `[B, P]`, the prompts, padded on the left. Also taken as `input_ids`.
+            generation_config: As in Transformers.
+            **kwargs: The stock options, and these, whose defaults come from the config: `reasoning`,
+                `num_latent_steps`, `latent_iterations`, `halt_threshold`, `early_exit`, `exit_threshold` and
+                `skip_min_probability`. `latent_hook(step, z)` may return a replacement for latent `z` `[B, D]`.
+
+        Returns:
+            The prompts and the new tokens `[B, P + new]`, or with `return_dict_in_generate` a `LatentGenerateOutput`.
+        """
         kwargs |= zip(list(inspect.signature(GenerationMixin.generate).parameters)[3:], args, strict=False)
         for name in SETTINGS:
             if hasattr(generation_config, name):
                 kwargs.setdefault(name, getattr(generation_config, name))
-        chose_exits, settings = kwargs.get("early_exit") is not None, _pop_settings(self.config, kwargs)
+        chose_exits, settings = kwargs.get("early_exit") is not None, Settings.pop_from(kwargs, self.config)
         ids, mask = kwargs.pop("input_ids", inputs), kwargs.get("attention_mask")
         if ids is not None and not ids.numel() and kwargs.get("inputs_embeds") is None:
             raise ValueError(NO_PROMPT)
-        if mask is not None and mask.ndim == 2 and bool((mask[:, 1:] < mask[:, :-1]).any() or not mask[:, -1:].all()):
-            raise ValueError("a prompt is empty or padded on the right; set tokenizer.padding_side = 'left'")
+        check_left_padding(ids, mask)
         if (types := kwargs.pop("token_type_ids", None)) is not None and bool(types.any()):
             raise ValueError("token_type_ids is not supported; leave it out")
-        if ids is not None and settings.reasoning == "latent" and _thinking_is_closed(self.config, ids):
-            settings.reasoning = "explicit"
+        opener = prepare_reply(self.config, settings, ids) if ids is not None and ids.ndim == 2 else []
         is_calibrated_skip = settings.early_exit == "skip" and self.config.calibration and not chose_exits
         if is_calibrated_skip and settings.reasoning != self.config.reasoning:
             # The bound was measured on the other way of reasoning.
@@ -87,13 +96,11 @@ class LatentGenerationMixin(GenerationMixin):
             return output if isinstance(output, Tensor) else self._without_latents(output, ids)
 
         self._check_request(ids, settings, options, kwargs)
-        prompt_length, shown = ids.shape[1], 0
-        if settings.reasoning == "latent" and not is_plain:
-            _check_reply_is_empty(self.config, ids)
-        if settings.reasoning == "latent" and self.config.think_close_ids:
-            ids, shown = _with_thinking_tags(self.config, ids, kwargs), len(self.config.cue_ids)
+        prompt_length, visible_cue = ids.shape[1], settings.cue_ids(self.config) if self.config.think_close_ids else []
+        if opener or visible_cue:
+            ids = _with_thinking_tags(ids, opener + visible_cue, kwargs)
         eos_ids = [] if options.eos_token_id is None else torch.tensor(options.eos_token_id).view(-1).tolist()
-        decoding = Decoding(self, settings, shown, options.max_new_tokens or options.max_length, eos_ids)
+        decoding = Decoding(self, settings, len(visible_cue), options.max_new_tokens or options.max_length, eos_ids)
         pad_ids = [] if options.pad_token_id is None else [options.pad_token_id]
         limit = decoding.limit_criterion(ids, kwargs.get("attention_mask"), can_pad=bool(eos_ids + pad_ids))
         if limit is not None:
@@ -127,19 +134,17 @@ class LatentGenerationMixin(GenerationMixin):
             )
         if ids is None or ids.ndim != 2 or not ids.numel():
             raise ValueError(NO_PROMPT)
-        ends_in_padding = options.pad_token_id is not None and bool((ids[:, -1] == options.pad_token_id).any())
-        if ends_in_padding and len(ids) > 1 and kwargs.get("attention_mask") is None:
-            raise ValueError("a prompt seems padded on the right; pad on the left, and pass attention_mask")
-        if settings.reasoning == "latent" and self.config.cue and self.config.cue_ids is None:
-            raise ValueError("config.cue_ids is not set; pass a tokenizer to from_backbone, or train the model first")
+        check_left_padding(ids, kwargs.get("attention_mask"), options.pad_token_id)
+        check_cue(self.config, settings)
         if self.is_sharded and (settings.early_exit != "off" or settings.halt_threshold is not None):
             raise ValueError(
                 "early_exit and halt_threshold cannot be used while the model is sharded, because every rank must "
                 "run the same layers; save the model and load it in one process"
             )
-        if settings.early_exit != "off" and not has_only_attention(self.config):
+        if settings.early_exit != "off" and not supports_exits(self.config):
             raise ValueError(
-                f"early_exit needs attention in every layer, which {self.backbone.config.model_type} lacks"
+                "early_exit needs attention in every layer, with keys and values of its own and no per-layer inputs, "
+                f"which {self.backbone.config.model_type} lacks"
             )
         if settings.early_exit == "verified" and max(len(ids), options.num_beams, options.num_return_sequences) > 1:
             logger.warning_once("early_exit='verified' gains only on one sequence at a time; decoding at full depth")
@@ -159,7 +164,7 @@ class LatentGenerationMixin(GenerationMixin):
         tokens = output.sequences[:, 0 if ids is None else ids.shape[1] :]
         return LatentGenerateOutput(
             **output,
-            latent_states=self.embed(tokens[:, :0]),
+            latent_states=self.get_input_embeddings()(tokens[:, :0]),
             latent_counts=tokens.new_zeros(len(tokens)),
             exit_depths=torch.full_like(tokens, len(self.exit_gates)),
         )
@@ -183,51 +188,9 @@ def _is_set(value: Any) -> bool:
     return len(value) > 0 if isinstance(value, Sized) else value is not None
 
 
-def _pop_settings(config: LatentConfig, kwargs: dict[str, Any]) -> Settings:
-    values: dict[str, Any] = {}
-    for name in SETTINGS:
-        default = getattr(config, name, None)
-        value = kwargs.pop(name, default)
-        # For these two, None is a choice: no halting, and sequential latents.
-        values[name] = default if value is None and name not in ("halt_threshold", "latent_iterations") else value
-    check_settings(**values)
-    if values["num_latent_steps"] and not config.num_latent_steps:
-        raise ValueError("num_latent_steps must be 0: this model was built with none, so it has no projection")
-    return Settings(**values)
-
-
-def _ends_with(row: list[int], tag: list[int], slack: int = 2) -> bool:
-    """Whether `tag` ends the row, but for a few tokens of whitespace."""
-    return any(row[: len(row) - skip][-len(tag) :] == tag for skip in range(slack + 1))
-
-
-def _thinking_is_closed(config: LatentConfig, ids: Tensor) -> bool:
-    if not config.think_close_ids:
-        return False
-    closed = {_ends_with(row, config.think_close_ids) for row in ids.tolist()}
-    if len(closed) > 1:
-        raise ValueError("some prompts close their think block and some do not; generate the two kinds separately")
-    return closed.pop()
-
-
-def _check_reply_is_empty(config: LatentConfig, ids: Tensor) -> None:
-    """After a prefilled reply, the latents and the cue would start the answer a second time."""
-    opening = config.generation_prompt_ids
-    for row in ids.tolist() if opening else ():
-        endings = (opening, opening + (config.think_open_ids or []))
-        if opening[0] in row and not any(_ends_with(row, ending, slack=0) for ending in endings):
-            raise ValueError(
-                "a chat does not end where the reply begins, so latents cannot follow it; end it with a user message "
-                "and add_generation_prompt=True, or continue a prefilled reply with reasoning='explicit'"
-            )
-
-
-def _with_thinking_tags(config: LatentConfig, ids: Tensor, kwargs: dict[str, Any]) -> Tensor:
+def _with_thinking_tags(ids: Tensor, tag_ids: list[int], kwargs: dict[str, Any]) -> Tensor:
     """Append the opener and the cue, and update the mask and streamer in `kwargs`, so that parsers see the tags."""
-    opener = config.think_open_ids or []
-    if opener and all(_ends_with(row, opener, slack=0) for row in ids.tolist()):
-        opener = []
-    tags = ids.new_tensor(opener + (config.cue_ids or []))
+    tags = ids.new_tensor(tag_ids)
     if kwargs.get("attention_mask") is not None:
         kwargs["attention_mask"] = nn.functional.pad(kwargs["attention_mask"], (0, len(tags)), value=1)
     if kwargs.get("streamer") is not None:

@@ -2,41 +2,51 @@
 
 import copy
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
-from transformers import AutoModelForCausalLM, AutoTokenizer, GenerationConfig, PreTrainedModel
+from transformers import AutoTokenizer, GenerationConfig, PreTrainedModel
 from transformers.utils import logging
 
-from .adapters import describe, inject, merge
-from .backbone import decoder_layers, hook_backbone, input_device
+from .backbone import backbone_class, decoder_layers, embed, input_device
+from .backbone_adapters import adapters_disabled, describe, inject, merge, without_unfit_targets
+from .backbone_check import hook_backbone
+from .backbone_layers import readout
 from .checkpoint import CheckpointMixin
+from .checkpoint_load import HUB_OPTIONS, LOAD_OPTIONS, load_base, pin_revision, pop_keys
 from .configuration_latent import LatentConfig
-from .decoding import Decoding
+from .exit_gate import ExitGate, ExitMap
 from .exit_head import ExitVocab
-from .gates import ExitGate, ExitMap, HaltHead
 from .generation import LatentGenerationMixin
-from .layers import readout
-from .loading import HUB_OPTIONS, LOAD_OPTIONS, load_base, pin_revision, take
+from .generation_state import Decoding
+from .latent_pass import SETTINGS
+from .latent_score import ScoreMixin
+from .latent_steps import HaltHead, Thinker
 from .pmps import PMPSLatentSupervisor, default_options
 from .prompts import adopt_tokenizer
-from .thinking import Thinker
 
 logger = logging.get_logger("transformers.hf_latent")
 
 
-class LatentForCausalLM(CheckpointMixin, LatentGenerationMixin):
+class LatentForCausalLM(CheckpointMixin, ScoreMixin, LatentGenerationMixin):
+    """A causal LM that can think in latents and exit early. Make one with `from_backbone` or `from_pretrained`.
+
+    Args:
+        config: A `LatentConfig`.
+        backbone: The causal LM. Without one, it is built from the config with random weights.
+    """
+
     config_class = LatentConfig
     supports_gradient_checkpointing = True
     _supports_sdpa = _supports_flash_attn = _supports_flex_attn = True
 
     def __init__(self, config: LatentConfig, backbone: PreTrainedModel | None = None) -> None:
-        """With no `backbone`, builds one with random weights."""
         config.check()
-        backbone = AutoModelForCausalLM.from_config(config.text_config) if backbone is None else backbone
+        backbone = backbone_class(config.text_config)._from_config(config.text_config) if backbone is None else backbone
         hook_backbone(backbone)
         super().__init__(config)
         config.text_config = backbone.config
@@ -51,7 +61,7 @@ class LatentForCausalLM(CheckpointMixin, LatentGenerationMixin):
 
         with torch.no_grad():
             ids = torch.linspace(0, config.get_text_config().vocab_size - 1, 512, device=self.device)
-            embeds = self.embed(ids.long()).float()
+            embeds = backbone.get_input_embeddings()(ids.long()).float()
         size, thinks = embeds.shape[-1], config.num_latent_steps > 0
         if thinks:
             # Written out, so that a new default cannot change a saved model.
@@ -60,7 +70,9 @@ class LatentForCausalLM(CheckpointMixin, LatentGenerationMixin):
             self.exit_gates = nn.ModuleList(ExitGate(size, config.exit_threshold) for _ in decoder_layers(backbone))
             self.exit_maps = nn.ModuleDict({str(layer): ExitMap(size) for layer in config.exit_layers or ()})
             self.exit_vocab = ExitVocab()
-            self.thinker = Thinker(size, float(embeds.std())) if thinks else None
+            self.thinker = (
+                Thinker(size, float(embeds.std()), config.latent_projection, config.projection_gain) if thinks else None
+            )
             self.halt_head = HaltHead(size) if thinks else None
             self.pmps = PMPSLatentSupervisor(size, **(config.pmps_options or {})) if thinks else None
         if config.adapter_config is not None:
@@ -72,9 +84,18 @@ class LatentForCausalLM(CheckpointMixin, LatentGenerationMixin):
 
     @classmethod
     def from_backbone(cls, name_or_model: str | Path | PreTrainedModel, tokenizer: Any = None, **config: Any) -> Self:
-        """Wrap a causal LM. `config` takes `LatentConfig`'s fields and, with a name, the options for loading it."""
+        """Wrap a causal LM. One on which latents would be wrong is refused by name.
+
+        Args:
+            name_or_model: A Hub id, a folder, or a loaded model.
+            tokenizer: By default that of the named model.
+            **config: `LatentConfig`'s fields and, with a name, the Hub's options and those for loading the weights.
+
+        Returns:
+            The model, with untrained latents and gates.
+        """
         named = isinstance(name_or_model, str | Path)
-        hub, options = (take(config, HUB_OPTIONS), take(config, LOAD_OPTIONS)) if named else ({}, {})
+        hub, options = (pop_keys(config, HUB_OPTIONS), pop_keys(config, LOAD_OPTIONS)) if named else ({}, {})
         if unknown := config.keys() - {field.name for field in dataclasses.fields(LatentConfig)}:
             raise TypeError(f"from_backbone got {', '.join(sorted(unknown))}, which LatentConfig does not have")
         backbone: Any = name_or_model
@@ -121,12 +142,25 @@ class LatentForCausalLM(CheckpointMixin, LatentGenerationMixin):
         labels: Tensor | None = None,
         **kwargs: Any,
     ) -> Any:
-        """The backbone's forward. With `objective`, runs `objective(self, kwargs)` inside DDP's and FSDP's wrappers."""
+        """The backbone's own forward, with no latents and no exits. `score` goes through the latents.
+
+        Args:
+            input_ids, attention_mask, cache, labels, **kwargs: The backbone's.
+            objective: Runs `objective(self, kwargs)` in place of the backbone, inside DDP's and FSDP's wrappers.
+            decoding: Set by `generate`.
+
+        Returns:
+            The backbone's output, or the objective's.
+        """
         if objective is not None:
             given = {"input_ids": input_ids, "attention_mask": attention_mask, "labels": labels}
             return objective(self, {name: value for name, value in given.items() if value is not None} | kwargs)
         if decoding is not None and input_ids is not None:
             return decoding.step(input_ids, attention_mask, cache)
+        if ignored := [name for name in SETTINGS if name in kwargs]:
+            raise ValueError(
+                f"forward runs the backbone alone, and would ignore {', '.join(ignored)}; use score or generate"
+            )
         if cache is not None:
             kwargs["cache"] = cache
         if labels is not None:
@@ -145,31 +179,69 @@ class LatentForCausalLM(CheckpointMixin, LatentGenerationMixin):
         super().add_model_tags(tags)
 
     def embed(self, ids: Tensor) -> Tensor:
-        return self.backbone.get_input_embeddings()(ids)
+        return embed(self.backbone, ids)
 
     def readout(self, states: Tensor) -> Tensor:
-        """Raw outputs of a decoder layer `[..., D]` to logits `[..., V]`. The only route to logits."""
+        """The only route to logits: the backbone's own norm, head, scale and cap.
+
+        Args:
+            states: `[..., D]`, raw outputs of a decoder layer.
+
+        Returns:
+            The logits `[..., V]`.
+        """
         return readout(self.backbone, states)
 
     def set_tokenizer(self, tokenizer: Any) -> None:
-        """Keep a copy of `tokenizer` that pads and renders prompts as training does. It is saved with the model."""
+        """Keep a copy of `tokenizer` that pads and renders prompts as training does. It is saved with the model.
+
+        Args:
+            tokenizer: The backbone's tokenizer, which is not changed.
+        """
         self.tokenizer = adopt_tokenizer(self.config, self.generation_config, tokenizer)
 
     def add_adapters(self, peft_config: Any) -> None:
-        """Put LoRA on the backbone, and freeze its own weights."""
-        settings = describe(peft_config)
+        """Put LoRA on the backbone, and freeze its own weights.
+
+        Args:
+            peft_config: A `LoraConfig`. Its "all-linear" leaves out routers, and the parts that read images or audio.
+        """
+        as_given = describe(peft_config)
+        settings = describe(peft_config := without_unfit_targets(self.backbone, peft_config))
         if self.config.adapter_config is None:
             inject(self.backbone, peft_config)
             self.config.adapter_config = settings
             self.train(self.training)
-        elif settings != self.config.adapter_config:
+        elif self.config.adapter_config not in (settings, as_given):
             raise ValueError(
                 f"this model already has adapters ({self.config.adapter_config}); leave peft_config out to train "
                 "them further, or call merge_adapters() first"
             )
 
+    @contextmanager
+    def disable_adapter(self) -> Iterator[None]:
+        """A context in which the model is its base again: no LoRA, and by default no latents, cue or exits.
+
+        Returns:
+            The context. As in PEFT, it changes the model for every thread.
+        """
+        config, adapters = self.config, self.config.adapter_config
+        if adapters is None or adapters.get("bias", "none") != "none":
+            raise ValueError("this model has no adapters, or they train its biases, so its base cannot be brought back")
+        own = {"reasoning": config.reasoning, "early_exit": config.early_exit}
+        config.update({"reasoning": "explicit", "early_exit": "off"})
+        try:
+            with adapters_disabled(self.backbone):
+                yield
+        finally:
+            config.update(own)
+
     def merge_adapters(self) -> Self:
-        """Fold LoRA into the backbone: faster to run, and needs no peft."""
+        """Fold LoRA into the backbone: faster to run, and needs no peft.
+
+        Returns:
+            This model.
+        """
         if self.config.adapter_config is not None:
             merge(self.backbone)
             self.config.adapter_config = None

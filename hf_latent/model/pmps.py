@@ -12,7 +12,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from .gates import Float32Linear
+from .exit_gate import Float32Linear
 
 # Finite, so that a row with nothing valid gives no NaN in either direction.
 MASKED = -1e30

@@ -2,6 +2,7 @@
 
 from .arguments import LatentTrainingArguments
 from .passes import LatentStates
+from .terms import LossTerm
 from .trainer import LatentTrainer
 
-__all__ = ["LatentStates", "LatentTrainer", "LatentTrainingArguments"]
+__all__ = ["LatentStates", "LatentTrainer", "LatentTrainingArguments", "LossTerm"]

@@ -7,10 +7,8 @@ from typing import Any
 from transformers import TrainingArguments
 
 from .defaults import FORMER
+from .terms import TERMS
 
-TERMS = ("answer", "teacher", "distill", "pmps", "step_target", "gate", "decisiveness", "exit", "skip", "halt")
-LATENT_TERMS = ("distill", "pmps", "step_target", "halt")
-EXIT_TERMS = ("gate", "decisiveness", "exit", "skip")
 DEFAULT_HALT_WEIGHT = 0.5
 PMPS_TARGETS = ("embeddings", "shared")
 # The options of `TrainingArguments` that would do nothing here, or the wrong thing, each with its reason or remedy.
@@ -38,7 +36,9 @@ def option(default: Any, help: str, **metadata: Any) -> Any:
 class LatentTrainingArguments(TrainingArguments):
     """`TrainingArguments`, plus a weight for each loss term. A weight of 0 skips the term and freezes its modules.
 
-    The trainer chooses the settings of `defaults.FORMER` that are left out, to fit the model.
+    Args:
+        output_dir, ...: Those of `TrainingArguments`. The trainer chooses the optimizer's settings that are left out.
+        answer_weight, ...: Each field below, whose help text says what it does, as `hf-latent train --help` shows.
     """
 
     learning_rate: float = option(
@@ -59,6 +59,12 @@ class LatentTrainingArguments(TrainingArguments):
     halt_weight: float | None = option(
         None, "Trains halting. By default 0.5 for sequential latents with the answer and step_target terms, else 0."
     )
+    codi_answer_weight: float = option(0.0, "CODI's own answer term, which also covers the cue.")
+    codi_distill_weight: float = option(0.0, "CODI's own distillation term.")
+    sim_cot_weight: float = option(0.0, "SIM-CoT: a copy of the backbone writes step i from latent i alone.")
+    coconut_weight: float = option(0.0, "Coconut's curriculum: latents replace the first steps, stage by stage.")
+    coconut_latents_per_step: int = option(1, "How many latents replace one written step.")
+    coconut_writes_rest: bool = option(False, "End with a model that writes the steps which its latents do not cover.")
     drop_last_step: bool | None = option(
         None,
         "Leave the last step, which gives the answer away, out of the teacher's chain. By default when distilling.",
@@ -159,7 +165,14 @@ class LatentTrainingArguments(TrainingArguments):
         vars(self).update(self._chosen)
 
     def term_weights(self, config: Any) -> dict[str, float]:
-        """The weights of the terms that are on for a model with this `LatentConfig`."""
+        """The terms that are on.
+
+        Args:
+            config: The model's `LatentConfig`.
+
+        Returns:
+            Each term's weight, by its name.
+        """
         weights = {term: getattr(self, f"{term}_weight") for term in TERMS}
         is_parallel = config.latent_iterations is not None
         if self.halt_weight is None:
@@ -169,8 +182,8 @@ class LatentTrainingArguments(TrainingArguments):
             )
         elif self.halt_weight and is_parallel:
             raise ValueError("halting needs sequential latents; set halt_weight to 0, or latent_iterations to None")
-        absent = (() if config.num_latent_steps else LATENT_TERMS) + (() if config.exit_layers else EXIT_TERMS)
-        return {term: weight for term, weight in weights.items() if weight and term not in absent}
+        has = {None: True, "latents": config.num_latent_steps, "exits": config.exit_layers}
+        return {term: weight for term, weight in weights.items() if weight and has[TERMS[term].needs]}
 
     def position_bias(self, progress: float) -> float:
         ratio = self.position_bias_ratio

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from transformers.trainer import TRAINER_STATE_NAME
 
-from ..model.staging import SCRATCH
+from ..model.checkpoint_staging import SCRATCH
 
 REPLACED, PUSHING = "_replaced-", "_pushing-"
 
@@ -19,7 +19,7 @@ def checkpoints_in(folder: Path) -> list[Path]:
     return sorted(found, key=lambda path: int(path.name.split("-")[1]))
 
 
-def is_whole(checkpoint: Path) -> bool:
+def is_complete(checkpoint: Path) -> bool:
     """The trainer's state is written last, so a checkpoint is whole if that can be read."""
     try:
         json.loads((checkpoint / TRAINER_STATE_NAME).read_text())
@@ -29,7 +29,7 @@ def is_whole(checkpoint: Path) -> bool:
 
 
 def last_checkpoint(folder: str | Path) -> Path | None:
-    return next(filter(is_whole, reversed(checkpoints_in(Path(folder)))), None)
+    return next(filter(is_complete, reversed(checkpoints_in(Path(folder)))), None)
 
 
 def put_in_place(new: Path, checkpoint: Path) -> None:

@@ -8,6 +8,7 @@ Each branch feeds the prompt's last token itself, so that it owns the state whic
 A thinking model's opener follows that token in both.
 """
 
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -18,8 +19,6 @@ from torch import Tensor
 from ..data.encoding import Encoder
 
 IGNORED = -100
-# A token this light changes a step target by less than fp32 can show.
-LIGHTEST_TARGET = 1e-9
 
 
 def pad(rows: list[list[Any]], value: float, left: bool = False) -> Tensor:
@@ -47,7 +46,8 @@ class Collator:
     num_latent_steps: int
     writes_chains: bool
     drop_last_step: bool
-    step_decay: float
+    # Each takes the rows and this collator, and returns more tensors for the batch.
+    additions: Sequence[Callable[..., dict[str, Tensor]]] = ()
 
     def __call__(self, rows: list[dict[str, Any]]) -> dict[str, Tensor]:
         prompts = [row["prompt_ids"] for row in rows]
@@ -66,7 +66,8 @@ class Collator:
                 mask_of(answers)[:, :width],
             )
             batch["answer_labels"] = pad([[*answer, self.eos_id] for answer in answers], IGNORED)
-            batch |= self._step_targets(rows)
+        for addition in self.additions:
+            batch |= addition(rows, self)
         return batch
 
     def _written(self, rows: list[dict[str, Any]], last_tokens: list[int]) -> dict[str, Tensor]:
@@ -96,18 +97,12 @@ class Collator:
         }
         return written if self.num_latent_steps else written | {"answer_labels": aligned(plain_labels)}
 
-    def _step_targets(self, rows: list[dict[str, Any]]) -> dict[str, Tensor]:
-        """Each latent's bag of tokens `[B, N, K]`, with weights that sum to 1, or to 0 for a spare latent."""
+    def tokens_per_latent(self, rows: list[dict[str, Any]]) -> list[list[int]]:
+        """For each row's latents in turn, the tokens of its step. Neighbours share a latent if there are too few."""
         bags: list[list[int]] = []
         for row in rows:
             steps, first = row["step_ids"], len(bags)
             bags += [[] for _ in range(self.num_latent_steps)]
             for index, step in enumerate(steps):
                 bags[first + index * min(self.num_latent_steps, len(steps)) // len(steps)] += step
-        decay = self.step_decay ** torch.arange(max(1, *map(len, bags)), dtype=torch.float64)
-        kept = int((decay > LIGHTEST_TARGET).sum())
-        bags = [bag[::-1][:kept] for bag in bags]
-        weights = mask_of(bags) * decay[:kept].float()
-        weights /= weights.sum(1, keepdim=True).clamp(min=1)
-        shape = (len(rows), self.num_latent_steps, -1)
-        return {"target_ids": pad(bags, 0).view(shape), "target_weights": weights.view(shape)}
+        return bags

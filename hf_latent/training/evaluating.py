@@ -56,7 +56,7 @@ class EvaluatingTrainer(Trainer):
     def _say_whether_latents_matter(self) -> None:
         """On the first held-out set. A failure only warns, since the trained weights may not be saved yet."""
         rows, limit = self.eval_dataset, self.args.eval_generation_rows
-        if rows is None or limit == 0 or self.model.thinker is None or self.model.config.reasoning != "latent":
+        if rows is None or limit == 0 or self.model.thinker is None or self.model.config.reasoning == "explicit":
             return
         try:
             encoded = self._encode(next(iter(rows.values())) if isinstance(rows, dict) else rows)[0]

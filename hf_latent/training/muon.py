@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from transformers import PreTrainedModel
 
 MOMENTUM = 0.95
 NEWTON_SCHULZ = (3.4445, -4.775, 2.0315)
@@ -37,7 +38,14 @@ def orthogonalize(matrices: Tensor) -> Tensor:
 
 class MuonWithAdamW(torch.optim.Optimizer):
     def __init__(self, model: Any, lr: float, weight_decay: float, betas: tuple[float, float], eps: float) -> None:
-        ends = {model.get_input_embeddings().weight, model.get_output_embeddings().weight}
+        # A loss term may hold a second LM.
+        models = [
+            model,
+            *(one for one in getattr(model, "extra_losses", nn.Module()).modules() if isinstance(one, PreTrainedModel)),
+        ]
+        ends = {
+            end.weight for one in models for end in (one.get_input_embeddings(), one.get_output_embeddings()) if end
+        }
         matrices: list[nn.Parameter] = []
         rest: list[nn.Parameter] = []
         for name, weight in model.named_parameters():

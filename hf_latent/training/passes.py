@@ -1,45 +1,86 @@
 """One batch through the model: the prompt once, then the student and the teacher, into a `LatentStates`."""
 
 from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from ..model import LatentForCausalLM
-from ..model.thinking import Stream, join, think
-from .cache import training_cache
+from ..model.backbone_stream import Stream
+from ..model.latent_pass import LatentPass, Settings
 from .collator import IGNORED, generated
-from .layer_pass import LayerPass, SkippingPass
+from .fast_pass.layer_pass import LayerPass, SkippingPass
+from .fast_pass.shortcuts import Shortcuts
+
+
+@dataclass
+class Update:
+    """What the micro-batches of one update share. `counts` span them all, as a mean over the ranks."""
+
+    step: int = 0
+    total_steps: int = 1
+    micro_batches: int = 1
+    early: int | None = None  # the number of latents after which the student also answers
+    counts: dict[str, Tensor] = field(default_factory=dict)
+
+    @property
+    def progress(self) -> float:
+        return self.step / self.total_steps
 
 
 @dataclass
 class Branch:
-    """Each layer's raw outputs `[B, T, D]` at the positions that predict `labels` `[B, T]`, -100 where nothing is."""
+    """One way to the answer. Its last T positions predict `labels` `[B, T]`, which are -100 where nothing is."""
 
-    layers: list[Tensor]
+    hidden_states: list[Tensor]  # the first layer's input, then each layer's raw output
+    final: Tensor  # after the final norm
     labels: Tensor
     skipped: Tensor | None = None  # [B, T, D], what the head reads when tokens skip layers
+
+    @property
+    def layers(self) -> list[Tensor]:
+        """Each layer's raw outputs `[B, T, D]`."""
+        return [states[:, -self.labels.shape[1] :] for states in self.hidden_states[1:]]
 
 
 @dataclass
 class LatentStates:
-    """What every loss term reads. A field is None when the model has no latents, or no term needs its branch."""
+    """What every loss term reads. A field is None when the model has no latents, or no term needs its branch.
+
+    Attributes:
+        batch: The collated tensors.
+        progress: The share of the updates that are done.
+        latent_states, latent_mask: `[B, N, D]` and `[B, N]`, the student's states at the latents, after the final norm.
+        chain_states, chain_mask: `[B, C, D]` and `[B, C]`, the teacher's at the chain's tokens, likewise.
+        chain_ids, chain_steps: `[B, C]`, those tokens, and each one's step from 0; -1 on padding.
+        student_states, teacher_states: `[B, layers, D]`, each layer's output where the answer begins. Not detached.
+        distill_mask: `[B]`, the rows that have steps, and so a teacher.
+        latent_outputs: `[B, N, D]`, the last layer's raw outputs at the latents, as `model.readout` takes them.
+        latents: `[B, N, D]`, the latents as they were fed.
+        model: The `LatentForCausalLM`.
+    """
 
     batch: dict[str, Tensor]
-    progress: float  # the share of the updates that are done
-    latent_states: Tensor | None = None  # [B, N, D], after the final norm
-    latent_mask: Tensor | None = None  # [B, N]
-    chain_states: Tensor | None = None  # [B, C, D], the teacher's, after the final norm
-    chain_mask: Tensor | None = None  # [B, C]
-    chain_ids: Tensor | None = None  # [B, C]
-    chain_steps: Tensor | None = None  # [B, C], each token's step from 0, and -1 on padding
-    student_states: Tensor | None = None  # [B, layers, D], where the answer's first real token is predicted
-    teacher_states: Tensor | None = None  # [B, layers, D], likewise; not detached
-    distill_mask: Tensor | None = None  # [B], the rows that have steps, and so a teacher
-    latent_outputs: Tensor | None = None  # [B, N, D], the last layer's raw outputs, for `readout`
+    progress: float
+    latent_states: Tensor | None = None
+    latent_mask: Tensor | None = None
+    chain_states: Tensor | None = None
+    chain_mask: Tensor | None = None
+    chain_ids: Tensor | None = None
+    chain_steps: Tensor | None = None
+    student_states: Tensor | None = None
+    teacher_states: Tensor | None = None
+    distill_mask: Tensor | None = None
+    latent_outputs: Tensor | None = None
     branches: dict[str, Branch] = field(default_factory=dict)  # "answer", "teacher" and "early"
-    chain_embeds: Tensor | None = None  # [B, C, D], the embeddings of `chain_ids`
     graph_anchor: Tensor | float = 0.0  # a zero that the trainer adds to the loss
+    latents: Tensor | None = None
+    chain_embeds: Tensor | None = None  # [B, C, D], the embeddings of `chain_ids`
+    model: Any = None
+    update: Update = field(default_factory=Update)
+    shortcuts: Shortcuts = field(default_factory=Shortcuts)
+    prompt: Any = None  # the stream after the prompt, for a pass to fork
+    shared: dict[str, Any] = field(default_factory=dict)  # work that several terms need
 
 
 def early_labels(batch: dict[str, Tensor], latents: int) -> Tensor:
@@ -48,119 +89,124 @@ def early_labels(batch: dict[str, Tensor], latents: int) -> Tensor:
     return batch["answer_labels"].masked_fill((steps == 0) | (steps > latents), IGNORED)
 
 
-def run_passes(
-    model: LatentForCausalLM,
-    batch: dict[str, Tensor],
-    progress: float = 0.0,
-    *,
-    student: bool = True,
-    teacher: bool = True,
-    early: int | None = None,
-    skip: bool = False,
-) -> LatentStates:
-    """With `early`, the student also answers after that many latents. With `skip`, each branch also runs with exits."""
-    states, config = LatentStates(batch, progress), model.config
-    student = student and model.thinker is not None
-    room = _opening_length(model) + config.num_latent_steps + len(config.cue_ids or ()) + 1
-    room = room + batch["answer_labels"].shape[1] if student else 0
-    stream, mask = Stream(model.backbone, training_cache(config, room)), batch["prompt_mask"]
-    valid = None if mask.all() else mask
-    # Nothing reads the prompt's last layer but through the cache. FSDP needs each block to run to its end, though.
-    plan = _plan(model, valid, cache_only=None if model.is_sharded else len(model.exit_gates) - 1)
-    hidden = stream.feed(model.embed(batch["prompt_ids"]), valid, plan)
-    # It also gathers a block's weights for backward only when the block's output gets a gradient.
-    states.graph_anchor = 0 * hidden[:, -1].float().sum() if model.is_sharded else 0.0
-    if student:
-        _student(model, stream.fork(), states, early, skip)
-    if teacher or model.thinker is None:
-        _teacher(model, stream, states, skip)
-    return states
-
-
-def _checkpoints(model: LatentForCausalLM) -> bool:
-    return model.checkpoints_layers and model.training and torch.is_grad_enabled()
-
-
-def _plan(model: LatentForCausalLM, valid: Tensor | None = None, cache_only: int | None = None) -> LayerPass:
-    return LayerPass(_checkpoints(model), valid, cache_only)
-
-
-def _skipped(model: LatentForCausalLM, stream: Stream, embeds: Tensor, valid: Tensor, may_exit: Tensor) -> Tensor:
-    """Feed `embeds` with skipping. `may_exit` `[B, T]` and the result `[B, T, D]` cover its last T positions."""
-    width = may_exit.shape[1]
-    plan = SkippingPass(model, _checkpoints(model), valid, nn.functional.pad(may_exit, (embeds.shape[1] - width, 0)))
-    stream.feed(embeds, valid, plan)
-    return plan.mapped()[:, -width:]
-
-
-def _opening_length(model: LatentForCausalLM) -> int:
-    return 1 + len(model.config.think_open_ids or ())
-
-
-def _at(layers: list[Tensor], positions: Tensor) -> Tensor:
+def at_positions(layers: list[Tensor], positions: Tensor) -> Tensor:
+    """Each of `layers` `[B, T, D]` at each row's own position, as `[B, layers, D]`."""
     rows = torch.arange(len(positions), device=positions.device)
     return torch.stack([layer.to(positions.device)[rows, positions] for layer in layers], dim=1)
 
 
-def _teacher(model: LatentForCausalLM, stream: Stream, states: LatentStates, skip: bool) -> None:
-    batch, before = states.batch, stream.fork()
+def run_passes(
+    model: Any,
+    batch: dict[str, Tensor],
+    update: Update | None = None,
+    shortcuts: Shortcuts | None = None,
+    *,
+    student: bool = True,
+    teacher: bool = True,
+    skip: bool = False,
+) -> LatentStates:
+    """With `skip`, each branch also runs with exits."""
+    update, shortcuts, config = update or Update(), shortcuts or Shortcuts(), model.config
+    states = LatentStates(batch, update.progress, model=model, update=update, shortcuts=shortcuts)
+    student = student and model.thinker is not None
+    reserved = _opening_length(model) + config.num_latent_steps + len(config.cue_ids or ()) + 1
+    states.prompt = shortcuts.stream(model, reserved + batch["answer_labels"].shape[1] if student else 0)
+    valid = None if batch["prompt_mask"].all() else batch["prompt_mask"]
+    hidden = states.prompt.feed(model.embed(batch["prompt_ids"]), valid, shortcuts.plan(model, valid, is_prompt=True))
+    # FSDP gathers a block's weights for backward only when the block's output gets a gradient.
+    states.graph_anchor = 0 * hidden[:, -1].float().sum() if model.is_sharded else 0.0
+    if student:
+        _student(states, skip)
+    if teacher or model.thinker is None:
+        _teacher(states, skip)
+    return states
+
+
+def run_after_latents(states: LatentStates, latents: int, labels: Tensor) -> Tensor:
+    """For a term's own pass: the raw outputs `[B, T, D]` that predict `labels` `[B, T]` right after `end`."""
+    model, latent_pass = states.model, _start(states, latents)
+    latent_pass.think(_opening(states), plan=lambda: states.shortcuts.plan(model))
+    mask = (labels[:, 1:] != IGNORED).long()
+    plan = states.shortcuts.plan(model, latent_pass.closing_mask(mask))
+    latent_pass.close(model.embed(labels[:, :-1].clamp(min=0)), mask, plan)
+    return plan.outputs[-1][:, -labels.shape[1] :]
+
+
+def _opening_length(model: Any) -> int:
+    return 1 + len(model.config.think_open_ids or ())
+
+
+def _opening(states: LatentStates) -> Tensor:
+    """The prompt's last token, and a thinking model's opener."""
+    return states.model.embed(states.batch["teacher_ids"][:, : _opening_length(states.model)])
+
+
+def _start(states: LatentStates, latents: int) -> LatentPass:
+    settings = Settings.pop_from({"num_latent_steps": latents, "halt_threshold": None}, states.model.config)
+    return LatentPass(states.model, states.prompt.fork(), settings)
+
+
+def _skipping(states: LatentStates, valid: Tensor, may_exit: Tensor) -> SkippingPass:
+    """`may_exit` `[B, T]` covers the last T positions of `valid`."""
+    like = states.shortcuts.plan(states.model, valid)
+    may_exit = nn.functional.pad(may_exit, (valid.shape[1] - may_exit.shape[1], 0))
+    return SkippingPass(states.model, like.checkpoints, like.valid, may_exit)
+
+
+def _teacher(states: LatentStates, skip: bool) -> None:
+    model, batch = states.model, states.batch
     embeds, valid = model.embed(batch["teacher_ids"]), batch["teacher_mask"]
-    plan = _plan(model, valid)
-    hidden = stream.feed(embeds, valid, plan)
+    stream: Stream = states.prompt.fork()
+    hidden = stream.feed(embeds, valid, plan := states.shortcuts.plan(model, valid))
     labels = {name: batch[f"{name}_labels"] for name in ("teacher", "answer")[: 2 if model.thinker is None else 1]}
-    may_exit = torch.stack([generated(ids) for ids in labels.values()]).any(0)
-    skipped = _skipped(model, before, embeds, valid, may_exit) if skip else None
-    states.branches |= {name: Branch(plan.outputs, ids, skipped) for name, ids in labels.items()}
+    skipped = None
+    if skip:
+        skipping = _skipping(states, valid, torch.stack([generated(ids) for ids in labels.values()]).any(0))
+        states.prompt.fork().feed(embeds, valid, skipping)
+        skipped = skipping.mapped()
+    states.branches |= {name: Branch(plan.hidden_states, hidden, ids, skipped) for name, ids in labels.items()}
     chain = slice(_opening_length(model), _opening_length(model) + batch["chain_steps"].shape[1])
-    states.chain_states, states.chain_ids = hidden[:, chain], batch["teacher_ids"][:, chain]
-    states.chain_embeds = embeds[:, chain]
-    states.chain_steps, states.chain_mask = batch["chain_steps"], batch["chain_steps"] >= 0
-    states.teacher_states, states.distill_mask = _at(plan.outputs, batch["teacher_anchor"]), batch["step_counts"] > 0
+    states.chain_states, states.chain_embeds = hidden[:, chain], embeds[:, chain]
+    states.chain_ids, states.chain_steps = batch["teacher_ids"][:, chain], batch["chain_steps"]
+    states.chain_mask, states.distill_mask = batch["chain_steps"] >= 0, batch["step_counts"] > 0
+    states.teacher_states = at_positions(plan.outputs, batch["teacher_anchor"])
 
 
-def _student(model: LatentForCausalLM, stream: Stream, states: LatentStates, early: int | None, skip: bool) -> None:
-    assert model.thinker is not None
-    batch, config = states.batch, model.config
+def _student(states: LatentStates, skip: bool) -> None:
+    model, batch, early = states.model, states.batch, states.update.early
+    latent_pass = _start(states, model.config.num_latent_steps)
     plans: list[LayerPass] = []
-    forks: list[Stream] = []
+    halted: list[LatentPass] = []
 
     def next_plan() -> LayerPass:
-        plans.append(_plan(model))
+        plans.append(states.shortcuts.plan(model))
         return plans[-1]
 
-    def fork_early(count: int, state: Tensor) -> bool:
+    def fork_early(count: int) -> None:
         if count == early:
-            forks.append(stream.fork())
-        return False
+            halted.append(latent_pass.fork())
 
-    opening = model.embed(batch["teacher_ids"][:, : _opening_length(model)])
-    thought = think(
-        model.thinker,
-        stream,
-        opening,
-        config.num_latent_steps,
-        config.latent_iterations,
-        should_stop=fork_early,
-        plan=next_plan,
-    )
-    cue, answer = model.embed(batch["teacher_ids"].new_tensor([config.cue_ids or []])), model.embed(batch["answer_ids"])
-    tail = join(opening, model.thinker.end, cue, answer)
-
-    def answer_after(stream: Stream, pending: Tensor, labels: Tensor, skip: bool) -> tuple[Tensor, Tensor, Branch]:
-        embeds = torch.cat([pending, tail], dim=1)
-        valid = nn.functional.pad(batch["answer_mask"], (embeds.shape[1] - answer.shape[1], 0), value=1)
-        plan, latents, before = _plan(model, valid), slice(pending.shape[1]), stream.fork()
-        hidden = stream.feed(embeds, valid, plan)
-        skipped = _skipped(model, before, embeds, valid, generated(labels)) if skip else None
-        branch = Branch([layer[:, -labels.shape[1] :] for layer in plan.outputs], labels, skipped)
-        return hidden[:, latents], plan.outputs[-1][:, latents], branch
-
-    hidden, outputs, states.branches["answer"] = answer_after(stream, thought.pending, batch["answer_labels"], skip)
-    fed = [plan.outputs[-1] for plan in plans[1 : 1 + thought.states.shape[1]]]
-    states.latent_states = torch.cat([thought.states, hidden], dim=1)
-    states.latent_outputs = torch.cat([*fed, outputs], dim=1)
-    states.latent_mask = hidden.new_ones(states.latent_states.shape[:2], dtype=torch.bool)
-    states.student_states = _at(states.branches["answer"].layers, batch["answer_offset"])
+    latent_pass.think(_opening(states), plan=next_plan, after_latent=fork_early)
+    fed = [plan.outputs[-1] for plan in plans[1 : 1 + latent_pass.states.shape[1]]]
+    answer = states.branches["answer"] = _answer(states, latent_pass, batch["answer_labels"], skip)
+    states.latents, states.latent_states = latent_pass.latents, latent_pass.states
+    states.latent_outputs = torch.cat([*fed, answer.hidden_states[-1][:, : latent_pass.pending.shape[1]]], dim=1)
+    states.latent_mask = answer.final.new_ones(states.latent_states.shape[:2], dtype=torch.bool)
+    states.student_states = at_positions(answer.layers, batch["answer_offset"])
     if early is not None:
         # Every row goes through, so that every rank makes the same passes.
-        states.branches["early"] = answer_after(forks[0], opening[:, :0], early_labels(batch, early), False)[2]
+        states.branches["early"] = _answer(states, halted[0], early_labels(batch, early), skip=False)
+
+
+def _answer(states: LatentStates, latent_pass: LatentPass, labels: Tensor, skip: bool) -> Branch:
+    model, ids = states.model, states.batch["answer_ids"]
+    cue = ids.new_tensor(model.config.cue_ids or []).expand(len(ids), -1)
+    tail = model.embed(torch.cat([cue, ids], dim=1))
+    mask = torch.cat([torch.ones_like(cue), states.batch["answer_mask"]], dim=1)
+    valid, second = latent_pass.closing_mask(mask), latent_pass.fork() if skip else None
+    final = latent_pass.close(tail, mask, plan := states.shortcuts.plan(model, valid))
+    branch = Branch(plan.hidden_states, final, labels)
+    if second is not None:
+        second.close(tail, mask, skipping := _skipping(states, valid, generated(labels)))
+        branch.skipped = skipping.mapped()[:, -labels.shape[1] :]
+    return branch

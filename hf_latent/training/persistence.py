@@ -16,13 +16,13 @@ from transformers.trainer_utils import rotate_checkpoints
 
 from ..hub.cards import RESULTS, render_card, render_results, write_results
 from ..model import LatentConfig
-from ..model.staging import CONFIG, SCRATCH, flush, readable_folder
-from ..model.weights import copy_weights, read_weights
+from ..model.checkpoint_staging import CONFIG, SCRATCH, flush, readable_folder
+from ..model.checkpoint_weights import copy_weights, read_weights
 from .checkpoint_folders import (
     checkpoints_in,
     clear_leftovers,
     discard,
-    is_whole,
+    is_complete,
     last_checkpoint,
     put_in_place,
     restore_replaced,
@@ -30,7 +30,7 @@ from .checkpoint_folders import (
 from .defaults import write_record
 from .pushing import EXTRA_LOSSES, PushingTrainer
 from .report import describe_run
-from .sharding import gathered, reshard, shaped_like, whole
+from .sharding import gather_full_tensor, gathered, reshard, shaped_like
 
 logger = logging.getLogger(__name__)
 
@@ -47,13 +47,13 @@ class PersistentTrainer(PushingTrainer):
         self.accelerator.wait_for_everyone()
         if resume is True and (resume := last_checkpoint(folder)) is None:
             raise ValueError(f"{folder} holds no whole checkpoint to resume from")
-        if resume and not is_whole(Path(str(resume))):
+        if resume and not is_complete(Path(str(resume))):
             raise ValueError(f"{resume} is not a whole training checkpoint; resume_from_checkpoint=True finds the last")
         continues = self._owns_output_dir or (resume and Path(str(resume)).resolve().parent == folder.resolve())
         if not continues:
             self._refuse_another_run(folder)
         # Left in place, these would count towards save_total_limit, or be resumed in place of this run's.
-        self._outdated = [path for path in checkpoints_in(folder) if not continues or not is_whole(path)]
+        self._outdated = [path for path in checkpoints_in(folder) if not continues or not is_complete(path)]
         self._owns_output_dir = True
         if self.args.should_save:
             clear_leftovers(folder)
@@ -76,7 +76,7 @@ class PersistentTrainer(PushingTrainer):
             self._owns_output_dir = not checkpoints_in(folder)
         reshard(model)
         for name, weight in model.named_parameters():
-            if weight.requires_grad and not whole(weight.detach()).isfinite().all():
+            if weight.requires_grad and not gather_full_tensor(weight.detach()).isfinite().all():
                 raise FloatingPointError(f"{name} is not finite, so nothing was saved; lower the learning rate")
         state = gathered(model.state_dict(), keep=self.args.should_save) if model.is_sharded else None
         if self.args.should_save:
@@ -174,7 +174,7 @@ class PersistentTrainer(PushingTrainer):
 
     def _load_from_checkpoint(self, resume_from_checkpoint: str, model: Any = None) -> None:
         stored = LatentConfig.from_pretrained(resume_from_checkpoint)
-        names = ["num_latent_steps", "latent_iterations", "cue_ids", "exit_vocab_size", "adapter_config"]
+        names = ["num_latent_steps", "latent_iterations", "step_joiner", "cue_ids", "exit_vocab_size", "adapter_config"]
         if not stored.includes_backbone:
             names += ["base_model_name_or_path", "base_revision", "base_fingerprint"]
             names += ["base_digest"] if stored.base_digest else []

@@ -11,8 +11,8 @@ from torch import nn
 from ..data.summary import no_steps_notice
 from ..data.tiny import TINY, tiny_backbone
 from ..model import LatentConfig, LatentForCausalLM
+from ..model.checkpoint_load import HUB_OPTIONS, is_latent_checkpoint
 from ..model.configuration_latent import DEFAULT_CUE
-from ..model.loading import HUB_OPTIONS, is_latent_checkpoint
 from ..model.prompts import BARE_MARK, adopt_tokenizer
 from .objective import Objective
 
@@ -96,16 +96,18 @@ def dropout_rates(backbone: nn.Module) -> dict[tuple[nn.Module, str], float]:
 
 def _choose_reasoning(config: LatentConfig, objective: Objective, has_steps: bool) -> None:
     """The checkpoint answers, by default, in the way that this run trains."""
-    writes_chains = "teacher" in objective.weights and has_steps
-    if writes_chains and (not config.num_latent_steps or "answer" not in objective.weights):
+    answers = objective.taught & {"latent", "mixed"}
+    if "explicit" in objective.taught and has_steps and not (config.num_latent_steps and answers):
         config.reasoning = "explicit"
         if config.cue is None and config.cue_ids is None:
             config.cue = DEFAULT_CUE
-    elif "answer" in objective.weights:
+    elif answers:
         if config.reasoning == "explicit":
-            logger.warning("this run trains direct answers, so config.reasoning becomes 'latent'")
-        config.reasoning = "latent"
-    elif objective.weights.keys() & {"teacher", "distill", "pmps", "step_target"} and not has_steps:
+            logger.warning("this run trains answers after latents, so config.reasoning is no longer 'explicit'")
+        config.reasoning = "mixed" if "mixed" in answers else "latent"
+    elif not has_steps and any(
+        term.needs != "exits" for name, term in objective.terms.items() if name not in objective.extras
+    ):
         raise ValueError("answer_weight is 0 and no row has steps, so there is nothing to learn from")
 
 

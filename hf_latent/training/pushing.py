@@ -11,8 +11,8 @@ from typing import Any
 from transformers import Trainer
 from transformers.trainer import TRAINER_STATE_NAME
 
-from ..model.publishing import hub_errors, upload
-from ..model.staging import link_or_copy
+from ..model.checkpoint_staging import link_or_copy
+from ..model.checkpoint_upload import hub_errors, upload
 from .checkpoint_folders import PUSHING
 from .defaults import RECORD
 from .sharding import on_any_rank

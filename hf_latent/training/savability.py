@@ -1,17 +1,17 @@
 """Refusing, before the first update, a model that its checkpoint could not rebuild."""
 
-import copy
-import json
+import tempfile
 import warnings
+from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import AutoModelForCausalLM
 
 from ..model import LatentConfig, LatentForCausalLM
-from ..model.adapters import inject_layers
+from ..model.backbone import backbone_class
+from ..model.backbone_adapters import inject_layers
 from ..model.checkpoint import OWN_MODULES
-from ..model.weights import check_weights, stored_name
+from ..model.checkpoint_weights import check_weights, stored_name
 
 
 def check_can_be_saved(model: LatentForCausalLM) -> None:
@@ -50,9 +50,11 @@ def check_can_be_saved(model: LatentForCausalLM) -> None:
 
 
 def _rebuild(config: LatentConfig) -> Any:
-    saved = LatentConfig.from_dict(json.loads(copy.deepcopy(config).to_json_string()))
+    with tempfile.TemporaryDirectory() as folder:
+        config.to_json_file(Path(folder, "config.json"))
+        saved = LatentConfig.from_pretrained(folder)
     with torch.device("meta"), warnings.catch_warnings(action="ignore"), torch.random.fork_rng(devices=[]):
-        backbone = AutoModelForCausalLM.from_config(saved.text_config)
+        backbone = backbone_class(saved.text_config)._from_config(saved.text_config)
         if saved.adapter_config is not None:
             inject_layers(backbone, saved.adapter_config)
     return backbone

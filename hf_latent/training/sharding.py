@@ -97,7 +97,7 @@ def reshard(model: nn.Module) -> None:
             module.reshard()
 
 
-def whole(tensor: Tensor) -> Tensor:
+def gather_full_tensor(tensor: Tensor) -> Tensor:
     return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
 
 
@@ -105,7 +105,7 @@ def gathered(state: dict[str, Tensor], keep: bool) -> dict[str, Tensor]:
     """Whole tensors on the CPU, for the rank that keeps them. Every rank must call this."""
     return {
         name: tensor.to("cpu", copy=True)
-        for name, tensor in ((name, whole(part)) for name, part in state.items())
+        for name, tensor in ((name, gather_full_tensor(part)) for name, part in state.items())
         if keep
     }
 
@@ -126,8 +126,9 @@ def on_any_rank(flag: bool, device: torch.device) -> bool:
 
 
 def mean_over_ranks(values: dict[str, Tensor], device: torch.device) -> dict[str, Tensor]:
-    if not dist.is_initialized():
+    if not dist.is_initialized() or not values:
         return values
-    stacked = torch.stack([value.to(device, torch.float32) for value in values.values()])
-    dist.all_reduce(stacked)
-    return dict(zip(values, stacked / dist.get_world_size(), strict=True))
+    joined = torch.cat([value.to(device, torch.float32).flatten() for value in values.values()])
+    dist.all_reduce(joined)
+    means = (joined / dist.get_world_size()).split([value.numel() for value in values.values()])
+    return {name: mean.view(value.shape) for (name, value), mean in zip(values.items(), means, strict=True)}

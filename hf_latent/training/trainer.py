@@ -21,8 +21,10 @@ from .collator import Collator
 from .defaults import choose_settings, read_record
 from .evaluating import EvaluatingTrainer
 from .exit_vocab import rank_tokens
+from .fast_pass.shortcuts import choose_shortcuts
 from .muon import MuonWithAdamW
-from .objective import ExtraLosses, Objective, Update
+from .objective import ExtraLosses, Objective
+from .passes import Update
 from .persistence import PersistentTrainer
 from .preemption import saving_on_sigterm
 from .preparation import (
@@ -35,14 +37,22 @@ from .preparation import (
 )
 from .progress import shorten_log
 from .savability import check_can_be_saved
-from .sharding import hidden_from_accelerate, mean_over_ranks, shard, wants_sharding, whole
+from .sharding import gather_full_tensor, hidden_from_accelerate, mean_over_ranks, shard, wants_sharding
 
 
 class LatentTrainer(EvaluatingTrainer, PersistentTrainer):
-    """Takes a model or a name, rows of prompt, steps and completion, and `Trainer`'s other arguments.
+    """A `Trainer` that teaches a model to reason in latents and to exit early.
 
-    Without `peft_config` it trains every weight, or only the adapters if the model has some. `extra_losses` maps a
-    name to a module and its weight; the module takes a `LatentStates` and returns a loss and a dict of statistics.
+    Args:
+        model: A `LatentForCausalLM`, a causal LM, or the name of either.
+        args: `LatentTrainingArguments`.
+        data_collator: Leave it out; the trainer builds its own.
+        train_dataset, eval_dataset: Rows of prompt, steps and completion, in any shape that `as_examples` takes.
+        processing_class: The tokenizer, if the model has none.
+        peft_config: A `LoraConfig`. Without it every weight trains, or only the adapters if the model has some.
+        extra_losses: Maps a name to a term and its weight. A term is a `LossTerm`, or any module that takes a
+            `LatentStates` and returns a mean loss and a dict of statistics.
+        **kwargs: `Trainer`'s other arguments.
     """
 
     loss_is_scaled_for_ga = True
@@ -88,6 +98,7 @@ class LatentTrainer(EvaluatingTrainer, PersistentTrainer):
                 self._encode(held_out)
         self._set_max_new_tokens(model, train_dataset)
         if self._shards:
+            self.objective.shortcuts = choose_shortcuts(model, args.device)
             shard(model, args)
         collator, self._has_own_collator = data_collator or self._collator(model), data_collator is None
         # The stock handler of SIGTERM would be installed from now on; `train` installs one while it runs.
@@ -96,6 +107,8 @@ class LatentTrainer(EvaluatingTrainer, PersistentTrainer):
             super().__init__(model, args, collator, train_dataset, eval_dataset, model.tokenizer, **kwargs)
         finally:
             args.enable_jit_checkpoint = saves_on_sigterm
+        if not self._shards:
+            self.objective.shortcuts = choose_shortcuts(model, args.device)
         shorten_log(self)
         # Trainer's own path for a model that arrives sharded: no DDP wrapper, and gradients reduced by FSDP.
         self.is_distributed_loading_by_transformers = self._shards
@@ -106,9 +119,9 @@ class LatentTrainer(EvaluatingTrainer, PersistentTrainer):
     def _apply_settings(self, model: Any) -> None:
         """Build the objective from the arguments, and fit the model's trainable weights and dropout to them."""
         self.objective = Objective(model.config, self.args, self._extra_losses)
-        self.objective.prepare(model)
         for (module, name), rate in self._dropout_rates.items():
             setattr(module, name, 0.0 if self.args.disable_dropout else rate)
+        self.objective.prepare(model)
         self.collapse = None
         if "pmps" in self.objective.weights:
             self.collapse = CollapseMonitor(model.pmps.prototypes.out_features, self.args.pmps_target)
@@ -126,7 +139,9 @@ class LatentTrainer(EvaluatingTrainer, PersistentTrainer):
             self.encoder = Encoder(self.model.tokenizer, config)
             self.train_dataset = self._encode(self._examples)[0]
         if changed or self.args.to_dict() != before:
+            shortcuts = self.objective.shortcuts
             self._apply_settings(self.model)
+            self.objective.shortcuts = shortcuts
             self.data_collator = self._collator(self.model) if self._has_own_collator else self.data_collator
 
     def _check_optimizer(self) -> None:
@@ -151,16 +166,16 @@ class LatentTrainer(EvaluatingTrainer, PersistentTrainer):
 
     def _collator(self, model: Any) -> Collator:
         eos, drop_last_step = model.generation_config.eos_token_id, self.args.drop_last_step
+        terms = self.objective.terms.values()
+        drop_last_step = any(term.drops_last_step for term in terms) if drop_last_step is None else drop_last_step
         return Collator(
             self.encoder,
             eos_id=eos[0] if isinstance(eos, list) else eos,
             num_latent_steps=model.config.num_latent_steps,
             writes_chains=self.objective.teacher,
             # A model that answers only by writing its chain needs the whole of it.
-            drop_last_step=self.objective.student
-            and model.thinker is not None
-            and ("distill" in self.objective.weights if drop_last_step is None else drop_last_step),
-            step_decay=self.args.step_decay,
+            drop_last_step=self.objective.student and model.thinker is not None and drop_last_step,
+            additions=[term.collate for term in terms],
         )
 
     def _set_max_new_tokens(self, model: Any, encoded: Any) -> None:
@@ -168,16 +183,29 @@ class LatentTrainer(EvaluatingTrainer, PersistentTrainer):
         if self.args.max_new_tokens is not None:
             generation.max_new_tokens = self.args.max_new_tokens
         elif encoded is not None or generation.max_new_tokens is None:
-            generation.max_new_tokens = fitting_new_tokens(encoded, "teacher" in self.objective.weights)
+            generation.max_new_tokens = fitting_new_tokens(encoded, bool(self.objective.taught & {"explicit", "mixed"}))
         generation.do_sample = bool(generation.do_sample)
 
     def train(self, resume_from_checkpoint: Any = None, **kwargs: Any) -> Any:
+        """Train, and with held-out rows say at the end whether the latents matter.
+
+        Args:
+            resume_from_checkpoint: A checkpoint's folder, or True for the last complete one in `output_dir`.
+            **kwargs: As for `Trainer.train`.
+
+        Returns:
+            The stock `TrainOutput`.
+        """
         checkpoint = self._claim_output_dir(resume_from_checkpoint or self.args.resume_from_checkpoint)
         if checkpoint is not None:
             self._adopt_choices_of(checkpoint)
         forget_calibration(self.model.config)
         self.latent_check = None
-        if self.model.config.exit_vocab_size and self.objective.trains_exit_maps and self.train_dataset is not None:
+        if (
+            self.model.config.exit_vocab_size
+            and "exit_maps" in self.objective.trained
+            and self.train_dataset is not None
+        ):
             rank_tokens(self.model, self.train_dataset, self.data_collator)
         try:
             with saving_on_sigterm(self) as preemption:
@@ -225,7 +253,10 @@ class LatentTrainer(EvaluatingTrainer, PersistentTrainer):
         if not batches:
             return batches, None
         self._updates_logged += 1
-        return batches, self._plan_update(batches)
+        update = self._plan_update(batches)
+        for term in self.objective.terms.values():
+            term.before_update(update, self.optimizer)
+        return batches, update
 
     def _plan_update(self, batches: list[Any]) -> Update:
         update = self.objective.plan_update(batches, self.state.global_step, self.state.max_steps)
@@ -257,7 +288,7 @@ class LatentTrainer(EvaluatingTrainer, PersistentTrainer):
         return (loss, logs) if return_outputs else loss
 
     def _get_grad_norm(self, model: Any, grad_norm: Any = None) -> Tensor:
-        norm = whole(super()._get_grad_norm(model, grad_norm))
+        norm = gather_full_tensor(super()._get_grad_norm(model, grad_norm))
         # Under fp16 the scaler overflows on purpose now and then, and skips that update.
         if self.accelerator.scaler is None and not norm.isfinite():
             raise FloatingPointError(

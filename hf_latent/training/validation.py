@@ -7,7 +7,6 @@ from typing import Any
 
 import torch
 from accelerate.utils import gather_object
-from torch import Tensor
 from transformers import EvalPrediction
 
 from ..evaluation.controls import noise_hook
@@ -15,9 +14,7 @@ from ..evaluation.predicting import Prediction, predict_ids
 from ..evaluation.scoring import is_correct
 from ..evaluation.summary import summarize
 from ..model import LatentForCausalLM
-from .collator import IGNORED
-from .losses import token_loss
-from .passes import run_passes
+from .collator import mask_of, pad
 from .sharding import reshard
 
 Rows = list[dict[str, Any]]
@@ -43,10 +40,18 @@ def _over_ranks(trainer: Any, rows: Rows, work: Callable[[LatentForCausalLM, Row
 
 def _answer_loss(trainer: Any, model: LatentForCausalLM, rows: Rows) -> list[tuple[float, int]]:
     """The loss of the tokens that the model generates in its own way of reasoning, and how many there are."""
-    batch: dict[str, Tensor] = trainer._prepare_inputs(trainer.data_collator(rows))
-    is_latent = model.config.reasoning == "latent"
-    branches = run_passes(model, batch, student=is_latent, teacher=not is_latent).branches.values()
-    return [(float(token_loss(model, branch)), int((branch.labels != IGNORED).sum())) for branch in branches]
+    encoder, reasoning = trainer.encoder, model.config.reasoning
+    eos = torch.tensor(model.generation_config.eos_token_id).view(-1)[0].item()
+    prompts, texts = [row["prompt_ids"] for row in rows], []
+    for row in rows:
+        replaced = model.config.num_latent_steps // trainer.args.coconut_latents_per_step * (reasoning == "mixed")
+        chain = [token for piece in encoder.chain_ids(row["step_ids"])[replaced:] for token in piece]
+        opener = encoder.think_open_ids * (reasoning == "explicit")
+        texts.append((opener + chain + encoder.cue_ids) * (reasoning != "latent") + row["answer_ids"] + [eos])
+    inputs = pad(prompts, eos, left=True), pad(texts, eos), mask_of(prompts, left=True), mask_of(texts)
+    logprobs = model.score(*(tensor.to(model.device) for tensor in inputs), halt_threshold=None).logprobs
+    assert logprobs is not None
+    return [(-float(logprobs.sum()), sum(map(len, texts)))]
 
 
 def generate_answers(trainer: Any, prompts: list[list[int]], **options: Any) -> list[Prediction]:

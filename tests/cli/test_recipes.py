@@ -10,7 +10,7 @@ from hf_latent import LatentTrainingArguments
 from hf_latent.cli import main
 from hf_latent.cli.parser import read_recipe
 from hf_latent.cli.train import build_trainer, parse
-from hf_latent.training.arguments import TERMS
+from hf_latent.training.terms import TERMS
 
 from ..helpers import latent_model
 

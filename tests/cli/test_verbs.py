@@ -64,6 +64,15 @@ def test_eval_scores_several_sets_and_writes_its_predictions(folder, tmp_path, c
     assert len((tmp_path / "predictions.jsonl").read_text().splitlines()) == 7 * 6 and "51.0%–100.0%" in table
 
 
+def test_eval_takes_the_likeliest_choice_and_refuses_choices_that_lack_the_answer(folder, tmp_path, capsys):
+    rows = [row | {"options": ["x", row["completion"], "y"]} for row in generate_rows("chain", size=4)]
+    (source := tmp_path / "rows.json").write_text(json.dumps(rows))
+    for flags in (["--choices_column", "options"], ["--choices", *"0123456", "--controls"]):
+        run(capsys, "eval", folder / "out", source, "--output_dir", tmp_path, *flags)
+        assert json.loads((tmp_path / "results.json").read_text())["sets"][str(source)]["latent"]["accuracy"] == 1
+    assert main(["eval", str(folder / "out"), str(source), "--output_dir", str(tmp_path), "--choices", "A", "B"]) == 1
+
+
 def test_eval_scores_each_number_of_steps_apart(folder, tmp_path, capsys):
     seen = generate_rows("chain", size=4)
     rows = [row | {"steps": ["a", "b"]} for row in seen[:3]] + [seen[3] | {"steps": ["a"], "completion": "wrong"}]

@@ -12,7 +12,7 @@ from hf_latent.cli import main
 from hf_latent.data.tasks import generate_rows
 from hf_latent.evaluation import predict
 
-from ..helpers import free_port, latent_model, run_outside, trainer_for
+from ..helpers import free_port, generate, latent_model, logits_of, run_outside, trainer_for
 
 ROWS = generate_rows("chain", size=12)
 LM_EVAL = """
@@ -68,6 +68,24 @@ def test_lm_eval_gets_the_accuracy_of_our_eval(trained, tmp_path):
     ]
     ours = json.loads((tmp_path / "ours/results.json").read_text())["sets"][str(rows)]["latent"]["accuracy"]
     assert theirs == ours and 0.5 <= ours < 1
+
+
+def test_lm_evals_multiple_choice_goes_through_the_latents(trained, tmp_path):
+    model, folder = trained
+    (rows := tmp_path / "rows.jsonl").write_text("".join(json.dumps(row) + "\n" for row in ROWS[:3]))
+    task = {"task": "pick", "dataset_path": "json", "dataset_kwargs": {"data_files": {"test": str(rows)}}}
+    task |= {"test_split": "test", "output_type": "multiple_choice", "doc_to_text": "prompt"}
+    task |= {"doc_to_choice": list("0123456"), "doc_to_target": "{{completion}}", "metric_list": [{"metric": "acc"}]}
+    (tmp_path / "pick.yaml").write_text(json.dumps(task))
+    flags = f"--model hf_latent --model_args pretrained={folder} --tasks pick.yaml --device cpu --batch_size 4"
+    command = [sys.executable, "-m", "hf_latent.lm_eval", *flags.split(), "--log_samples", "--output_path", "theirs"]
+    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr[-3000:]
+    samples = next(tmp_path.glob("theirs/*/samples_*.jsonl")).read_text().splitlines()
+    digits = model.tokenizer([f" {digit}" for digit in "0123456"], add_special_tokens=False, return_tensors="pt")
+    for row, sample in zip(ROWS[:3], map(json.loads, samples), strict=True):
+        expected = logits_of(generate(model, row["prompt"], 1))[0, 0].log_softmax(-1)[digits.input_ids[:, 0]]
+        assert [float(one[0]) for one in sample["filtered_resps"]] == pytest.approx(expected.tolist(), abs=1e-3)
 
 
 def test_transformers_serve_answers_with_the_tokens_of_generate(trained, tmp_path):

@@ -7,7 +7,7 @@ import torch
 from transformers import AttentionInterface, AutoModel, AutoModelForCausalLM, BitsAndBytesConfig
 
 from hf_latent import LatentForCausalLM
-from hf_latent.model.publishing import upload
+from hf_latent.model.checkpoint_upload import upload
 
 from ..helpers import (
     assert_close,

@@ -8,7 +8,7 @@ from transformers import LogitsProcessor, LogitsProcessorList, StoppingCriteria,
 
 from hf_latent import ExitGate
 from hf_latent.model.backbone import decoder_layers
-from hf_latent.model.verifying import Verifier
+from hf_latent.model.exit_verify import Verifier
 
 from ..helpers import (
     FAMILIES,

@@ -2,8 +2,8 @@ import pytest
 import torch
 from torch import nn
 
-from hf_latent.model import linears
-from hf_latent.model.linears import few_rows_shortcut, taking
+from hf_latent.model import backbone_linears
+from hf_latent.model.backbone_linears import few_rows_shortcut, use_linear_shortcut
 
 from ..helpers import QUESTIONS, assert_close, generate, with_random_gates
 
@@ -15,15 +15,15 @@ pytestmark = pytest.mark.skipif(not torch.backends.mkl.is_available(), reason="t
 def test_the_other_order_gives_the_same_product(shape, bias):
     layer, x = nn.Linear(6, 5, bias=bias), torch.randn(*shape, 6)
     expected = layer(x)
-    with taking(few_rows_shortcut(layer)):
+    with use_linear_shortcut(few_rows_shortcut(layer)):
         actual = layer(x)
     assert_close(actual, expected)
     assert actual.is_contiguous()
 
 
 def test_only_verifying_passes_multiply_in_the_other_order(monkeypatch):
-    model, rows, product = with_random_gates("llama"), set(), linears._weights_first
-    monkeypatch.setattr(linears, "_weights_first", lambda layer, x: rows.add(x.shape[1]) or product(layer, x))
+    model, rows, product = with_random_gates("llama"), set(), backbone_linears._weights_first
+    monkeypatch.setattr(backbone_linears, "_weights_first", lambda layer, x: rows.add(x.shape[1]) or product(layer, x))
     generate(model, QUESTIONS[0], 12, early_exit="verified", exit_threshold=0.5)
     assert min(rows) == 2
     rows.clear()
@@ -39,7 +39,7 @@ def test_a_weight_that_supports_only_linear_takes_no_shortcut():
     layer, x = nn.Linear(6, 5), torch.randn(2, 6)
     expected, shortcut = layer(x), few_rows_shortcut(layer)
     layer.weight = nn.Parameter(layer.weight.detach().as_subclass(Quantized))
-    with taking(shortcut):
+    with use_linear_shortcut(shortcut):
         assert_close(layer(x).as_subclass(torch.Tensor), expected)
 
 

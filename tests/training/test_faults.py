@@ -11,7 +11,7 @@ import torch
 from torch import nn
 from transformers import AutoModel
 
-from hf_latent.model import saving
+from hf_latent.model import checkpoint_save
 
 from ..helpers import assert_close, latent_model, trainer_for
 
@@ -49,7 +49,7 @@ def test_a_kill_during_a_save_leaves_the_previous_checkpoint_and_resume_finds_it
 
 
 def fill_the_disk(monkeypatch, when):
-    write = saving.save_torch_state_dict
+    write = checkpoint_save.save_torch_state_dict
 
     def half_written(weights, folder, **options):
         write(weights, folder, **options)
@@ -57,7 +57,7 @@ def fill_the_disk(monkeypatch, when):
             (folder / "model.safetensors").write_bytes(b"cut")
             raise OSError(errno.ENOSPC, "No space left on device")
 
-    monkeypatch.setattr(saving, "save_torch_state_dict", half_written)
+    monkeypatch.setattr(checkpoint_save, "save_torch_state_dict", half_written)
 
 
 def test_a_full_disk_leaves_the_previous_checkpoint_and_resume_finds_it(tmp_path, monkeypatch):

@@ -8,14 +8,13 @@ from transformers import PreTrainedTokenizerFast
 
 from hf_latent import LatentForCausalLM
 from hf_latent.model.backbone import decoder_layers
-from hf_latent.training import head, padding
 from hf_latent.training.defaults import OBJECTIVE
 from hf_latent.training.exit_vocab import rank_tokens
+from hf_latent.training.fast_pass import head, padding
 from hf_latent.training.passes import run_passes
 
 from ..helpers import (
     FAMILIES,
-    RECURRENT,
     UNUSUAL,
     assert_close,
     backbone,
@@ -150,11 +149,6 @@ def test_without_lora_the_head_and_embeddings_get_the_reference_gradient(family,
     assert_close(
         gradients, {name: weight.grad for name, weight in model.named_parameters() if weight.requires_grad}, 1e-3
     )
-
-
-def test_training_through_recurrent_layers_is_refused_by_name():
-    with pytest.raises(ValueError, match="falcon_h1 cannot be trained"):
-        trainer_for(latent_model("falcon_h1", base=RECURRENT)).train()
 
 
 def test_accumulating_four_batches_of_two_gives_the_gradients_of_one_of_eight():

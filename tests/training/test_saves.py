@@ -15,9 +15,9 @@ from safetensors.torch import load_file
 from transformers import AutoModel, TrainerCallback
 
 from hf_latent import LatentForCausalLM
-from hf_latent.model import saving
-from hf_latent.model.publishing import stamp
-from hf_latent.training.checkpoint_folders import checkpoints_in, is_whole, last_checkpoint
+from hf_latent.model import checkpoint_save
+from hf_latent.model.checkpoint_upload import stamp
+from hf_latent.training.checkpoint_folders import checkpoints_in, is_complete, last_checkpoint
 
 from ..helpers import assert_close, generate, latent_model, logits_of, lora, scramble, trainer_for
 
@@ -51,7 +51,7 @@ def failing(index, kill, monkeypatch):
 
     with monkeypatch.context() as patch:
         # These two write from compiled code, which Python's audit does not see.
-        for module, name in ((torch, "save"), (saving, "save_torch_state_dict")):
+        for module, name in ((torch, "save"), (checkpoint_save, "save_torch_state_dict")):
             write = getattr(module, name)
             patch.setattr(module, name, lambda *args, write=write, **options: watch() or write(*args, **options))
         patch.setattr(os, "fsync", lambda _: None)
@@ -66,7 +66,7 @@ def failing(index, kill, monkeypatch):
 @pytest.fixture(autouse=True)
 def two_code_files(monkeypatch):
     """Each of the two dozen code files is handled alike."""
-    monkeypatch.setattr(saving, "get_relative_import_files", lambda entry: [entry.with_name("gates.py")])
+    monkeypatch.setattr(checkpoint_save, "get_relative_import_files", lambda entry: [entry.with_name("exit_gate.py")])
 
 
 def small_model(seed, latents):
@@ -125,7 +125,7 @@ def test_a_training_checkpoint_replaces_others_only_once_it_is_whole(case, kill,
             trainer._save_checkpoint(trainer.model, None)
         # What the next run does first.
         trainer._claim_output_dir(True)
-        left = {path.name: contents(path) for path in checkpoints_in(folder) if is_whole(path) and path.name == name}
+        left = {path.name: contents(path) for path in checkpoints_in(folder) if is_complete(path) and path.name == name}
         if left.get(name) != new:
             assert {path.name: contents(path) for path in checkpoints_in(folder)} == old
         elif case == "rewound":

@@ -13,6 +13,8 @@ import torch
 from torch import Tensor, nn
 from transformers import Cache, PreTrainedModel
 
+from .backbone import embedding_arguments
+
 
 class StopPass(Exception):
     """Raised to leave a forward pass early."""
@@ -30,9 +32,9 @@ class LayerCall(NamedTuple):
         return self.hook.index
 
     @property
-    def cache(self) -> Cache:
+    def cache(self) -> Any:
         # Families pass the cache under different names and positions.
-        return next(value for value in (*self.args, *self.kwargs.values()) if isinstance(value, Cache))
+        return next((value for value in (*self.args, *self.kwargs.values()) if isinstance(value, Cache)), None)
 
     def with_cache(self, cache: Any) -> "LayerCall":
         args = tuple(cache if isinstance(value, Cache) else value for value in self.args)
@@ -55,6 +57,9 @@ class LayerCall(NamedTuple):
 
 Plan = Callable[[LayerCall, Tensor], Tensor]
 _plan: ContextVar[Plan | None] = ContextVar("hf_latent_plan", default=None)
+# The plans in use, in any thread. The compiler can read a list, though not a `ContextVar`, so while this is empty a
+# hooked backbone compiles as if it had no hooks.
+_plans_in_use: list[None] = []
 
 
 class StopAtUpdate:
@@ -82,7 +87,7 @@ class LayerHook:
         self.spare_linears: set[nn.Linear] | None = None
 
     def __call__(self, hidden_states: Tensor, *args: Any, **kwargs: Any) -> Any:
-        plan = _plan.get()
+        plan = _plan.get() if _plans_in_use else None
         if plan is None:
             return self.forward(hidden_states, *args, **kwargs)
         states = plan(LayerCall(self, args, kwargs), hidden_states)
@@ -96,28 +101,55 @@ def install_hooks(layers: nn.ModuleList) -> None:
 
 
 @contextmanager
-def following(plan: Plan | None) -> Iterator[None]:
+def use_layer_plan(plan: Plan | None) -> Iterator[None]:
     token = _plan.set(plan)
+    _plans_in_use.append(None)
     try:
         yield
     finally:
+        _plans_in_use.pop()
         _plan.reset(token)
 
 
 class Recorder:
-    """A plan that runs every layer and keeps its raw output."""
+    """A plan that runs every layer, and keeps the first one's input and each one's raw output."""
 
     def __init__(self) -> None:
-        self.outputs: list[Tensor] = []
+        self.hidden_states: list[Tensor] = []
+
+    @property
+    def outputs(self) -> list[Tensor]:
+        return self.hidden_states[1:]
 
     def __call__(self, call: LayerCall, states: Tensor) -> Tensor:
-        self.outputs.append(call.run(states))
-        return self.outputs[-1]
+        self.hidden_states = [*(self.hidden_states or [states]), self.output_of(call, states)]
+        return self.hidden_states[-1]
+
+    def output_of(self, call: LayerCall, states: Tensor) -> Tensor:
+        return call.run(states)
+
+    def keep_last(self, positions: int) -> None:
+        self.hidden_states = [states[:, -positions:] for states in self.hidden_states]
+
+
+class LastOutputs:
+    """A plan that keeps only the last layer's raw output, at the last `positions`."""
+
+    states: Tensor
+
+    def __init__(self, positions: int) -> None:
+        self.positions = positions
+
+    def __call__(self, call: LayerCall, states: Tensor) -> Tensor:
+        states = call.run(states)
+        self.states = states[:, -self.positions :]
+        return states
 
 
 def readout(backbone: PreTrainedModel, states: Tensor) -> Tensor:
     """Raw layer outputs `[..., D]` to logits `[..., V]`, through the family's own norm, head, scaling and caps."""
     tokens = states.reshape(-1, 1, states.shape[-1])
-    with following(lambda call, _: tokens):
-        logits = backbone(inputs_embeds=torch.zeros_like(tokens), use_cache=False, return_dict=True).logits
+    with use_layer_plan(lambda call, _: tokens):
+        inputs = embedding_arguments(backbone, torch.zeros_like(tokens))
+        logits = backbone(**inputs, use_cache=False, return_dict=True).logits
     return logits.view(*states.shape[:-1], logits.shape[-1])

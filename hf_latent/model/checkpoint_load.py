@@ -8,10 +8,11 @@ from torch import Tensor
 from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig, AutoModelForCausalLM, PreTrainedModel
 from transformers.utils.hub import resolve_revision
 
-from .backbone import check_config
+from .backbone import backbone_class
+from .backbone_check import check_config
+from .checkpoint_staging import readable_folder
+from .checkpoint_weights import check_weights
 from .configuration_latent import LatentConfig
-from .staging import readable_folder
-from .weights import check_weights
 
 HUB_OPTIONS = ("cache_dir", "force_download", "local_files_only", "proxies", "token", "revision", "subfolder")
 LOAD_OPTIONS = (
@@ -25,7 +26,7 @@ LOAD_OPTIONS = (
 )
 
 
-def take(options: dict[str, Any], names: tuple[str, ...]) -> dict[str, Any]:
+def pop_keys(options: dict[str, Any], names: tuple[str, ...]) -> dict[str, Any]:
     """Remove `names` from `options`, and return those that were set."""
     return {name: value for name in names if (value := options.pop(name, None)) is not None}
 
@@ -44,9 +45,13 @@ def is_latent_checkpoint(name: str | Path, hub: dict[str, Any]) -> bool | None:
 
 
 def load_base(name: str, hub: dict[str, Any], options: dict[str, Any]) -> PreTrainedModel:
-    if "config" not in options:
-        check_config(AutoConfig.from_pretrained(name, trust_remote_code=False, **hub))
-    return _checked(name, AutoModelForCausalLM.from_pretrained, name, trust_remote_code=False, **hub, **options)
+    config = options.get("config")
+    if config is None:
+        check_config(config := AutoConfig.from_pretrained(name, trust_remote_code=False, **hub))
+    # By name, the text-only class of a multimodal model is preferred, where it has one.
+    is_causal = "config" not in options and type(config) in MODEL_FOR_CAUSAL_LM_MAPPING
+    loader = AutoModelForCausalLM if is_causal else backbone_class(config)
+    return _checked(name, loader.from_pretrained, name, trust_remote_code=False, **hub, **options)
 
 
 def load_backbone(
@@ -63,9 +68,7 @@ def load_backbone(
     if config.includes_backbone:
         names = [name for name in weights if name.startswith("backbone.")]
         state = {name.removeprefix("backbone."): weights.pop(name) for name in names}
-        return _checked(
-            source, MODEL_FOR_CAUSAL_LM_MAPPING[type(text_config)].from_pretrained, None, state_dict=state, **options
-        )
+        return _checked(source, backbone_class(text_config).from_pretrained, None, state_dict=state, **options)
     base = str(config.base_model_name_or_path)
     if Path(base).is_absolute() and not Path(base).is_dir():
         raise OSError(

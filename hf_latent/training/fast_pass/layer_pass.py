@@ -8,23 +8,19 @@ import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
-from ..model.layers import LayerCall
-from ..model.thinking import fork_layer
+from ...model.backbone_layers import LayerCall, Recorder
+from ...model.backbone_stream import fork_layer
 from .padding import real_tokens, without_padding
 
 
-class LayerPass:
+class LayerPass(Recorder):
     def __init__(self, checkpoints: bool, valid: Tensor | None = None, cache_only: int | None = None) -> None:
         """Layer `cache_only` computes nothing but its keys and values."""
+        super().__init__()
         self.checkpoints, self.valid, self.cache_only = checkpoints, valid, cache_only
-        self.outputs: list[Tensor] = []
         self.real = None if valid is None else real_tokens(valid)
 
-    def __call__(self, call: LayerCall, states: Tensor) -> Tensor:
-        self.outputs.append(self._output(call, states))
-        return self.outputs[-1]
-
-    def _output(self, call: LayerCall, states: Tensor) -> Tensor:
+    def output_of(self, call: LayerCall, states: Tensor) -> Tensor:
         return self._checkpointed(call, states) if self.checkpoints else self._run(call, states)
 
     def _run(self, call: LayerCall, states: Tensor) -> Tensor:
@@ -49,14 +45,14 @@ class LayerPass:
 class SkippingPass(LayerPass):
     """What `early_exit="skip"` computes, for all positions at once: it masks, so it saves no work."""
 
-    def __init__(self, model: Any, checkpoints: bool, valid: Tensor, may_exit: Tensor) -> None:
+    def __init__(self, model: Any, checkpoints: bool, valid: Tensor | None, may_exit: Tensor) -> None:
         super().__init__(checkpoints, valid)
         self.model, self.may_exit = model, may_exit[..., None]
         self.left = torch.zeros_like(self.may_exit)
         self.leavers: dict[int, Tensor] = {}
 
     def __call__(self, call: LayerCall, states: Tensor) -> Tensor:
-        output = self._output(call, states)
+        output = self.output_of(call, states)
         left = self.left.to(output.device)
         self.states = torch.where(left, states.to(output.device), output)
         if call.layer in self.model.config.exit_layers:
@@ -74,6 +70,8 @@ class SkippingPass(LayerPass):
 
 
 def _snapshot(cache: Any, index: int) -> Any:
+    if cache is None:
+        return None
     snapshot = copy.copy(cache)
     snapshot.layers = [fork_layer(layer) if i == index else layer for i, layer in enumerate(cache.layers)]
     return snapshot

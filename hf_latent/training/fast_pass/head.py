@@ -8,9 +8,11 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from transformers import PreTrainedModel
 
-from ..model import LatentForCausalLM
-from ..model.backbone import decoder_layers
+from ...model.backbone import decoder_layers
+from ...model.backbone_layers import readout
+from ..collator import IGNORED
 
 CHUNK_LOGITS = {"cpu": 2**24, "other": 2**27}
 # Log-probabilities `[n, ..., V]` of the tokens in a slice, to their summed loss and its gradient by the logits.
@@ -41,7 +43,7 @@ def _head_parameters(module: nn.Module, layers: nn.Module) -> Iterator[nn.Parame
 
 
 def chunked_loss(
-    model: LatentForCausalLM,
+    backbone: PreTrainedModel,
     states: Tensor,
     loss: ChunkLoss,
     weights: list[nn.Parameter],
@@ -49,13 +51,13 @@ def chunked_loss(
 ) -> tuple[Tensor, list[Any]]:
     """The loss summed over `states` `[n, ..., D]`, and its gradients by the states and then by each of `weights`."""
     budget = CHUNK_LOGITS.get(states.device.type, CHUNK_LOGITS["other"])
-    size = max(1, budget // (model.config.get_text_config().vocab_size * states.shape[1:-1].numel()))
+    size = max(1, budget // (backbone.config.get_text_config().vocab_size * states.shape[1:-1].numel()))
     total, state_grads = states.new_zeros((), dtype=torch.float32), torch.zeros_like(states)
     weight_grads: list[Any] = [None] * len(weights)
     for start in range(0, len(states), size):
         part = slice(start, start + size)
         chunk = states[part].detach().requires_grad_(torch.is_grad_enabled())
-        logits = (head or model.readout)(chunk)
+        logits = head(chunk) if head else readout(backbone, chunk)
         with torch.no_grad():
             value, logit_grads = loss(logits.log_softmax(-1, dtype=torch.float32), part)
         total += value
@@ -71,14 +73,22 @@ def chunked_loss(
     return total, [state_grads, *weight_grads]
 
 
-def cross_entropy(model: LatentForCausalLM, states: Tensor, ids: Tensor, shares: Tensor) -> Tensor:
-    """Summed cross-entropy of `states` `[n, D]` against tokens `ids` `[n, K]`, whose `shares` `[n, K]` sum to 1."""
+def cross_entropy(backbone: PreTrainedModel, states: Tensor, ids: Tensor, shares: Tensor) -> Tensor:
+    """Summed cross-entropy of `states` `[n, D]` against tokens `ids` `[n, K]`, weighted by `shares` `[n, K]`."""
 
     def loss(log_probs: Tensor, part: slice) -> tuple[Tensor, Tensor]:
         value = -(log_probs.gather(1, ids[part]) * shares[part]).sum()
-        return value, log_probs.exp_().scatter_add_(1, ids[part], -shares[part])
+        return value, log_probs.exp_().mul_(shares[part].sum(1, keepdim=True)).scatter_add_(1, ids[part], -shares[part])
 
-    weights = list(dict.fromkeys(_head_parameters(model.backbone, decoder_layers(model.backbone))))
+    weights = list(dict.fromkeys(_head_parameters(backbone, decoder_layers(backbone))))
     weights = weights if torch.is_grad_enabled() else []
-    value, grads = chunked_loss(model, states, loss, weights)
+    value, grads = chunked_loss(backbone, states, loss, weights)
     return with_gradients(value, [states, *weights], grads)
+
+
+def token_loss(backbone: PreTrainedModel, outputs: Tensor, labels: Tensor, shares: Tensor | None = None) -> Tensor:
+    """Summed cross-entropy of raw outputs `[B, T, D]` against `labels` `[B, T]`, weighted by `shares` `[B, T]`."""
+    labelled = labels != IGNORED
+    ids = labels[labelled][:, None]
+    weights = torch.ones_like(ids, dtype=torch.float32) if shares is None else shares[labelled][:, None]
+    return cross_entropy(backbone, outputs[labelled], ids, weights)

@@ -8,10 +8,10 @@ import torch
 from torch import Tensor
 from transformers import DynamicCache, PreTrainedModel
 
+from .backbone_layers import LayerCall, StopPass, use_layer_plan
+from .backbone_linears import few_rows_shortcut, use_linear_shortcut
+from .backbone_stream import Stream
 from .exit_head import ExitHead
-from .layers import LayerCall, StopPass, following
-from .linears import few_rows_shortcut, taking
-from .thinking import Stream
 
 # Each further draft delays the verified tokens before it.
 MAX_DRAFTS = 6
@@ -34,7 +34,7 @@ class UnevenCache(DynamicCache):
         return super().get_mask_sizes(query_length, self.first_layer)
 
 
-class Verdict(NamedTuple):
+class VerifiedToken(NamedTuple):
     """Full-depth logits `[1, 1, V]`, and the draft that was made in their place, if any, with its depth."""
 
     logits: Tensor
@@ -52,10 +52,10 @@ class Verifier:
         self.model, self.stream, self.threshold, self.end, self.eos_ids = model, stream, threshold, end, eos_ids
         self.exits, self.depth = set(model.config.exit_layers), len(model.exit_gates)
         self.head, self.shortcut = ExitHead(model), few_rows_shortcut(model.backbone)
-        self.ready: deque[Verdict] = deque()
+        self.ready: deque[VerifiedToken] = deque()
         self.expected: int | None = None
 
-    def step(self, token: Tensor) -> Verdict:
+    def step(self, token: Tensor) -> VerifiedToken:
         if not self.ready or token.item() != self.expected:
             self.roll_back()
             self._run_ahead(token)
@@ -96,7 +96,7 @@ class Verifier:
             waiting[layer] = torch.cat([waiting[layer], states], dim=1) if layer in waiting else states
             layer, states = 0, self.model.embed(token)
         for logits, (draft, depth) in zip(states.split(1, dim=1), [*drafts, (None, self.depth)], strict=True):
-            self.ready.append(Verdict(logits, draft, depth))
+            self.ready.append(VerifiedToken(logits, draft, depth))
 
     def _consult(self, layer: int, states: Tensor, chance: float) -> float | None:
         """The gate's confidence, if it fires and a draft is likely to pay.
@@ -126,7 +126,11 @@ class Verifier:
 
         self.stream.cache.first_layer = first
         embeds = states.to(self.model.device)
-        with following(plan), taking(self.shortcut if embeds.shape[1] > 1 else None), suppress(StopPass):
+        with (
+            use_layer_plan(plan),
+            use_linear_shortcut(self.shortcut if embeds.shape[1] > 1 else None),
+            suppress(StopPass),
+        ):
             states = self.model.backbone(
                 inputs_embeds=embeds, **self.stream.advance(embeds.shape[1], embeds.device)
             ).logits

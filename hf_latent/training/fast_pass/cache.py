@@ -5,7 +5,9 @@ from typing import Any
 import torch
 from torch import Tensor
 from transformers import DynamicCache, PreTrainedConfig
-from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
+from transformers.cache_utils import DynamicLayer
+
+from ...model.backbone_stream import fork_layer
 
 
 class _Buffer:
@@ -36,11 +38,11 @@ class _Append(torch.autograd.Function):
 
 
 class AppendLayer(DynamicLayer):
-    """The first fork to continue takes the `room` after the prompt. Any other gets a copy."""
+    """The first fork to continue takes the `reserved_positions` after the prompt. Any other gets a copy."""
 
-    def __init__(self, room: int) -> None:
+    def __init__(self, reserved_positions: int) -> None:
         super().__init__()
-        self.room = room
+        self.reserved_positions = reserved_positions
         self.buffers: tuple[_Buffer, ...] = ()
 
     def update(self, key_states: Tensor, value_states: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
@@ -50,7 +52,7 @@ class AppendLayer(DynamicLayer):
             self.keys, self.values = key_states[..., :0, :], value_states[..., :0, :]
             self.is_initialized = True
         if not self.buffers or self.buffers[0].filled != past or self.buffers[0].storage.shape[-2] < length:
-            capacity = length if past else length + self.room
+            capacity = length if past else length + self.reserved_positions
             self.buffers = _Buffer(key_states, capacity), _Buffer(value_states, capacity)
         self.keys = _Append.apply(self.keys, key_states, self.buffers[0])
         self.values = _Append.apply(self.values, value_states, self.buffers[1])
@@ -58,21 +60,16 @@ class AppendLayer(DynamicLayer):
 
 
 class _TrainingCache(DynamicCache):
-    family: str
+    """A recurrent layer overwrites its state in place, after autograd has saved it. Here it overwrites a copy."""
 
-    def update_recurrent_state(self, recurrent_states: Tensor, layer_idx: int, *args: Any, **kwargs: Any) -> Tensor:
-        if torch.is_grad_enabled():
-            raise ValueError(
-                f"{self.family} cannot be trained here: layer {layer_idx} is recurrent, and its cached state gives "
-                "wrong gradients. Use a model with only attention or convolution layers"
-            )
+    def update_recurrent_state(self, recurrent_states: Any, layer_idx: int, *args: Any, **kwargs: Any) -> Tensor:
+        self.layers[layer_idx] = fork_layer(self.layers[layer_idx])
         return super().update_recurrent_state(recurrent_states, layer_idx, *args, **kwargs)
 
 
-def training_cache(config: PreTrainedConfig, room: int) -> DynamicCache:
-    """A sliding layer keeps its whole past here; the backbone's mask still applies the window."""
+def training_cache(config: PreTrainedConfig, reserved_positions: int, append_in_place: bool) -> DynamicCache:
+    """Appending in place, a sliding layer keeps its whole past; the backbone's mask still applies the window."""
     cache = _TrainingCache(config=config)
-    cache.family = config.get_text_config().model_type
-    if all(type(layer) in (DynamicLayer, DynamicSlidingWindowLayer) for layer in cache.layers):
-        cache.layers = [AppendLayer(room) for _ in cache.layers]
+    if append_in_place:
+        cache.layers = [AppendLayer(reserved_positions) for _ in cache.layers]
     return cache

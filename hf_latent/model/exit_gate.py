@@ -1,4 +1,4 @@
-"""The small fp32 modules that decide when to stop: exit gates, their maps, and the halting head."""
+"""The small fp32 modules that let a token leave early: the exit gates and their maps."""
 
 from contextlib import nullcontext
 
@@ -25,7 +25,7 @@ class Float32Linear(nn.Linear):
             return nn.functional.linear(x, self.weight.to(x), None if self.bias is None else self.bias.to(x))
 
 
-def _closed_linear(size: int) -> Float32Linear:
+def closed_linear(size: int) -> Float32Linear:
     linear = Float32Linear(size, 1)
     nn.init.zeros_(linear.weight)
     nn.init.constant_(linear.bias, CLOSED_BIAS)
@@ -37,7 +37,7 @@ class ExitGate(nn.Module):
 
     def __init__(self, hidden_size: int, threshold: float = DEFAULT_EXIT_THRESHOLD) -> None:
         super().__init__()
-        self.gate_proj = _closed_linear(hidden_size)
+        self.gate_proj = closed_linear(hidden_size)
         self.threshold = threshold
 
     def forward(self, x: Tensor, exit_mask: Tensor | None = None) -> tuple[Tensor, Tensor, Tensor]:
@@ -71,15 +71,3 @@ class ExitMap(nn.Linear):
 
     def forward(self, input: Tensor) -> Tensor:
         return input + super().forward(input.to(self.weight)).to(input)
-
-
-class HaltHead(nn.Module):
-    """Latent states `[..., D]` to the logit `[...]` of "the answer is ready"."""
-
-    def __init__(self, hidden_size: int, width: int = 128) -> None:
-        super().__init__()
-        self.hidden = Float32Linear(hidden_size, width)
-        self.ready = _closed_linear(width)
-
-    def forward(self, states: Tensor) -> Tensor:
-        return self.ready(nn.functional.gelu(self.hidden(rms_norm(states)))).squeeze(-1)

@@ -2,14 +2,17 @@
 
 import copy
 import dataclasses
+import re
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 from types import ModuleType
 from typing import Any
 
 import torch
 from transformers import PreTrainedModel
 
-from .backbone import input_device
+from .backbone import decoder_of, input_device
 
 # These only choose the starting weights, which a checkpoint replaces, or describe where the config came from.
 UNSAVED_FIELDS = ("init_lora_weights", "inference_mode", "task_type", "peft_type", "peft_version", "revision")
@@ -42,6 +45,52 @@ def describe(peft_config: Any) -> dict[str, Any]:
         if name in ("r", "lora_alpha") or value != getattr(defaults, name):
             settings[name] = sorted(value) if isinstance(value, set) else value
     return settings
+
+
+def without_unfit_targets(backbone: PreTrainedModel, peft_config: Any) -> Any:
+    """`peft_config`, with "all-linear" kept off routers, which return more than a product, and off other modalities."""
+    if peft_config.target_modules != "all-linear":
+        return peft_config
+    decoder, unfit = decoder_of(backbone), []
+    is_multimodal = backbone.config.get_text_config() is not backbone.config
+    text_modules = {*decoder.modules(), *backbone.get_output_embeddings().modules()}
+    for name, module in backbone.named_modules():
+        is_other = is_multimodal and text_modules.isdisjoint(module.modules())
+        if (is_other or _is_router(module)) and not name.startswith(tuple(f"{outer}." for outer in unfit)):
+            unfit.append(name)
+    if not unfit:
+        return peft_config
+    patterns = dict.fromkeys(re.sub(r"(?<=\.)\d+(?=\\\.)", r"\\d+", re.escape(name)) + r"(\..*)?" for name in unfit)
+    own, fitted = peft_config.exclude_modules or (), copy.deepcopy(peft_config)
+    own = [own] if isinstance(own, str) else [rf"(.*\.)?{re.escape(name)}" for name in sorted(own)]
+    fitted.exclude_modules = "|".join([*own, *patterns])
+    return fitted
+
+
+@torch.no_grad()
+def _is_router(module: torch.nn.Module) -> bool:
+    module = module.get_base_layer() if hasattr(module, "get_base_layer") else module
+    if not isinstance(module, torch.nn.Linear) or not type(module).__module__.startswith("transformers.models."):
+        return False
+    with torch.random.fork_rng(devices=[]):
+        return not isinstance(module(module.weight.new_zeros(1, module.in_features)), torch.Tensor)
+
+
+@contextmanager
+def adapters_disabled(backbone: PreTrainedModel) -> Iterator[None]:
+    wrappers = [
+        module for module in backbone.modules() if isinstance(module, _wrappers()) and not module.disable_adapters
+    ]
+    trainable = {weight: weight.requires_grad for weight in backbone.parameters()}
+    for module in wrappers:
+        module.enable_adapters(False)
+    try:
+        yield
+    finally:
+        for module in wrappers:
+            module.enable_adapters(True)
+        for weight, requires_grad in trainable.items():
+            weight.requires_grad_(requires_grad)
 
 
 def inject(backbone: PreTrainedModel, peft_config: Any) -> None:

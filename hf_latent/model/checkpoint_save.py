@@ -9,9 +9,9 @@ from torch import Tensor
 from transformers import PreTrainedModel
 from transformers.dynamic_module_utils import get_relative_import_files
 
-from .publishing import write_card
-from .staging import staged
-from .weights import ordered_digest
+from .checkpoint_staging import staged
+from .checkpoint_upload import write_card
+from .checkpoint_weights import ordered_digest
 
 
 def choose_form(model: PreTrainedModel, base: dict[str, Tensor], include_backbone: bool | None) -> bool:
@@ -47,7 +47,7 @@ def write_checkpoint(
 ) -> None:
     model.config.check()
     config = copy.deepcopy(model.config)
-    config.includes_backbone = includes_backbone
+    config.includes_backbone, config.format_version = includes_backbone, config.oldest_format
     # Training may have raised the weights to fp32 since they were loaded.
     config.dtype = config.text_config.dtype = model.backbone.dtype
     config.text_config.name_or_path = ""

@@ -33,7 +33,7 @@ def hook_linears(modules: Iterable[nn.Module]) -> None:
 
 
 @contextmanager
-def taking(shortcut: Shortcut | None) -> Iterator[None]:
+def use_linear_shortcut(shortcut: Shortcut | None) -> Iterator[None]:
     token = _shortcut.set(shortcut)
     try:
         yield

@@ -1,6 +1,5 @@
 """Leaving padding out of a layer's work, while the layer's own code still sees a padded batch."""
 
-import re
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
@@ -15,16 +14,19 @@ from transformers.pytorch_utils import Conv1D
 MIN_PADDING = 0.1
 # Below this many query-key pairs per row, so does attending row by row.
 MIN_PAIRS = 64 * 64
-FEED_FORWARD = re.compile(r"(MLP|SparseMoeBlock)$")
 
 
-def _tokenwise_modules(module: nn.Module) -> Iterator[nn.Module]:
-    """The largest parts of a layer that treat each token alone."""
+def _candidates(module: nn.Module, depth: int = 0) -> Iterator[nn.Module]:
+    """A layer's blocks, and the linear layers within them.
+
+    One that is called with nothing but the states has no mask, cache or positions, and so treats each token alone.
+    """
     for child in module.children():
-        if isinstance(child, nn.Linear | Conv1D | BaseTunerLayer) or FEED_FORWARD.search(type(child).__name__):
+        is_linear = isinstance(child, nn.Linear | Conv1D | BaseTunerLayer)
+        if is_linear or (depth == 0 and any(weight.ndim > 1 for weight in child.parameters())):
             yield child
-        else:
-            yield from _tokenwise_modules(child)
+        if not is_linear:
+            yield from _candidates(child, depth + 1)
 
 
 class _Packer:
@@ -102,7 +104,7 @@ def real_tokens(valid: Tensor) -> Tensor | None:
 def without_padding(layer: nn.Module, valid: Tensor, real: Tensor) -> Iterator[None]:
     packer = _Packer(valid, real)
     with ExitStack() as stack:
-        for module in _tokenwise_modules(layer):
+        for module in _candidates(layer):
             stack.enter_context(module.register_forward_pre_hook(packer.pack, with_kwargs=True))
             stack.enter_context(module.register_forward_hook(packer.unpack, prepend=True))
         if valid.device.type == "cpu":

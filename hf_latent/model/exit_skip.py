@@ -6,11 +6,11 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from .cache_writing import write_keys_and_values
+from .backbone_layers import LayerCall, StopPass, use_layer_plan
+from .backbone_linears import use_linear_shortcut
+from .backbone_stream import Stream
+from .exit_cache import write_keys_and_values
 from .exit_head import ExitHead
-from .layers import LayerCall, StopPass, following
-from .linears import taking
-from .thinking import Stream
 
 
 class Skipper:
@@ -25,7 +25,7 @@ class Skipper:
         def shortcut(linear: nn.Linear, input: Tensor) -> Tensor | None:
             return self.head.shortcut(linear, input) if plan.all_left else None
 
-        with following(plan), taking(shortcut), suppress(StopPass):
+        with use_layer_plan(plan), use_linear_shortcut(shortcut), suppress(StopPass):
             plan.logits = self.model.backbone(input_ids=tokens, **self.stream.advance(1, tokens.device)).logits
         logits = plan.logits
         assert logits is not None

@@ -7,14 +7,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .layers import LayerCall, StopAtUpdate, StopPass
-from .linears import Shortcut, hook_linears, taking
+from .backbone_layers import LayerCall, StopAtUpdate, StopPass
+from .backbone_linears import Shortcut, hook_linears, use_linear_shortcut
 
 
 def write_keys_and_values(call: LayerCall, states: Tensor) -> None:
     if call.hook.spare_linears is None:
         call.hook.spare_linears = _find_spare_linears(call, states)
-    with taking(_filling(call.hook.spare_linears.__contains__, 0.0)):
+    with use_linear_shortcut(_filling(call.hook.spare_linears.__contains__, 0.0)):
         call.write_cache(states)
 
 
@@ -29,7 +29,7 @@ def _find_spare_linears(call: LayerCall, states: Tensor) -> set[nn.Linear]:
     def written(shortcut: Shortcut) -> list[Tensor]:
         arguments: list[Any] = []
         proxy = StopAtUpdate(call.cache, lambda *args, **kwargs: arguments.extend([*args, *kwargs.values()]))
-        with taking(shortcut), suppress(StopPass):
+        with use_linear_shortcut(shortcut), suppress(StopPass):
             call.with_cache(proxy).run(states)
         return [value for value in arguments if isinstance(value, Tensor)]
 

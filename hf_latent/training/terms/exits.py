@@ -1,17 +1,19 @@
 """The loss terms that train exits, each as a sum over one shared sample of the generated tokens."""
 
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from ..model import LatentForCausalLM
-from ..model.exit_head import ExitHead
-from ..model.gates import rms_norm
-from .collator import generated
-from .head import chunked_loss, with_gradients
-from .passes import Branch
+from ...model import LatentForCausalLM
+from ...model.exit_gate import rms_norm
+from ...model.exit_head import ExitHead
+from ..collator import generated
+from ..fast_pass.head import chunked_loss, with_gradients
+from ..passes import Branch, LatentStates, Update
+from .base import LossTerm, Result
 
 _PRIME = 2_147_483_647
 
@@ -42,11 +44,11 @@ def _divergences(model: LatentForCausalLM, states: Tensor, final: Tensor) -> tup
         return values[part].sum(), log_probs.add_(inside).exp_().sub_(probs)
 
     # No gradient for the head, so that the gate term cannot move the backbone.
-    _, (gradient,) = chunked_loss(model, states, loss, [], head)
+    _, (gradient,) = chunked_loss(model.backbone, states, loss, [], head)
     return values, gradient, agrees
 
 
-def exit_losses(
+def _exit_losses(
     model: LatentForCausalLM, branches: list[Branch], terms: set[str], sample_size: int, step: int
 ) -> dict[str, Tensor]:
     layers = model.config.exit_layers
@@ -58,7 +60,8 @@ def exit_losses(
     def mapped(inputs: list[Tensor]) -> Tensor:
         return torch.stack([model.exit_maps[str(layer)](x) for layer, x in zip(layers, inputs, strict=True)], dim=1)
 
-    *exits, final = (sampled([branch.layers[layer] for branch in branches]) for layer in (*layers, -1))
+    outputs = [branch.layers for branch in branches]
+    *exits, final = (sampled([states[layer] for states in outputs]) for layer in (*layers, -1))
     gates = [model.exit_gates[layer] for layer in layers]
 
     def gate_logits(inputs: list[Tensor]) -> Tensor:
@@ -87,3 +90,43 @@ def exit_losses(
         # Not detached: a linear gate can tell a safe token only if the backbone marks it.
         losses["skip"] = divergence(skipped[0], slice(width, None)) + agreement(gate_logits(exits)) / width
     return {term: loss for term, loss in losses.items() if term in terms}
+
+
+class _ExitTerm(LossTerm):
+    """The first of these terms to run computes all that are on, since they share their passes through the head."""
+
+    passes: tuple[str, ...] = ("exits",)
+    needs, name = "exits", ""
+
+    def prepare(self, model: Any) -> None:
+        self.sums_per_token = len(model.config.exit_layers)
+
+    def count(self, batch: dict[str, Tensor], update: Update) -> Tensor:
+        counts = [generated(batch[f"{name}_labels"]).sum(1) for name in self.branches]
+        return torch.cat(counts).clamp(max=self.args.exit_sample_size).sum() * self.sums_per_token
+
+    def forward(self, states: LatentStates) -> Result:
+        if "exits" not in states.shared:
+            names = {term.name for term in _ExitTerm.__subclasses__() if getattr(self.args, f"{term.name}_weight")}
+            branches, size = [states.branches[name] for name in self.branches], self.args.exit_sample_size
+            states.shared["exits"] = _exit_losses(states.model, branches, names, size, states.update.step)
+        return states.shared["exits"][self.name], {}
+
+
+class Gate(_ExitTerm):
+    name, trains, moves_backbone = "gate", ("exit_gates", "exit_maps"), False
+
+
+class Decisiveness(_ExitTerm):
+    name, trains, moves_backbone = "decisiveness", ("exit_gates",), False
+
+
+class Exit(_ExitTerm):
+    name, trains = "exit", ("exit_maps",)
+
+
+class Skip(_ExitTerm):
+    name, trains, passes = "skip", ("exit_gates", "exit_maps"), ("exits", "skip")
+
+    def prepare(self, model: Any) -> None:
+        self.sums_per_token = 1

@@ -11,7 +11,7 @@ from typing import Any
 from huggingface_hub import HfApi
 from huggingface_hub.errors import EntryNotFoundError, HfHubHTTPError, RevisionNotFoundError
 
-from .staging import REPLACED_FILES
+from .checkpoint_staging import REPLACED_FILES
 
 CARD = "README.md"
 STAMP = re.compile(r"\n<!-- Written by hf_latent; an edited card is never replaced\. (\w+) -->\n\Z")

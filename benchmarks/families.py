@@ -1,0 +1,163 @@
+"""Which families work: four checks on a tiny model of each, against passes that share no code with the library's.
+
+  python benchmarks/families.py --jobs 2
+  python benchmarks/families.py qwen3_5_text gpt_oss
+
+A family passes, or is refused by `from_backbone`. Anything else is a fault, and the exit status is 1.
+"""
+
+import argparse
+import functools
+import json
+import multiprocessing
+import sys
+import tempfile
+import traceback
+from pathlib import Path
+from typing import Any
+
+import datasets
+import torch
+import transformers
+from peft import LoraConfig
+from tiny_configs import FAMILIES, MULTIMODAL, tiny_config
+from torch import Tensor
+from transformers import AutoModel, AutoModelForCausalLM, AutoModelForImageTextToText, PreTrainedModel, PrinterCallback
+
+from hf_latent import LatentForCausalLM, LatentTrainer, LatentTrainingArguments
+from hf_latent.data.tiny import tiny_tokenizer
+from hf_latent.model.backbone import supports_exits
+
+ROWS = [
+    {"prompt": "1 * 2 - 4 + 6 * 3 ?", "steps": ["1 * 2 = 2", "2 - 4 = 5", "5 + 6 = 4"], "completion": "5"},
+    {"prompt": "4", "steps": ["4", "4 4"], "completion": "4 4 4"},
+    {"prompt": "3 + 5 ?", "steps": ["3 + 5 = 1", "1"], "completion": "1 2"},
+]
+LATENTS = 2
+tokenizer = functools.cache(tiny_tokenizer)
+close = functools.partial(torch.testing.assert_close, atol=1e-3, rtol=1e-3)
+
+
+def answers(model: Any, rows: list[dict[str, Any]]) -> Tensor:
+    inputs = model.tokenizer([row["prompt"] for row in rows], padding=True, return_tensors="pt")
+    fixed = {"max_new_tokens": 3, "eos_token_id": None, "return_dict_in_generate": True, "output_logits": True}
+    return torch.stack(model.generate(**inputs, **fixed).logits, dim=1)
+
+
+def plain_pass(model: Any, slots: list[Any]) -> tuple[Tensor, Tensor]:
+    """The logits and final states of one unpadded row of ids and vectors, with no cache."""
+    backbone, states = model.backbone, []
+    ids = torch.tensor([[slot if isinstance(slot, int) else 0 for slot in slots]])
+    embeds = backbone.get_input_embeddings()(ids)[0]
+    inputs = {
+        "inputs_embeds": torch.stack([e if isinstance(s, int) else s for e, s in zip(embeds, slots, strict=True)])[None]
+    }
+    if hasattr(backbone.base_model, "get_per_layer_inputs"):
+        is_token = torch.tensor([isinstance(slot, int) for slot in slots])[:, None, None]
+        inputs["per_layer_inputs"] = backbone.base_model.get_per_layer_inputs(ids) * is_token
+    headless = next(child for child in backbone.children() if isinstance(child, PreTrainedModel))
+    headless = getattr(headless, "decoder", headless)
+    with headless.register_forward_hook(lambda _, __, output: states.append(output[0])):
+        return backbone(**inputs, use_cache=False).logits[0], states[0][0]
+
+
+def plain_losses(model: Any) -> dict[str, Tensor]:
+    def ids(text: str) -> list[int]:
+        return model.tokenizer(text, add_special_tokens=False).input_ids
+
+    losses: dict[str, list[Tensor]] = {"answer": [], "teacher": []}
+    for row in ROWS:
+        prompt, answer = model.tokenizer(row["prompt"]).input_ids, [*ids(" " + row["completion"]), 1]
+        thought = [*prompt, model.thinker.start]
+        for _ in range(LATENTS):
+            thought.append(model.thinker.projection(plain_pass(model, thought)[1][-1]))
+        chain = ids("\n") + [token for step in row["steps"] for token in ids(step) + ids("\n")]
+        for name, before, targets in (
+            ("answer", [*thought, model.thinker.end, *model.config.cue_ids], answer),
+            ("teacher", prompt, chain + model.config.cue_ids + answer),
+        ):
+            logits = plain_pass(model, before + targets[:-1])[0][-len(targets) :]
+            losses[name].append(torch.nn.functional.cross_entropy(logits, torch.tensor(targets), reduction="none"))
+    return {name: torch.cat(parts).mean() for name, parts in losses.items()}
+
+
+def trainer_of(model: Any, folder: str, **options: Any) -> LatentTrainer:
+    peft_config = options.pop("peft_config", None)
+    quiet = {"use_cpu": True, "disable_tqdm": True, "save_strategy": "no", "logging_steps": 1}
+    args = LatentTrainingArguments(folder, max_steps=2, warmup_steps=0, disable_dropout=True, **quiet | options)
+    trainer = LatentTrainer(model, args, train_dataset=ROWS, peft_config=peft_config)
+    trainer.remove_callback(PrinterCallback)
+    return trainer
+
+
+def check_loss(model: Any, folder: str) -> None:
+    others = {f"{name}_weight": 0 for name in ("distill", "pmps", "step_target", "gate")}
+    trainer = trainer_of(model, folder, **others)
+    loss = trainer.compute_loss(model.eval(), trainer.data_collator(list(trainer.train_dataset)))
+    weights = {name: weight for name, weight in model.named_parameters() if weight.requires_grad}
+    expected = sum(plain_losses(model).values())
+    close(loss, expected, atol=1e-4, rtol=1e-4)
+    ours, plain = (torch.autograd.grad(x, list(weights.values()), materialize_grads=True) for x in (loss, expected))
+    for name, found, right in zip(weights, ours, plain, strict=True):
+        assert (found - right).norm() <= 1e-3 * right.norm() + 1e-5, f"{name} is off by {(found - right).norm():.2g}"
+
+
+def check(family: str) -> dict[str, Any]:
+    """The outcome: "passes", "refused" with the reason, or "FAULT" with the check and the error."""
+    torch.manual_seed(0)
+    stage, auto = "building", AutoModelForImageTextToText if family in MULTIMODAL else AutoModelForCausalLM
+    try:
+        backbone = auto.from_config(tiny_config(family)).eval()
+        try:
+            stage, model = "wrapping", LatentForCausalLM.from_backbone(backbone, tokenizer(), num_latent_steps=LATENTS)
+        except ValueError as error:
+            if f"{family} (" not in str(error):
+                raise
+            return {"outcome": "refused", "reason": str(error).partition("backbone: ")[2].partition(". Use a")[0]}
+        stage = "a batch equals its rows"
+        close(answers(model, ROWS), torch.cat([answers(model, [row]) for row in ROWS]))
+        with tempfile.TemporaryDirectory() as folder:
+            stage = "the loss and gradients equal a plain pass"
+            check_loss(model, folder)
+            stage, before = "default LoRA trains", answers(model, ROWS)
+            trainer = trainer_of(model, folder, peft_config=LoraConfig(r=4, target_modules="all-linear"))
+            trainer.train()
+            # Sparse attention's indexer only picks positions, which has no gradient.
+            adapters = {k: w for k, w in model.named_parameters() if "lora_B" in k and ".indexer." not in k}
+            still = [name for name, weight in adapters.items() if not weight.any()]
+            assert adapters and not still, f"{still[:1]} never moved"
+            stage, trained = "saving and loading change nothing", answers(model, ROWS)
+            assert not torch.equal(before, trained)
+            trainer.save_model()
+            close(answers(AutoModel.from_pretrained(folder), ROWS), trained, atol=1e-5, rtol=1e-5)
+    except Exception as error:
+        place = traceback.extract_tb(error.__traceback__)[-1]
+        return {"outcome": "FAULT", "reason": f"{stage}: {error!r:.300} at {Path(place.filename).name}:{place.lineno}"}
+    shortcuts = [name for name, is_taken in vars(trainer.objective.shortcuts).items() if is_taken]
+    return {"outcome": "passes", "exits": supports_exits(model.config), "shortcuts": shortcuts}
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("families", nargs="*", default=FAMILIES)
+    parser.add_argument("--jobs", type=int, default=1)
+    parser.add_argument("--output", type=Path, default=Path("outputs/benchmarks/families.json"))
+    args, results = parser.parse_args(), {}
+    torch.set_num_threads(1)
+    datasets.disable_progress_bars()
+    transformers.logging.disable_progress_bar()
+    with multiprocessing.get_context("fork").Pool(args.jobs) as pool:
+        for family, result in zip(args.families, pool.imap(check, args.families), strict=True):
+            results[family] = result
+            print(f"{family:<20}", *result.values(), flush=True)
+    args.output.parent.mkdir(parents=True, exist_ok=True)
+    args.output.write_text(
+        "{\n" + ",\n".join(f"  {json.dumps(k)}: {json.dumps(v)}" for k, v in results.items()) + "\n}\n"
+    )
+    outcomes = [result["outcome"] for result in results.values()]
+    print(", ".join(f"{outcomes.count(kind)} {kind}" for kind in ("passes", "refused", "FAULT")))
+    return int("FAULT" in outcomes)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,70 @@
+"""Multiple choice by likelihood: the answer is the choice that the model is likeliest to write after its latents."""
+
+import time
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch.nn.utils.rnn import pad_sequence
+
+from ..data.encoding import Encoder
+from ..model import LatentForCausalLM
+from .predicting import Prediction
+
+Pair = tuple[list[int], list[int]]
+
+
+@torch.no_grad()
+def score_pairs(model: LatentForCausalLM, pairs: Sequence[Pair], batch_size: int, **settings: Any) -> list[Any]:
+    """For each prompt and completion: the log-probability, whether it is the greedy one, and the latents used."""
+    results: list[Any] = []
+    for start in range(0, len(pairs), batch_size):
+        padded = []
+        for rows, side in zip(zip(*pairs[start : start + batch_size], strict=True), ("left", "right"), strict=True):
+            tensors = [torch.tensor(row, device=model.device) for row in rows]
+            padded += [
+                pad_sequence(x, batch_first=True, padding_side=side)
+                for x in (tensors, [*map(torch.ones_like, tensors)])
+            ]
+        output: Any = model.score(padded[0], padded[2], padded[1], padded[3], **settings)
+        columns = output.logprobs.sum(1), output.is_greedy.all(1), output.latent_counts
+        results += zip(*(column.tolist() for column in columns), strict=True)
+    return results
+
+
+def predict_choices(
+    model: LatentForCausalLM,
+    rows: Sequence[Mapping[str, Any]],
+    choices: Sequence[Sequence[str]],
+    batch_size: int = 16,
+    **settings: Any,
+) -> list[Prediction]:
+    """Answer each row with the likeliest of its choices, followed by the EOS. Nothing is generated.
+
+    Args:
+        model: A model that answers without writing steps.
+        rows: Each has a `prompt`.
+        choices: Each row's candidate answers, written as the model was trained to write them.
+        batch_size: Candidates per batch.
+        **settings: Those of `model.score`.
+
+    Returns:
+        A `Prediction` for each row, whose `answer` is the chosen text.
+    """
+    if (settings.get("reasoning") or model.config.reasoning) != "latent":
+        raise ValueError("choices are scored right after the cue, which needs reasoning='latent'")
+    if batch_size < 1 or not all(choices):
+        raise ValueError("batch_size must be 1 or more, and every row needs at least one choice")
+    start, encoder = time.perf_counter(), Encoder(model.tokenizer, model.config)
+    eos = int(torch.tensor(model.generation_config.eos_token_id).view(-1)[0])
+    pairs = [
+        (prompt, [*answer, eos])
+        for row, prompt, texts in zip(rows, encoder.prompt_ids(rows), choices, strict=True)
+        for answer in encoder.answer_ids([encoder.prompt_text(row)] * len(texts), texts)
+    ]
+    scored = iter(zip(score_pairs(model, pairs, batch_size, **settings), pairs, strict=True))
+    seconds, predictions = (time.perf_counter() - start) / len(rows), []
+    for texts in choices:
+        text, ((_, _, latents), (_, ids)) = max(zip(texts, scored, strict=False), key=lambda one: one[1][0][0])
+        predictions.append(Prediction(text, text, ids, [len(model.exit_gates)] * len(ids), latents, False, seconds))
+    return predictions

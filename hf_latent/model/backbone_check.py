@@ -1,0 +1,102 @@
+"""What a backbone must be, checked by running it."""
+
+import inspect
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+from transformers import CONFIG_MAPPING, DynamicCache, PreTrainedConfig, PreTrainedModel
+from transformers.cache_utils import CacheLayerMixin
+
+from .backbone import backbone_class, decoder_layers, embed, input_device, refusal
+from .backbone_layers import Recorder, install_hooks, readout
+from .backbone_stream import Stream
+
+
+def check_config(config: PreTrainedConfig) -> None:
+    """The refusals that need no weights."""
+    if config.model_type == "hf_latent":
+        raise ValueError("this is already a latent model; load it with LatentForCausalLM.from_pretrained")
+    if config.is_encoder_decoder:
+        raise refusal(config, "it is an encoder-decoder")
+    if config.model_type not in CONFIG_MAPPING:
+        raise refusal(config, "its code is not part of Transformers, so a checkpoint could not rebuild it")
+    backbone_class(config)
+    if not any(isinstance(layer, CacheLayerMixin) for layer in DynamicCache(config=config).layers):
+        raise refusal(config, "it has no attention layers")
+
+
+def hook_backbone(backbone: PreTrainedModel) -> None:
+    """Hook every layer, and refuse a backbone on which latents would be wrong."""
+    check_config(backbone.config)
+    if backbone.get_output_embeddings() is None or not backbone.can_generate():
+        raise refusal(backbone.config, f"{type(backbone).__name__} has no language-model head")
+    if not {"cache", "inputs_embeds"} <= set(inspect.signature(backbone.forward).parameters):
+        raise refusal(backbone.config, "it does not take embeddings and an attention cache")
+    _keep_4bit_layout(backbone)
+    install_hooks(decoder_layers(backbone))
+    modes = {module: module.training for module in backbone.modules()}
+    backbone.eval()
+    try:
+        with attention_that_runs_here(backbone):
+            fault = _probe(backbone)
+    except (TypeError, ValueError, AttributeError, LookupError, RuntimeError, AssertionError) as error:
+        if isinstance(error, torch.OutOfMemoryError):
+            raise
+        raise refusal(backbone.config, f"a trial pass failed with {error!r}") from error
+    finally:
+        for module, training in modes.items():
+            module.training = training
+    if fault:
+        raise refusal(backbone.config, fault)
+
+
+def _keep_4bit_layout(backbone: PreTrainedModel) -> None:
+    """On a CPU with bf16 instructions, bitsandbytes repacks 4-bit weights at their first pass without gradients.
+
+    The repacked form has no backward pass, and reading the state dict corrupts it.
+    """
+    for module in backbone.modules():
+        if hasattr(module, "support_avx512bf16_for_cpu"):
+            if getattr(module.weight.quant_state, "packing_format_for_cpu", False):
+                raise ValueError(
+                    "bitsandbytes has repacked this 4-bit model for CPU inference, which cannot be undone exactly; "
+                    "load it again, and call from_backbone before it runs"
+                )
+            module.support_avx512bf16_for_cpu = False
+
+
+@contextmanager
+def attention_that_runs_here(backbone: PreTrainedModel) -> Iterator[None]:
+    """A model is built on the CPU and moved later, and kernels such as FlashAttention run only on an accelerator."""
+    config = backbone.config.get_text_config()
+    chosen = config._attn_implementation
+    if chosen not in ("eager", "sdpa") and input_device(backbone).type == "cpu":
+        config._attn_implementation = "eager"
+    try:
+        yield
+    finally:
+        config._attn_implementation = chosen
+
+
+@torch.no_grad()
+def _probe(backbone: PreTrainedModel) -> str | None:
+    """Compare a padded, cached continuation from embeddings with one plain pass over ids."""
+    device = input_device(backbone)
+    ids = torch.arange(3, 8, device=device)[None] % backbone.config.get_text_config().vocab_size
+    expected = backbone(input_ids=ids[:, 1:], use_cache=False, return_dict=True).logits[:, -2:].float()
+    embeds = embed(backbone, ids)
+    stream, recorder = Stream(backbone, DynamicCache(config=backbone.config)), Recorder()
+    stream.feed(embeds[:, :3], torch.tensor([[0, 1, 1]], device=device))
+    hidden = stream.feed(embeds[:, 3:], plan=recorder)
+    if len(recorder.outputs) != len(decoder_layers(backbone)):
+        return "it does not run each layer exactly once"
+    if not hidden.shape == recorder.outputs[-1].shape == backbone.get_input_embeddings()(ids[:, 3:]).shape:
+        return "its embeddings and hidden states differ in shape"
+    # A latent is no token's embedding, and some families map embeddings back to ids.
+    stream.feed(hidden[:, -1:].to(embeds))
+    error = (readout(backbone, recorder.outputs[-1]).float().to(expected.device) - expected).norm() / expected.norm()
+    exact = backbone.dtype in (torch.float32, torch.float64) and not getattr(backbone, "is_quantized", False)
+    if error > (5e-3 if exact else 0.3):
+        return "continuing a left-padded prompt from its cache does not give the logits of a plain pass"
+    return None

@@ -1,0 +1,127 @@
+"""Feeding a backbone piece by piece: with a cache, or by reading the whole sequence again."""
+
+import copy
+import inspect
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import Cache, DynamicCache, PreTrainedModel
+
+from .backbone import decoder_of, embedding_arguments
+from .backbone_layers import Plan, Recorder, use_layer_plan
+
+
+def fork_cache(cache: Cache) -> Cache:
+    """A cache that goes on from this one without changing it. Keys and values are shared, not copied."""
+    fork = copy.copy(cache)
+    fork.layers = [fork_layer(layer) for layer in cache.layers]
+    return fork
+
+
+def fork_layer(layer: Any) -> Any:
+    fork = copy.copy(layer)
+    for name, value in vars(layer).items():
+        # Recurrent layers overwrite their counters, and the states in their dicts, in place.
+        if isinstance(value, dict):
+            setattr(fork, name, {key: _own(item) for key, item in value.items()})
+        elif name not in ("keys", "values"):
+            setattr(fork, name, _own(value))
+    return fork
+
+
+def _own(value: Any) -> Any:
+    return value.clone() if isinstance(value, Tensor) else value
+
+
+class Stream:
+    """A batch of sequences that grow in a cache. Only its first piece may be padded on the left."""
+
+    def __init__(self, backbone: PreTrainedModel, cache: Cache | None) -> None:
+        self.backbone, self.cache = backbone, cache
+        self.decoder = decoder_of(backbone)
+        self.takes_positions = "position_ids" in inspect.signature(backbone.forward).parameters
+        self.length = 0
+        self.mask: Tensor | None = None
+        self.padding: Tensor | int = 0
+        # A row that has ended is still fed padding while its batch goes on, and then stays at the last position.
+        self.position_limit: int | None = None
+
+    def advance(self, length: int, device: torch.device, valid: Tensor | None = None) -> dict[str, Any]:
+        """Claim the next `length` positions, and return the backbone's arguments for them."""
+        if valid is None:
+            positions = torch.arange(self.length, self.length + length, device=device)[None] - self.padding
+        else:
+            # Padding repeats a real position, so that it cannot pass the position limit.
+            positions = (valid.cumsum(1) - 1 + self.length - self.padding).clamp(min=0)
+        if self.position_limit is not None and self.length + length > self.position_limit:
+            positions = positions.clamp(max=self.position_limit - 1)
+        if self.length == 0 and valid is not None:
+            self.mask, self.padding = valid, length - valid.sum(1, keepdim=True)
+        elif self.mask is not None:
+            # Causality already hides padding on the right.
+            self.mask = nn.functional.pad(self.mask, (0, length), value=1)
+        self.length += length
+        inputs = {"cache": self.cache, "attention_mask": self.mask, "use_cache": True, "return_dict": True}
+        return {**inputs, "position_ids": positions} if self.takes_positions else inputs
+
+    def rewind(self, length: int) -> None:
+        """Give the last `length` positions back. The cache is the caller's to crop."""
+        self.length -= length
+        self.mask = None if self.mask is None else self.mask[:, : self.length]
+
+    def feed(self, embeds: Tensor, valid: Tensor | None = None, plan: Plan | None = None) -> Tensor:
+        """Append `embeds` `[B, T, D]`, of which `valid` `[B, T]` are real, and return their final hidden states."""
+        with use_layer_plan(plan):
+            inputs = self.advance(embeds.shape[1], embeds.device, valid)
+            return self.decoder(**embedding_arguments(self.backbone, embeds), **inputs).last_hidden_state
+
+    def fork(self) -> "Stream":
+        fork = copy.copy(self)
+        fork.cache = fork_cache(self.cache)
+        return fork
+
+    def emptied(self) -> "Stream":
+        """A new stream of the same kind."""
+        empty = Stream(self.backbone, DynamicCache(config=self.backbone.config))
+        empty.position_limit = self.position_limit
+        return empty
+
+
+class UncachedStream(Stream):
+    """The plain pass: each piece runs with everything before it. It is slow, and right for every backbone."""
+
+    def __init__(self, backbone: PreTrainedModel) -> None:
+        super().__init__(backbone, None)
+        self.pieces: list[tuple[Tensor, Tensor | None]] = []
+
+    def feed(self, embeds: Tensor, valid: Tensor | None = None, plan: Plan | None = None) -> Tensor:
+        inputs = self.advance(embeds.shape[1], embeds.device, valid) | {"use_cache": False}
+        positions = inputs.get("position_ids")
+        self.pieces = [*self.pieces, (embeds, None if positions is None else positions.expand(len(embeds), -1))]
+        if positions is not None:
+            inputs["position_ids"] = torch.cat([piece for _, piece in self.pieces if piece is not None], dim=1)
+        everything = join(embeds, *(piece for piece, _ in self.pieces))
+        with use_layer_plan(plan):
+            hidden = self.decoder(**embedding_arguments(self.backbone, everything), **inputs).last_hidden_state
+        if isinstance(plan, Recorder):
+            plan.keep_last(embeds.shape[1])
+        return hidden[:, -embeds.shape[1] :]
+
+    def fork(self) -> Stream:
+        return copy.copy(self)
+
+    def emptied(self) -> Stream:
+        empty = UncachedStream(self.backbone)
+        empty.position_limit = self.position_limit
+        return empty
+
+
+def join(like: Tensor, *pieces: Tensor) -> Tensor:
+    """Concatenate pieces `[D]`, `[T, D]` or `[B, T, D]` in time, with the batch, dtype and device of `like`.
+
+    Beside tokens with per-layer embeddings, narrower pieces are filled up with zeros.
+    """
+    width = max(piece.shape[-1] for piece in pieces)
+    filled = (x if x.shape[-1] == width else nn.functional.pad(x, (0, width - x.shape[-1])) for x in pieces)
+    return torch.cat([torch.atleast_2d(piece).to(like).expand(len(like), -1, -1) for piece in filled], dim=1)

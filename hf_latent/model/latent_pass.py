@@ -1,0 +1,159 @@
+"""The one latent pass, which `generate`, `score` and training share: prompt, start, latents, end, then given tokens."""
+
+import copy
+from collections.abc import Callable
+from dataclasses import dataclass, fields
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import PreTrainedModel
+
+from .backbone_layers import Plan
+from .backbone_stream import Stream, join
+from .configuration_latent import LatentConfig, check_settings
+from .latent_steps import LatentHook, think
+
+
+@dataclass
+class Settings:
+    """How one call reasons and exits. The fields are those of `LatentConfig`, and `generate`'s `latent_hook`."""
+
+    reasoning: str
+    num_latent_steps: int
+    latent_iterations: int | None
+    early_exit: str
+    exit_threshold: float
+    skip_min_probability: float
+    halt_threshold: float | None
+    latent_hook: LatentHook | None = None
+
+    @classmethod
+    def pop_from(cls, kwargs: dict[str, Any], config: LatentConfig) -> "Settings":
+        """Take the settings out of a call's `kwargs`. The rest come from `config`."""
+        values: dict[str, Any] = {}
+        for name in SETTINGS:
+            default = getattr(config, name, None)
+            value = kwargs.pop(name, default)
+            # For these two, None is a choice: no halting, and sequential latents.
+            values[name] = default if value is None and name not in ("halt_threshold", "latent_iterations") else value
+        check_settings(**values)
+        if values["num_latent_steps"] and not config.num_latent_steps:
+            raise ValueError("num_latent_steps must be 0: this model was built with none, so it has no projection")
+        return cls(**values)
+
+    def thinks(self, config: LatentConfig) -> bool:
+        return self.reasoning != "explicit" and config.num_latent_steps > 0
+
+    def cue_ids(self, config: LatentConfig) -> list[int]:
+        """The cue, where it is fed. Otherwise the model writes it itself."""
+        return list(config.cue_ids or ()) if self.reasoning == "latent" else []
+
+    def hidden_positions(self, config: LatentConfig) -> int:
+        """How many positions lie between the prompt and the first generated token."""
+        return (self.num_latent_steps + 2) * self.thinks(config) + len(self.cue_ids(config))
+
+
+SETTINGS = [field.name for field in fields(Settings)]
+
+
+class LatentPass:
+    """Call `think`, then `close`. Afterwards `stream` holds the whole pass, and can be continued.
+
+    `latents` `[B, N, D]` are the vectors that were fed, `states` `[B, N, D]` the final hidden states at them, zero
+    after a row has halted, and `counts` `[B]` how many each row used.
+    """
+
+    def __init__(self, model: PreTrainedModel, stream: Stream, settings: Settings) -> None:
+        self.model, self.stream, self.settings = model, stream, settings
+
+    def think(
+        self,
+        prompt: Tensor,
+        mask: Tensor | None = None,
+        plan: Callable[[], Plan | None] = lambda: None,
+        after_latent: Callable[[int], None] = lambda count: None,
+    ) -> "LatentPass":
+        """Feed `prompt` `[B, T, D]`, padded on the left, and take the latent steps. Each gets a new `plan`."""
+        steps, threshold = self.settings.num_latent_steps, self.settings.halt_threshold
+        self.prompt, self.mask = prompt, mask
+        counts = self.counts = torch.full((len(prompt),), steps, device=prompt.device)
+        # Until the steps are over, a fork has fed every latent that it has.
+        self.latents = self.states = self.pending = prompt[:, :0, : len(self.model.thinker.start)]
+
+        def all_halted(count: int, state: Tensor) -> bool:
+            after_latent(count)
+            if threshold is None:
+                return False
+            ready = (self.model.halt_head(state).sigmoid() > threshold).to(counts.device)
+            counts.masked_fill_(ready & (counts == steps), count)
+            return bool((counts < steps).all())
+
+        options: dict[str, Any] = {"valid": mask, "hook": self.settings.latent_hook, "should_stop": all_halted}
+        thought = think(
+            self.model.thinker, self.stream, prompt, steps, self.settings.latent_iterations, **options, plan=plan
+        )
+        self.latents, self.states, self.pending = thought.latents, thought.states, thought.pending
+        return self
+
+    def fork(self) -> "LatentPass":
+        fork = copy.copy(self)
+        fork.stream = self.stream.fork()
+        return fork
+
+    def closing_mask(self, tail_mask: Tensor) -> Tensor:
+        """The mask of all that `close` feeds, from that of the tail."""
+        return nn.functional.pad(tail_mask, (self.pending.shape[1] + 1, 0), value=1)
+
+    def close(self, tail: Tensor, tail_mask: Tensor | None = None, plan: Plan | None = None) -> Tensor:
+        """Feed the last latents, `end` and `tail` `[B, T, D]`, padded on the right. Return the final hidden states.
+
+        In those, and in what `plan` sees, the tail's positions come last.
+        """
+        steps, counts = self.settings.num_latent_steps, self.counts
+        if self.settings.halt_threshold is not None and bool((counts != counts[0]).any()):
+            hidden = self._start_again(tail, plan)
+        else:
+            embeds = join(self.prompt, self.pending, self.model.thinker.end, tail)
+            hidden = self.stream.feed(embeds, None if tail_mask is None else self.closing_mask(tail_mask), plan)
+            self.states = torch.cat([self.states, hidden[:, : self.pending.shape[1]]], dim=1)
+        if self.settings.halt_threshold is not None:
+            states = nn.functional.pad(self.states, (0, 0, 0, steps - self.states.shape[1])).to(counts.device)
+            self.states = states * (torch.arange(steps, device=counts.device) < counts[:, None])[..., None]
+        return hidden
+
+    def _start_again(self, tail: Tensor, plan: Plan | None) -> Tensor:
+        """Read each row again with only its own latents: a gap in the cache would break a sliding window."""
+        thinker, prompt = self.model.thinker, self.prompt
+        embeds = join(prompt, prompt, thinker.start, self.latents, thinker.end, tail)
+        latents = slice(prompt.shape[1] + 1, prompt.shape[1] + 1 + self.latents.shape[1])
+        valid = torch.ones(embeds.shape[:2], dtype=torch.long, device=embeds.device)
+        valid[:, : prompt.shape[1]] = 1 if self.mask is None else self.mask
+        valid[:, latents] = torch.arange(self.latents.shape[1], device=embeds.device) < self.counts[:, None]
+        valid, order = valid.sort(dim=1, stable=True)
+        self.stream = self.stream.emptied()
+        hidden = self.stream.feed(embeds.take_along_dim(order[..., None], dim=1), valid, plan)
+        self.states = hidden.take_along_dim(order.argsort(dim=1)[:, latents, None].to(hidden.device), dim=1)
+        return hidden
+
+
+def read_prompt(
+    model: PreTrainedModel,
+    stream: Stream,
+    settings: Settings,
+    ids: Tensor,
+    mask: Tensor | None,
+    given: Tensor,
+    plan: Plan,
+) -> LatentPass:
+    """Feed prompts `[B, P]`, whatever `settings` put before the answer, and then the tokens `given` `[B, T]`."""
+    prompt, config = model.embed(ids), model.config
+    cue = ids.new_tensor(settings.cue_ids(config)).expand(len(ids), -1)
+    tail, result = model.embed(torch.cat([cue, given], dim=1)), LatentPass(model, stream, settings)
+    if settings.thinks(config):
+        result.think(prompt, mask).close(tail, plan=plan)
+    else:
+        mask = None if mask is None else nn.functional.pad(mask, (0, tail.shape[1]), value=1)
+        result.states = stream.feed(join(prompt, prompt, tail), mask, plan)[:, :0]
+        result.counts = ids.new_zeros(len(ids))
+    return result

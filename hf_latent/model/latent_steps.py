@@ -1,0 +1,112 @@
+"""The latent steps: the modules that make and halt them, and the loop that feeds them."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from .backbone_layers import Plan
+from .backbone_stream import Stream, join
+from .exit_gate import Float32Linear, closed_linear, rms_norm
+
+LatentHook = Callable[[int, Tensor], Tensor | None]
+
+
+class Thinker(nn.Module):
+    """The `start` and `end` vectors, and the projection from a hidden state to the next latent."""
+
+    def __init__(
+        self, hidden_size: int, embedding_scale: float, projects: bool = True, gain: float | None = None
+    ) -> None:
+        """Unless it `projects`, a latent is the hidden state itself. `gain` is the projection's first scale."""
+        super().__init__()
+        self.start = nn.Parameter(torch.randn(hidden_size) * embedding_scale)
+        self.end = nn.Parameter(torch.randn(hidden_size) * embedding_scale)
+        self.projection = nn.Sequential()
+        if projects:
+            norm = nn.LayerNorm(hidden_size)
+            nn.init.constant_(norm.weight, embedding_scale if gain is None else gain)
+            self.projection = nn.Sequential(
+                nn.Linear(hidden_size, hidden_size), nn.GELU(), nn.Linear(hidden_size, hidden_size), norm
+            )
+
+    def forward(self, states: Tensor) -> Tensor:
+        return self.projection(states.to(self.start))
+
+
+class HaltHead(nn.Module):
+    """Latent states `[..., D]` to the logit `[...]` of "the answer is ready"."""
+
+    def __init__(self, hidden_size: int, width: int = 128) -> None:
+        super().__init__()
+        self.hidden = Float32Linear(hidden_size, width)
+        self.ready = closed_linear(width)
+
+    def forward(self, states: Tensor) -> Tensor:
+        return self.ready(nn.functional.gelu(self.hidden(rms_norm(states)))).squeeze(-1)
+
+
+class Thought(NamedTuple):
+    """Latents `[B, n, D]`, and the states `[B, m, D]` of the first m. The rest have not been fed yet.
+
+    The caller feeds those together with `end` and the cue, which saves a pass.
+    """
+
+    latents: Tensor
+    states: Tensor
+
+    @property
+    def pending(self) -> Tensor:
+        return self.latents[:, self.states.shape[1] :]
+
+
+def think(
+    thinker: Thinker,
+    stream: Stream,
+    opening: Tensor,
+    steps: int,
+    iterations: int | None = None,
+    *,
+    valid: Tensor | None = None,
+    hook: LatentHook | None = None,
+    should_stop: Callable[[int, Tensor], bool] | None = None,
+    plan: Callable[[], Plan | None] = lambda: None,
+) -> Thought:
+    """Feed `opening` `[B, T, D]` and `start`, then take latent steps. `should_stop(count, state)` may end them."""
+    valid = None if valid is None else nn.functional.pad(valid, (0, 1), value=1)
+    state = stream.feed(join(opening, opening, thinker.start), valid, plan())[:, -1:]
+    nothing = state[:, :0].to(opening)
+
+    def latents_from(states: Tensor, first_step: int) -> Tensor:
+        latents = thinker(states).to(opening)
+        return latents if hook is None else _hooked(hook, latents, first_step)
+
+    if iterations is not None and steps:
+        # Jacobi iteration: after t passes, the first t states are those of sequential steps.
+        sources = state.expand(-1, steps, -1)
+        for _ in range(min(iterations, steps) - 1):
+            outputs = stream.fork().feed(latents_from(sources, 0), plan=plan())
+            sources = torch.cat([state, outputs[:, :-1]], dim=1)
+        return Thought(latents_from(sources, 0), state[:, :0])
+
+    latents, states = [nothing], [state[:, :0]]
+    for step in range(steps):
+        latents.append(latents_from(state, step))
+        if step == steps - 1:
+            break
+        state = stream.feed(latents[-1], plan=plan())
+        states.append(state)
+        if should_stop is not None and should_stop(step + 1, state[:, 0]):
+            break
+    return Thought(torch.cat(latents, dim=1), torch.cat(states, dim=1))
+
+
+def _hooked(hook: LatentHook, latents: Tensor, first_step: int) -> Tensor:
+    results = []
+    for step, latent in enumerate(latents.unbind(1), first_step):
+        replaced = hook(step, latent)
+        if replaced is not None and replaced.shape != latent.shape:
+            raise ValueError(f"latent_hook returned shape {list(replaced.shape)}, but must keep {list(latent.shape)}")
+        results.append(latent if replaced is None else replaced.to(latent))
+    return torch.stack(results, dim=1)

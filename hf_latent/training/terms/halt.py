@@ -1,0 +1,34 @@
+"""Halting: the head should say "ready" from latent min(steps, N) on, and the model should answer after that many."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from ..collator import IGNORED
+from ..fast_pass.head import token_loss
+from ..passes import LatentStates, Update, early_labels
+from .base import LossTerm, Result
+
+
+class Halt(LossTerm):
+    """Two sums, each with its own count: the head's, and the early answer's."""
+
+    passes, trains = ("student", "early"), ("halt_head",)
+
+    def prepare(self, model: Any) -> None:
+        self.latents = model.config.num_latent_steps
+
+    def count(self, batch: dict[str, Tensor], update: Update) -> Tensor:
+        answers = (early_labels(batch, update.early or 0) != IGNORED).sum()
+        return torch.stack([(batch["step_counts"] > 0).sum() * self.latents, answers])
+
+    def forward(self, states: LatentStates) -> Result:
+        assert states.latent_states is not None
+        logits, steps = states.model.halt_head(states.latent_states.detach()), states.batch["step_counts"][:, None]
+        ready = torch.arange(1, self.latents + 1, device=steps.device) >= steps.clamp(max=self.latents)
+        head = (F.binary_cross_entropy_with_logits(logits, ready.float(), reduction="none") * (steps > 0)).sum()
+        early = states.branches.get("early")
+        answer = token_loss(states.model.backbone, early.layers[-1], early.labels) if early else head.new_zeros(())
+        return torch.stack([head, answer]), {}

@@ -1,0 +1,46 @@
+"""SIM-CoT (arXiv 2509.20317): a second LM gets latent k alone as its prefix, and is taught to write step k."""
+
+import copy
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ...model.backbone import embed
+from ...model.backbone_layers import LastOutputs
+from ...model.backbone_stream import UncachedStream, join
+from ..collator import IGNORED, Collator, pad
+from ..fast_pass.head import token_loss
+from ..passes import LatentStates, Update
+from .base import LossTerm, Result
+
+
+class SimCot(LossTerm):
+    """The step decoder starts as a copy of the backbone, and trains the same weights: all, or only its adapters."""
+
+    passes = ("student",)
+
+    def prepare(self, model: Any) -> None:
+        if model.is_sharded:
+            raise ValueError("sim_cot cannot copy a model that is already sharded; load it again")
+        self.decoder = copy.deepcopy(model.backbone)
+
+    def collate(self, rows: list[dict[str, Any]], collator: Collator) -> dict[str, Tensor]:
+        """Each latent's step and an EOS `[B, N, T]`. A spare latent has none."""
+        steps = [tokens and [*tokens, collator.eos_id] for tokens in collator.tokens_per_latent(rows)]
+        return {"sim_cot_labels": pad(steps, IGNORED).view(len(rows), collator.num_latent_steps, -1)}
+
+    def count(self, batch: dict[str, Tensor], update: Update) -> Tensor:
+        return (batch["sim_cot_labels"][..., 0] != IGNORED).sum()
+
+    def forward(self, states: LatentStates) -> Result:
+        """The sum over steps of each one's mean cross-entropy."""
+        assert states.latents is not None
+        labels = states.batch["sim_cot_labels"].flatten(0, 1)
+        # The first always runs, so that a rank without steps still gives the decoder a gradient.
+        decoded = (labels[:, 0] != IGNORED) | (torch.arange(len(labels), device=labels.device) == 0)
+        labels, prefixes = labels[decoded], states.latents.flatten(0, 1)[decoded, None]
+        text, last = embed(self.decoder, labels[:, :-1].clamp(min=0)), LastOutputs(labels.shape[1])
+        UncachedStream(self.decoder).feed(join(text, prefixes, text), plan=last)
+        shares = 1 / (labels != IGNORED).sum(1, keepdim=True).clamp(min=1)
+        return token_loss(self.decoder, last.states, labels, shares.expand_as(labels)), {}
