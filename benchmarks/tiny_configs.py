@@ -43,7 +43,11 @@ CHANGES: dict[str, dict[str, Any]] = {
     "gpt_neo": {"attention_types": [[["global", "local"], 2]]},
     "gemma3_text": {"layer_types": ["sliding_attention", "full_attention"] * 2},
     # Its attention is not scaled, so larger weights magnify rounding past the checks' tolerance.
-    "gemma4_text": {"layer_types": ["sliding_attention", "full_attention"] * 2, "num_kv_shared_layers": 2, "initializer_range": 0.02},
+    "gemma4_text": {
+        "layer_types": ["sliding_attention", "full_attention"] * 2,
+        "num_kv_shared_layers": 2,
+        "initializer_range": 0.02,
+    },
     "gemma3n_text": {"layer_types": ["sliding_attention", "full_attention"] * 2, "num_kv_shared_layers": 0},
     "falcon_h1": {"mamba_d_ssm": 32},
     "bamba": {"attn_layer_indices": [1, 3]},

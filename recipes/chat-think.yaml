@@ -32,6 +32,9 @@ per_device_train_batch_size: 8
 gradient_accumulation_steps: 4
 activation_checkpointing: true
 learning_rate: 2e-4
+use_muon: false
+disable_dropout: false
+adam_beta2: 0.999
 warmup_steps: 0.03
 bf16: true
 eval_strategy: epoch

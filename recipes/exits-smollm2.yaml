@@ -27,6 +27,9 @@ output_dir: outputs/exits-smollm2
 max_steps: 500
 per_device_train_batch_size: 4
 learning_rate: 1e-3
+use_muon: false
+disable_dropout: false
+adam_beta2: 0.999
 warmup_steps: 10
 use_cpu: true
 logging_steps: 20

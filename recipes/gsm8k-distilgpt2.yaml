@@ -4,6 +4,7 @@ model_name_or_path: distilbert/distilgpt2
 dtype: bfloat16
 attn_implementation: eager  # on a CPU, bf16 sdpa is several times slower
 pmps_options: {num_prototypes: 24}
+num_latent_steps: 6
 use_peft: true
 lora_r: 32
 
@@ -19,6 +20,9 @@ output_dir: outputs/gsm8k-distilgpt2
 max_steps: 100
 per_device_train_batch_size: 4
 learning_rate: 1e-3
+use_muon: false
+disable_dropout: false
+adam_beta2: 0.999
 warmup_steps: 5
 bf16: true
 use_cpu: true

@@ -4,7 +4,8 @@ import tempfile
 # Before any Hugging Face import: no test may use the network or the user's caches.
 _home = tempfile.TemporaryDirectory(prefix="hf_latent-tests-")
 os.environ.update(HF_HOME=_home.name, HF_HUB_OFFLINE="1", HF_HUB_DISABLE_XET="1", OMP_NUM_THREADS="1")
-for _name in ("HF_TOKEN", "HF_HUB_CACHE", "HF_DATASETS_CACHE", "HF_MODULES_CACHE"):
+os.environ["NO_PROXY"] = "127.0.0.1"
+for _name in ("OPENAI_API_KEY", "HF_TOKEN", "HF_HUB_CACHE", "HF_DATASETS_CACHE", "HF_MODULES_CACHE"):
     os.environ.pop(_name, None)
 
 import pytest  # noqa: E402

@@ -7,6 +7,8 @@ import socket
 import subprocess
 import sys
 import tempfile
+import time
+from contextlib import contextmanager
 
 import torch
 from peft import LoraConfig
@@ -206,3 +208,27 @@ def free_port():
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         return probe.getsockname()[1]
+
+
+@contextmanager
+def serving(folder):
+    """`transformers serve` on loopback, in a process that cannot import this package. Yields its base URL."""
+    code = "import sys; sys.modules['hf_latent'] = None; from transformers.cli.transformers import main; main()"
+    port, log = free_port(), folder.with_name("serve.log")
+    command = [
+        sys.executable,
+        "-c",
+        code,
+        "serve",
+        folder,
+        *f"--trust-remote-code --host 127.0.0.1 --port {port}".split(),
+    ]
+    with log.open("w") as file, subprocess.Popen(command, stdout=file, stderr=file, stdin=subprocess.DEVNULL) as server:
+        try:
+            deadline = time.monotonic() + 120
+            while "Uvicorn running" not in log.read_text():
+                assert server.poll() is None and time.monotonic() < deadline, log.read_text()[-3000:]
+                time.sleep(0.5)
+            yield f"http://127.0.0.1:{port}/v1"
+        finally:
+            server.kill()

@@ -9,6 +9,7 @@ MAY_IMPORT = {
     "model": set(),
     "data": set(),
     "evaluation": {"model", "data"},
+    "tracing": {"model", "data", "evaluation"},
     "hub": {"model", "data", "evaluation", "version"},
     "training": {"model", "data", "evaluation", "hub"},
 }

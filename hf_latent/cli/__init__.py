@@ -12,6 +12,7 @@ from .terminal import as_plain_text
 VERBS = {
     "demo": "train a tiny latent reasoner and a control, with no download",
     "data": "show how a file or Hub dataset is understood",
+    "trace": "write reasoning traces for rows that have none",
     "train": "train a model from flags or a recipe",
     "eval": "score a checkpoint, and test whether its latents matter",
     "generate": "answer questions",

@@ -16,10 +16,12 @@ from pathlib import Path
 from typing import Any
 
 from ..data import load_examples
+from ..data.reading.records import brief
 from ..evaluation import Prediction, is_correct, predict, predict_choices, predict_controls, summarize
 from ..evaluation.controls import latents_verdict, noise_hook
 from ..evaluation.plain_model import predict_plain
 from ..evaluation.scoring import load_scorer
+from ..evaluation.summary import majority_baseline
 from ..hub.cards import RESULTS, hardware
 from ..model.configuration_latent import CHOICES
 from ..model.latent_pass import SETTINGS
@@ -37,7 +39,9 @@ class EvalOptions:
     by_steps: bool = option(False, "Also score the rows of each number of steps apart.")
     choices: list[str] | None = option(None, "Do not generate: take the likeliest of these answers.")
     choices_column: str | None = option(None, "Likewise, from this column, which lists each row's own.")
-    scorer: str | None = option(None, "module:function, from an answer and its reference to a score from 0 to 1.")
+    scorer: str | None = option(
+        None, "label, f1, or module:function from an answer and its reference to a score from 0 to 1."
+    )
     batch_size: int = option(16, "Questions per batch. Use 1 to time single answers.")
     output_dir: str | None = option(None, "For predictions.jsonl and results.json; by default under outputs/eval.")
 
@@ -151,10 +155,12 @@ def run(argv: list[str]) -> None:
         **generation,
     }
     (folder / "predictions.jsonl").write_text("".join(lines))
-    (folder / RESULTS).write_text(
-        json.dumps({"checkpoint": given_args.checkpoint, "settings": settings, "sets": results}, indent=2) + "\n"
-    )
+    majority = {name: majority_baseline([row["completion"] for row in rows], scorer) for name, rows in sets.items()}
+    report = {"checkpoint": given_args.checkpoint, "settings": settings, "sets": results, "majority": majority}
+    (folder / RESULTS).write_text(json.dumps(report, indent=2) + "\n")
     _show(results)
+    for name, baseline in majority.items():
+        say(f"{name}: always answering {brief(baseline['answer'])} would score {baseline['accuracy']:.1%}.")
     say(f"Predictions and results.json are in {folder}")
 
 

@@ -52,6 +52,11 @@ class ReadOptions:
         "prose", "Keep the steps' prose, or only their <<...>> equations.", choices=["prose", "equations"]
     )
     step_separator: str | None = option(None, "Split a trace on this text, not on blank lines or lines.")
+    prompt_template: str | None = option(None, "Make the prompt from columns, as in '{Body} {Question}'.")
+    completion: str = option("final", "A worked reply's final answer, or the whole reply.", choices=["final", "whole"])
+    on_bad_rows: str = option(
+        "error", "Stop at a row that cannot be read, or count it and go on.", choices=["error", "skip"]
+    )
 
     def for_loading(self) -> dict[str, Any]:
         return {name.removeprefix("dataset_"): value for name, value in options_set(self).items() if value}

@@ -62,7 +62,7 @@ class ModelOptions:
     pmps_options: str | None = option(None, "PMPSLatentSupervisor's options, as JSON.")
     use_peft: bool | None = option(None, "Train LoRA adapters, not every weight.")
     lora_r: int | None = option(None, f"LoRA's rank; {LORA_RANK} by default.")
-    lora_alpha: int | None = option(None, f"LoRA's scale; {LORA_ALPHA} by default, or 32 beside lora_r.")
+    lora_alpha: int | None = option(None, f"LoRA's scale; {LORA_ALPHA} by default.")
     lora_dropout: float | None = option(None, "LoRA's dropout; 0 by default.")
     lora_target_modules: list[str] | None = option(None, "By default every linear layer.")
 
@@ -105,11 +105,9 @@ class ModelOptions:
             return None
         targets = chosen.pop("lora_target_modules", None) or ["all-linear"]
         settings = {"r": LORA_RANK, "lora_alpha": LORA_ALPHA}
-        if "lora_r" in chosen:
-            settings = {"r": chosen.pop("lora_r"), "lora_alpha": 32}
         if resumed is not None and (stored := LatentConfig.from_pretrained(resumed).adapter_config):
-            settings = {"r": self.lora_r or stored["r"], "lora_alpha": stored["lora_alpha"]}
-        settings |= chosen
+            settings = {name: stored[name] for name in settings}
+        settings |= {name.replace("lora_r", "r"): value for name, value in chosen.items()}
         return LoraConfig(target_modules="all-linear" if targets == ["all-linear"] else targets, **settings)
 
 

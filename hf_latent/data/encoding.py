@@ -73,7 +73,9 @@ class Encoder:
         return [[next(flat) for _ in chain] for chain in chains]
 
     def answer_ids(self, prompt_texts: Sequence[str], answers: Sequence[str]) -> list[list[int]]:
-        """A space leads each answer, unless the cue or else its prompt ends in white space."""
+        """A space leads each answer, unless the cue or else its prompt ends in white space, or is the template's."""
+        if self.think_close_ids:
+            return self.text_ids(list(answers))
         return self.text_ids(
             [
                 answer if (self.cue or text)[-1:].isspace() or answer[:1].isspace() else f" {answer}"
@@ -84,7 +86,7 @@ class Encoder:
     def chain_ids(self, steps: list[list[int]]) -> list[list[int]]:
         """Each step with the line breaks that set it apart from the prompt, the next step and the cue."""
         pieces = [step + self.separator_ids for step in steps]
-        if pieces and self.cue[:1].isspace():
+        if pieces and (self.cue[:1].isspace() or self.think_close_ids):
             pieces[-1] = steps[-1]
         if pieces and not self.is_chat:
             pieces[0] = self.separator_ids + pieces[0]
@@ -97,10 +99,10 @@ class Encoder:
             dict(zip(names, values, strict=True)) for values in zip(*(columns[name] for name in names), strict=True)
         ]
         texts, prompts = self._prompts(rows)
-        if self.think_close_ids and any(text.rstrip().endswith("</think>") for text in texts):
+        if self.think_close_ids and any(text.rstrip().endswith(self.cue.strip()) for text in texts):
             raise ValueError(
-                "the chat template closes the think block in the prompt, so generation would use no latents; "
-                "use a template that leaves thinking on"
+                "the chat template closes the think block in the prompt, even with enable_thinking=True, so "
+                "generation would use no latents; use a template that leaves thinking on"
             )
         steps = self.step_ids(columns["steps"])
         answers = self.answer_ids(texts, columns["completion"])

@@ -40,6 +40,9 @@ def load_examples(
     completion_column: str | None = None,
     steps: str = "prose",
     step_separator: str | None = None,
+    prompt_template: str | None = None,
+    completion: str = "final",
+    on_bad_rows: str = "error",
     revision: str | None = None,
     token: str | bool | None = None,
 ) -> "Dataset | IterableDataset":
@@ -53,11 +56,25 @@ def load_examples(
         prompt_column, steps_column, completion_column: For columns that are not recognised, or are ambiguous.
         steps: "prose" drops the <<...>> annotations inside sentences; "equations" keeps only them.
         step_separator: What a trace is split on, in place of blank lines or lines.
+        prompt_template: Makes the prompt from several columns, as in "{Body} {Question}".
+        completion: "final" takes a worked reply's final answer; "whole" keeps the reply.
+        on_bad_rows: "error" stops at a row that cannot be read; "skip" leaves it out, and reports the count.
         revision, token: For the Hub.
 
-    The name of the recognised shape is in `dataset.info.description`.
+    Returns:
+        The rows. The name of the recognised shape is in `dataset.info.description`.
     """
-    options = Options(prompt_column, steps_column, completion_column, steps, step_separator)
+    options = Options(
+        prompt_column,
+        steps_column,
+        completion_column,
+        steps,
+        step_separator,
+        True,
+        prompt_template,
+        completion,
+        on_bad_rows,
+    )
     return _load(source, split, options, config, streaming, revision, token)
 
 
@@ -73,7 +90,11 @@ def load_prompts(
 ) -> "Dataset | IterableDataset":
     """As `load_examples`, but answers are optional, and a text file may hold one prompt a line.
 
-    `completion` is None in a row that has none, and a Dataset in which no row has one lacks the column.
+    Args:
+        source, split, config, streaming, revision, token, **options: As for `load_examples`.
+
+    Returns:
+        The rows. `completion` is None in a row that has none, and a Dataset in which no row has one lacks the column.
     """
     return _load(source, split, Options(**options, needs_completion=False), config, streaming, revision, token)
 
@@ -173,7 +194,14 @@ def _numbered(rows: Iterable[Any], label: str) -> Iterator[Record]:
 
 
 def as_examples(rows: Any) -> "Dataset | IterableDataset":
-    """Rows of any supported shape as `load_examples` would give them. What already has that form is returned as is."""
+    """Rows of any supported shape as `load_examples` would give them.
+
+    Args:
+        rows: A list, a DataFrame, a Dataset or an IterableDataset.
+
+    Returns:
+        The rows, as a stream if they were one. What already has that form is returned as it is.
+    """
     return _from_rows(rows, Options())
 
 

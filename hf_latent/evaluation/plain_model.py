@@ -42,8 +42,12 @@ def _at_once(model: LatentForCausalLM, prompts: list[list[int]], options: dict[s
 
 
 def _after_chain(model: LatentForCausalLM, prompts: list[list[int]], options: dict[str, Any]) -> list[Prediction]:
-    chains, limit = predict_ids(model, model.tokenizer, prompts, **options), model.config.position_limit
-    encode = Encoder(model.tokenizer, model.config).text_ids
+    return answers_after(model, prompts, predict_ids(model, model.tokenizer, prompts, **options))
+
+
+def answers_after(model: LatentForCausalLM, prompts: list[list[int]], chains: list[Prediction]) -> list[Prediction]:
+    """`chains`, each with the answer that the model gives when the cue follows what it wrote."""
+    encode, limit = Encoder(model.tokenizer, model.config).text_ids, model.config.position_limit
     written = encode([chain.text.partition(DEFAULT_CUE)[0].rstrip() for chain in chains])
     texts = [
         prompt + ids[: limit and max(0, limit - len(prompt) - 2 * ANSWER_TOKENS)]
@@ -51,5 +55,5 @@ def _after_chain(model: LatentForCausalLM, prompts: list[list[int]], options: di
     ]
     return [
         replace(chain, answer=one.answer, seconds=chain.seconds + one.seconds)
-        for chain, one in zip(chains, _at_once(model, texts, options), strict=True)
+        for chain, one in zip(chains, _at_once(model, texts, {"do_sample": False}), strict=True)
     ]

@@ -6,6 +6,7 @@ import os
 import re
 import sys
 import threading
+from collections import Counter
 from collections.abc import Callable
 from decimal import Decimal
 
@@ -13,16 +14,54 @@ Scorer = Callable[[str, str], float]
 
 NUMBER = re.compile(r"-?[$€£]?-?(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?(?:[eE][-+]?\d{1,4})?|-?[$€£]?\.\d+")
 # Words that change the number before them, and so are no unit.
-SCALES = r"dozen|hundred|thousand|\w*illion|(?:[km]|pi|π|squared|cubed|factorial|half|halves)\b"
+LARGE = r"dozen|hundred|thousand|\w*illion|(?:k|pi|π|factorial|half|halves)\b"
+SCALES = rf"{LARGE}|(?:m|squared|cubed)\b"
 FRACTIONS = r"(?:third|fourth|fifth|sixth|seventh|eighth|ninth|tenth)s?\b"
 # One number with only its unit after it, as in "72 clips". A sentence may well deny the number in it.
 QUANTITY = re.compile(rf"({NUMBER.pattern})(?:\s?%|\s(?!{SCALES}|{FRACTIONS})[^\W\d]+)?")
-CHOICE = re.compile(r"\(?([a-j])(?:[).:](?:\s.*)?)?", re.DOTALL)
+# A letter, and perhaps the choice's text. That must not name a second choice.
+CHOICE = re.compile(r"\(?([a-z])(?:(?:\)|[.:](?!\S))(?!.*(?:\([a-z]\)|\s[a-z]\))).*)?", re.DOTALL)
+SECOND_LETTER = re.compile(r"\W(?:or|and) [a-z]$")
+# A reference's unit, where its notation marks it as one: "9 (apples)", or "36\text{ square units}".
+MARKED_UNIT = re.compile(
+    r"(.*[\d}])(?: \(([^\W\d_]+(?:[ /-][^\W\d_]+)*)\)|\s?\\(?:text|mbox)\{ ([a-z ]+)\}(?:\^[23])?)"
+)
+# Words that change the number, and single letters that are more often variables than units.
+NO_UNIT = re.compile(rf"\b(?:{LARGE}|{FRACTIONS}|[a-fijn-rt-z]\b(?![ /-]))")
+LATEX_TEXT = re.compile(r"\\(?:text|textbf|mathrm|mbox)\{([^{}]*)\}")
+SAME_IN_LATEX = (
+    (r",\\!\s?|\{,\}", ","),
+    (r"\\[!,;]|\\(?:left|right)(?![a-z])|\^\{?\\circ\}?|°", ""),
+    (r"\\([$%])", r"\1"),
+    (r"\\[dt]frac", r"\\frac"),
+    (r"([_^])\{(\w)\}", r"\1\2"),
+)
+WORD, ARTICLES = re.compile(r"-?\d+(?:[.,]\d+)*|\w+"), {"a", "an", "the"}
 EXPRESSION = re.compile(r"[-+*/^(){}.,$%=\s\d\\]*(?:\\[a-z]+[-+*/^(){}.,$%=\s\d]*)*")
 
 
 def _normal(text: str) -> str:
-    return " ".join(text.split()).casefold().removesuffix(".")
+    """Without case, spacing, a closing full stop, and the LaTeX that only sets the type."""
+    text = " ".join(text.split()).casefold().removesuffix(".")
+    for opening, closing in (("$$", "$$"), ("$", "$"), ("\\(", "\\)"), ("\\boxed{", "}")):
+        inner = text.removeprefix(opening).removesuffix(closing)
+        if len(inner) == len(text) - len(opening + closing) > 0 and opening not in inner:
+            text = inner.strip()
+    for pattern, replacement in SAME_IN_LATEX if "\\" in text or "{" in text or "°" in text else ():
+        text = re.sub(pattern, replacement, text)
+    return text.strip()
+
+
+def _compact(text: str) -> str:
+    """Without `\\text`, and without the spaces around operators, or after the commas of a tuple."""
+    text = " ".join(LATEX_TEXT.sub(r"\1", text).split())
+    text = text.replace(", ", ",") if text.startswith(("(", "[")) else text
+    return re.sub(r" ?([-+*/^=<>]) ?", r"\1", text)
+
+
+def _letter(text: str) -> str | None:
+    choice = CHOICE.fullmatch(text)
+    return choice[1] if choice and not SECOND_LETTER.search(text) else None
 
 
 def _value(text: str) -> Decimal | None:
@@ -30,12 +69,28 @@ def _value(text: str) -> Decimal | None:
 
 
 def is_correct(answer: str, reference: str) -> bool:
+    """The default scorer: numbers by value, choices by letter, LaTeX without its typesetting, and text as text.
+
+    Args:
+        answer: What the model wrote.
+        reference: The right answer.
+
+    Returns:
+        Whether they are the same answer.
+    """
     given, expected = _normal(answer), _normal(reference)
-    if given == expected:
+    if _compact(given) == _compact(expected):
         return True
-    if re.fullmatch(r"\(?[a-j]\)?", expected):
-        choice = CHOICE.fullmatch(given)
-        return choice is not None and choice[1] == expected.strip("()")
+    marked = MARKED_UNIT.fullmatch(expected)
+    if marked and not NO_UNIT.search(unit := marked[2] or marked[3]):
+        # The answer may leave the unit out, but must not have another.
+        bare = re.sub(rf" \(?{re.escape(unit.removesuffix('s'))}s?\)?$", "", LATEX_TEXT.sub(r"\1", given))
+        return not re.search(r"(?<![\\a-z])[a-z]", bare) and is_correct(bare, marked[1])
+    given, expected = (" ".join(LATEX_TEXT.sub(r"\1", text).split()) for text in (given, expected))
+    if re.fullmatch(r"\(?[a-z]\)?", expected):
+        return _letter(given) == expected.strip("()")
+    if re.fullmatch(r"\(?[a-z]\)?", given) and re.match(r"\(?[a-z]\)[ \w]", expected):
+        return _letter(expected) == given.strip("()")
     if (value := _value(expected)) is not None and (quantity := QUANTITY.fullmatch(given)):
         return _value(quantity[1]) == value
     is_math = all(
@@ -53,17 +108,53 @@ def _same_expression(given: str, expected: str) -> bool:
     return verify(gold, target, timeout_seconds=limit)
 
 
+def has_label(answer: str, reference: str) -> bool:
+    """The scorer `label`, for classification.
+
+    Args:
+        answer: What the model wrote, such as "Yes, because ...".
+        reference: The right label.
+
+    Returns:
+        Whether the answer is the label, or opens with it and then a mark that ends a clause.
+    """
+    label, opening = _normal(reference), re.split(r"[.,:;!](?:\s|$)|\n", answer.strip(), maxsplit=1)[0]
+    return _normal(answer) == label or _normal(opening).strip("*\"'") == label
+
+
+def token_f1(answer: str, reference: str) -> float:
+    """The scorer `f1`, for answers of a sentence: SQuAD's F1 over words, without case, punctuation and articles.
+
+    Args:
+        answer: What the model wrote.
+        reference: The right answer.
+
+    Returns:
+        The harmonic mean of precision and recall, from 0 to 1.
+    """
+    given, expected = (Counter(WORD.findall(text.casefold())) for text in (answer, reference))
+    if expected.keys() - ARTICLES:
+        given, expected = (
+            Counter({w: n for w, n in words.items() if w not in ARTICLES}) for words in (given, expected)
+        )
+    return (
+        2 * (given & expected).total() / total
+        if (total := given.total() + expected.total())
+        else float(answer == reference)
+    )
+
+
 def load_scorer(name: str | None) -> Scorer:
-    """The user's `module:function`, which takes an answer and its reference, and returns a score from 0 to 1."""
-    if name is None:
-        return is_correct
-    module, _, function = name.partition(":")
+    """`label`, `f1`, or the user's `module:function`, from an answer and its reference to a score from 0 to 1."""
+    if built_in := {None: is_correct, "label": has_label, "f1": token_f1}.get(name):
+        return built_in
+    module, _, function = str(name).partition(":")
     if os.curdir not in sys.path:
         sys.path.append(os.curdir)
     try:
         scorer = getattr(importlib.import_module(module), function)
     except (ImportError, AttributeError, ValueError) as error:
-        raise ValueError(f"cannot load the scorer {name!r} ({error}); give it as module:function") from error
+        raise ValueError(f"cannot load the scorer {name!r} ({error}); give label, f1 or module:function") from error
 
     @functools.wraps(scorer)
     def checked(answer: str, reference: str) -> float:

@@ -1,11 +1,13 @@
 """Accuracy with its interval, and the mean cost of an answer."""
 
 import math
+from collections import Counter
 from collections.abc import Sequence
 from statistics import NormalDist, fmean
 from typing import Any
 
 from .predicting import Prediction
+from .scoring import Scorer
 
 
 def interval(mean: float, count: int) -> tuple[float, float]:
@@ -26,6 +28,15 @@ def costs(predictions: Sequence[Prediction]) -> dict[str, float]:
 
 
 def summarize(predictions: Sequence[Prediction], scores: Sequence[float]) -> dict[str, Any]:
+    """A row of `eval`'s table.
+
+    Args:
+        predictions: One for each question.
+        scores: Each one's score, from 0 to 1.
+
+    Returns:
+        The rows, the accuracy with its 95% interval, the mean costs, and how many answers were cut off.
+    """
     accuracy = fmean(scores)
     return {
         "rows": len(scores),
@@ -34,3 +45,11 @@ def summarize(predictions: Sequence[Prediction], scores: Sequence[float]) -> dic
         **costs(predictions),
         "cut_off": sum(one.cut_off for one in predictions),
     }
+
+
+def majority_baseline(references: Sequence[str], scorer: Scorer) -> dict[str, Any]:
+    """The most frequent reference, and the accuracy of always giving it."""
+    counts = Counter(references)
+    answer = counts.most_common(1)[0][0]
+    accuracy = sum(count * float(scorer(answer, reference)) for reference, count in counts.items()) / len(references)
+    return {"answer": answer, "accuracy": accuracy}

@@ -198,7 +198,10 @@ class LatentForCausalLM(CheckpointMixin, ScoreMixin, LatentGenerationMixin):
         Args:
             tokenizer: The backbone's tokenizer, which is not changed.
         """
-        self.tokenizer = adopt_tokenizer(self.config, self.generation_config, tokenizer)
+        cue_is_open = self.open_settings.get("cue", ...) == self.config.cue
+        self.tokenizer = adopt_tokenizer(self.config, self.generation_config, tokenizer, cue_is_open)
+        if cue_is_open:
+            self.open_settings["cue"] = self.config.cue
 
     def add_adapters(self, peft_config: Any) -> None:
         """Put LoRA on the backbone, and freeze its own weights.

@@ -6,13 +6,21 @@ from typing import Any
 
 from transformers import GenerationConfig, PreTrainedTokenizerBase
 
+from .chat_format import (
+    QUESTION,
+    USER,
+    encode,
+    end_of_turn,
+    fix_the_date,
+    generation_prompt_ids,
+    render,
+    reply_format,
+    turn_thinking_on,
+)
 from .configuration_latent import DEFAULT_CUE, LatentConfig
 
-THINK_OPEN, THINK_CLOSE = "<think>", "</think>"
 # After a line break the answer needs no leading space, which a reply must not begin with.
 CHAT_CUE = f"{DEFAULT_CUE}\n"
-_QUESTION, _TRACE, _ANSWER = "Is 12 even?", "Halve it.", "Surely"
-_USER = {"role": "user", "content": _QUESTION}
 BARE_MARK = "{#- Bare questions, as in training. -#}"
 _BARE_TEMPLATE = BARE_MARK + (
     # Transformers marks the message that it is asked to continue with this text.
@@ -23,10 +31,6 @@ _BARE_TEMPLATE = BARE_MARK + (
     "{%- else %}{%- for part in message['content'] %}{{- part['text'] }}{%- endfor %}{%- endif %}"
     "{%- endfor %}{{- SUFFIX }}"
 )
-
-
-def encode(tokenizer: PreTrainedTokenizerBase, text: str) -> list[int]:
-    return tokenizer(text, add_special_tokens=False)["input_ids"]
 
 
 def adopt_tokenizer(
@@ -47,10 +51,13 @@ def adopt_tokenizer(
     if config.prompt_format == "text" or not tokenizer.chat_template:
         tokenizer.chat_template = _bare_template(tokenizer)
     elif config.prompt_format == "chat":
-        eos = _end_of_turn(tokenizer)
-        if config.cue == DEFAULT_CUE or (config.cue is None and config.reasoning == "explicit"):
-            _adopt_thinking_tags(config, tokenizer)
-        config.generation_prompt_ids = _generation_prompt_ids(tokenizer)
+        fix_the_date(tokenizer)
+        eos = end_of_turn(tokenizer)
+        if config.cue in (DEFAULT_CUE, CHAT_CUE) or (config.cue is None and config.reasoning == "explicit"):
+            _adopt_reply_format(config, tokenizer, cue_is_open or config.cue is None)
+        if config.think_close_ids:
+            turn_thinking_on(tokenizer)
+        config.generation_prompt_ids = generation_prompt_ids(tokenizer)
     if cue_is_open and config.prompt_format == "chat" and config.cue == DEFAULT_CUE:
         config.cue, config.cue_ids = CHAT_CUE, None
     if config.cue_ids is None and config.cue is not None:
@@ -58,19 +65,15 @@ def adopt_tokenizer(
     elif config.cue is None and config.cue_ids:
         config.cue = tokenizer.decode(config.cue_ids)
     known = generation.eos_token_id if isinstance(generation.eos_token_id, list) else []
-    others = [token for token in known if token != eos]
+    others = [token for token in known if token != eos and token not in (config.cue_ids or ())]
     generation.eos_token_id = [eos, *others] if others else eos
     generation.pad_token_id = tokenizer.pad_token_id
     return tokenizer
 
 
-def _render(tokenizer: PreTrainedTokenizerBase, *messages: dict[str, str], **options: Any) -> str:
-    return tokenizer.apply_chat_template(list(messages), tokenize=False, **options)
-
-
 def _bare_template(tokenizer: PreTrainedTokenizerBase) -> str:
     """A chat template under which one user message gives `tokenizer(question)`, special tokens included."""
-    ids, bare = tokenizer(_QUESTION)["input_ids"], encode(tokenizer, _QUESTION)
+    ids, bare = tokenizer(QUESTION)["input_ids"], encode(tokenizer, QUESTION)
     start = next((i for i in range(len(ids)) if ids[i : i + len(bare)] == bare), 0)
     prefix, suffix = (
         "".join(tokenizer.convert_ids_to_tokens(part)) for part in (ids[:start], ids[start + len(bare) :])
@@ -78,36 +81,18 @@ def _bare_template(tokenizer: PreTrainedTokenizerBase) -> str:
     # SentencePiece marks the start of a text, but not always the text after a special token.
     for space in ("", " "):
         template = _BARE_TEMPLATE.replace("PREFIX", json.dumps(prefix + space)).replace("SUFFIX", json.dumps(suffix))
-        if encode(tokenizer, _render(tokenizer, _USER, chat_template=template)) == ids:
+        if encode(tokenizer, render(tokenizer, USER, chat_template=template)) == ids:
             return template
     return "{{- raise_exception('This model takes a bare question: call tokenizer(question).') }}"
 
 
-def _end_of_turn(tokenizer: PreTrainedTokenizerBase) -> int:
-    after = _render(tokenizer, _USER, {"role": "assistant", "content": _ANSWER}).rpartition(_ANSWER)[2].strip()
-    tokens = [token for token in encode(tokenizer, after) if token in tokenizer.added_tokens_decoder]
-    return tokens[0] if tokens else tokenizer.eos_token_id
-
-
-def _generation_prompt_ids(tokenizer: PreTrainedTokenizerBase) -> list[int] | None:
-    """What the template writes to open a reply, if that begins with a token which marks a turn."""
-    closed, opened = (encode(tokenizer, _render(tokenizer, _USER, add_generation_prompt=add)) for add in (False, True))
-    added = opened[len(closed) :]
-    return added if opened[: len(closed)] == closed and added and added[0] in tokenizer.added_tokens_decoder else None
-
-
-def _adopt_thinking_tags(config: LatentConfig, tokenizer: PreTrainedTokenizerBase) -> None:
-    """If the template is a thinking model's, take the opener and the cue from it."""
-    prompt = _render(tokenizer, _USER, add_generation_prompt=True)
-    turn = _render(tokenizer, _USER, {"role": "assistant", "content": _ANSWER, "reasoning_content": _TRACE})
-    opens_itself = prompt.rstrip().endswith(THINK_OPEN)
-    if _TRACE in turn and THINK_CLOSE in turn:
-        before, _, after = turn.rpartition(_TRACE)
-        opener, cue = before[before.rfind(THINK_OPEN) :], after.rpartition(_ANSWER)[0]
-    elif opens_itself or THINK_CLOSE in str(tokenizer.chat_template):
-        opener, cue = f"{THINK_OPEN}\n", f"\n{THINK_CLOSE}\n\n"
-    else:
+def _adopt_reply_format(config: LatentConfig, tokenizer: PreTrainedTokenizerBase, is_untrained: bool) -> None:
+    """Take the opener and the cue from the template. A trained cue is given up only for `<think>`."""
+    if not is_untrained and "think>" not in str(tokenizer.chat_template):
         return
-    config.cue, config.cue_ids = cue, encode(tokenizer, cue)
-    config.think_open_ids = [] if opens_itself else encode(tokenizer, opener)
-    config.think_close_ids = encode(tokenizer, THINK_CLOSE)
+    opener, closer, thinks = reply_format(tokenizer)
+    if closer:
+        config.cue, config.cue_ids = closer, encode(tokenizer, closer)
+        config.think_open_ids, config.think_close_ids = encode(tokenizer, opener), encode(tokenizer, closer.strip())
+    elif thinks:
+        raise ValueError("the chat template writes nothing between reasoning and answer; set a cue of your own")

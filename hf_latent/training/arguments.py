@@ -42,7 +42,7 @@ class LatentTrainingArguments(TrainingArguments):
     """
 
     learning_rate: float = option(
-        None, "The peak rate. By default 3e-3 for LoRA with Muon, less on a wide model, and 5e-5 without LoRA."
+        None, "The peak rate. By default 1.5e-3 for LoRA with Muon, less on a wide model, and 5e-5 without LoRA."
     )
     warmup_steps: float = option(None, "Updates of warm-up, or their share. By default 0.03 with LoRA, else 0.")
     adam_beta2: float = option(None, "AdamW's second beta. By default 0.98 with LoRA, else 0.999.")
@@ -69,9 +69,7 @@ class LatentTrainingArguments(TrainingArguments):
         None,
         "Leave the last step, which gives the answer away, out of the teacher's chain. By default when distilling.",
     )
-    step_decay: float = option(
-        None, "A step target's weight falls by this factor per token back from the step's end. By default 0.5."
-    )
+    step_decay: float = option(0.7, "A step target's weight falls by this factor per token back from the step's end.")
     pmps_target: str = option(
         None,
         "Where PMPS gets the chain's codes. By default from its tokens' embeddings, which cannot collapse; "

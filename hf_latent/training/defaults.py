@@ -17,21 +17,20 @@ FORMER = {
     "adam_beta2": 0.999,
     "use_muon": False,
     "disable_dropout": False,
-    "step_decay": 0.7,
     "pmps_target": "shared",
     "decisiveness_weight": 0.01,
 }
-OBJECTIVE = {"step_decay": 0.5, "pmps_target": "embeddings", "decisiveness_weight": 0.0}
+OBJECTIVE = {"pmps_target": "embeddings", "decisiveness_weight": 0.0}
 LORA = {"warmup_steps": 0.03, "adam_beta2": 0.98, "disable_dropout": True}
 # The rates are for models up to this width. A wider one gets them in inverse proportion, as its layers sum more terms.
 TUNED_WIDTH = 768
-MUON_RATE, ADAMW_RATE = 3e-3, 1e-3
-LORA_RANK, LORA_ALPHA = 32, 128
+MUON_RATE, ADAMW_RATE = 1.5e-3, 1e-3
+LORA_RANK, LORA_ALPHA = 32, 32
 
 
-def choose_settings(model: Any, args: TrainingArguments, can_use_muon: bool) -> dict[str, Any]:
+def choose_settings(model: Any, args: TrainingArguments, uses_lora: bool, can_use_muon: bool) -> dict[str, Any]:
     """A value for each key of `FORMER`. Training every weight keeps the stock optimizer, rate and dropout."""
-    if model.config.adapter_config is None:
+    if not uses_lora:
         return FORMER | OBJECTIVE
     use_muon = can_use_muon and not args.chooses_optimizer if args.is_automatic("use_muon") else args.use_muon
     width = model.get_input_embeddings().weight.shape[-1]

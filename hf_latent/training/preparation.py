@@ -46,9 +46,7 @@ def as_latent_model(model: Any, tokenizer: Any, peft_config: Any) -> LatentForCa
             f"the model is spread over {', '.join(sorted(devices))}, which cannot be trained; load it without "
             "device_map, and use FSDP if it does not fit on one device"
         )
-    if peft_config is not None:
-        model.add_adapters(peft_config)
-    elif getattr(model.backbone, "is_quantized", False) and model.config.adapter_config is None:
+    if peft_config is None and getattr(model.backbone, "is_quantized", False) and model.config.adapter_config is None:
         raise ValueError("a quantized base cannot be trained itself; pass peft_config")
     return model
 

@@ -38,6 +38,7 @@ from .preparation import (
 from .progress import shorten_log
 from .savability import check_can_be_saved
 from .sharding import gather_full_tensor, hidden_from_accelerate, mean_over_ranks, shard, wants_sharding
+from .untrained_tokens import drop_trainable_tokens, with_untrained_tokens
 
 
 class LatentTrainer(EvaluatingTrainer, PersistentTrainer):
@@ -80,10 +81,16 @@ class LatentTrainer(EvaluatingTrainer, PersistentTrainer):
         if "num_latent_steps" in self._open_settings:
             model.config.num_latent_steps = latent_count_for(examples) or model.config.num_latent_steps
         has_optimizer = kwargs.get("optimizers", (None,))[0] is not None or kwargs.get("optimizer_cls_and_kwargs")
-        args.choose(choose_settings(model, args, can_use_muon=not (self._shards or has_optimizer)))
-        self.args, self._extra_losses, self._dropout_rates = args, extra_losses or {}, dropout_rates(model.backbone)
+        uses_lora = peft_config is not None or model.config.adapter_config is not None
+        args.choose(choose_settings(model, args, uses_lora, can_use_muon=not (self._shards or has_optimizer)))
+        self.args, self._extra_losses = args, extra_losses or {}
         objective = Objective(model.config, args, self._extra_losses)
         fit_to_run(model, processing_class, objective, examples, cue_is_open="cue" in self._open_settings)
+        fitted = peft_config and with_untrained_tokens(model, peft_config)
+        self._added_tokens = fitted is not peft_config and model.config.adapter_config is None
+        if fitted is not None:
+            model.add_adapters(fitted)
+        self._dropout_rates = dropout_rates(model.backbone)
         self._apply_settings(model)
         check_can_be_saved(model)
         self.encoder = Encoder(model.tokenizer, model.config)
@@ -133,8 +140,11 @@ class LatentTrainer(EvaluatingTrainer, PersistentTrainer):
         changed = {
             name for name in self._open_settings if getattr(stored, name) not in (0, None, getattr(config, name))
         }
+        if self._added_tokens and "trainable_token_indices" not in (stored.adapter_config or {}):
+            drop_trainable_tokens(self.model)
+            self._added_tokens = False
         if changed:
-            names = changed | ({"cue_ids"} if "cue" in changed else set())
+            names = changed | ({"cue_ids", "think_open_ids", "think_close_ids"} if "cue" in changed else set())
             config.update({name: getattr(stored, name) for name in names})
             self.encoder = Encoder(self.model.tokenizer, config)
             self.train_dataset = self._encode(self._examples)[0]

@@ -15,6 +15,7 @@ decisiveness_weight: 0
 exit_weight: 0
 skip_weight: 0
 halt_weight: 0
+pmps_target: shared
 position_bias_start: 0
 
 output_dir: outputs/codi-pmps-no-bias

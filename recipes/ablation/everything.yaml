@@ -11,10 +11,11 @@ distill_weight: 1
 pmps_weight: 0.5
 step_target_weight: 1
 gate_weight: 0.1
-decisiveness_weight: 0.01
+decisiveness_weight: 0
 exit_weight: 0
 skip_weight: 0
 halt_weight: 0.5
+pmps_target: embeddings
 position_bias_start: 50
 position_bias_ratio: 1
 step_decay: 0.7

@@ -2,6 +2,8 @@
 # Global batch 128, meant for one 80 GB GPU. It has not been run here.
 model_name_or_path: openai-community/gpt2
 num_latent_steps: 6
+step_joiner: space
+projection_gain: 1
 prompt_format: text
 cue: "The answer is:"
 use_peft: true
@@ -15,9 +17,11 @@ dataset_train_split: train
 validation_size: 1000
 max_length: 512
 
-answer_weight: 1
+answer_weight: 0
+codi_answer_weight: 1
 teacher_weight: 1
-distill_weight: 1
+distill_weight: 0
+codi_distill_weight: 1
 pmps_weight: 0
 step_target_weight: 0
 gate_weight: 0
@@ -32,6 +36,9 @@ num_train_epochs: 40
 per_device_train_batch_size: 128
 per_device_eval_batch_size: 128
 learning_rate: 3e-3
+use_muon: false
+disable_dropout: false
+adam_beta2: 0.999
 lr_scheduler_type: cosine
 warmup_steps: 0.03
 weight_decay: 0.1

@@ -32,6 +32,9 @@ num_train_epochs: 40
 per_device_train_batch_size: 128
 per_device_eval_batch_size: 128
 learning_rate: 3e-3
+use_muon: false
+disable_dropout: false
+adam_beta2: 0.999
 lr_scheduler_type: cosine
 warmup_steps: 0.03
 weight_decay: 0.1

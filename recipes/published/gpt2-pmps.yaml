@@ -4,6 +4,8 @@ model_name_or_path: openai-community/gpt2
 num_latent_steps: 6
 pmps_options: {num_prototypes: 24, feat_dim: 128, hidden_mlp: 512, temperature: 0.1, match_temperature: 0.3,
   epsilon: 0.05, sinkhorn_iterations: 3, sinkhorn_scope: batch, direction: cot_to_latent, use_projector: true}
+step_joiner: space
+projection_gain: 1
 prompt_format: text
 cue: "The answer is:"
 use_peft: true
@@ -17,9 +19,11 @@ dataset_train_split: train
 validation_size: 1000
 max_length: 512
 
-answer_weight: 1
+answer_weight: 0
+codi_answer_weight: 1
 teacher_weight: 1
-distill_weight: 1
+distill_weight: 0
+codi_distill_weight: 1
 pmps_weight: 0.5
 step_target_weight: 0
 gate_weight: 0
@@ -37,6 +41,10 @@ num_train_epochs: 40
 per_device_train_batch_size: 128
 per_device_eval_batch_size: 128
 learning_rate: 3e-3
+use_muon: false
+disable_dropout: false
+adam_beta2: 0.999
+pmps_target: shared
 lr_scheduler_type: cosine
 warmup_steps: 0.03
 weight_decay: 0.1

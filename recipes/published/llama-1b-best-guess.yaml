@@ -6,6 +6,8 @@ model_name_or_path: meta-llama/Llama-3.2-1B-Instruct
 dtype: bfloat16
 num_latent_steps: 24
 latent_iterations: 3
+step_joiner: space
+projection_gain: 1
 prompt_format: text
 cue: "The answer is:"
 use_peft: true
@@ -20,9 +22,11 @@ validation_size: 1000
 max_length: 200
 max_dropped_ratio: 0.2
 
-answer_weight: 1
+answer_weight: 0
+codi_answer_weight: 1
 teacher_weight: 1
-distill_weight: 20
+distill_weight: 0
+codi_distill_weight: 20
 pmps_weight: 0
 step_target_weight: 1
 gate_weight: 0
@@ -38,6 +42,9 @@ num_train_epochs: 10
 per_device_train_batch_size: 128
 per_device_eval_batch_size: 128
 learning_rate: 8e-4
+use_muon: false
+disable_dropout: false
+adam_beta2: 0.999
 lr_scheduler_type: cosine
 warmup_steps: 0.03
 weight_decay: 0.1

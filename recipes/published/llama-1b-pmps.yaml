@@ -6,6 +6,8 @@ dtype: bfloat16
 num_latent_steps: 8
 pmps_options: {num_prototypes: 32, feat_dim: 128, hidden_mlp: 512, temperature: 0.1, match_temperature: 0.3,
   epsilon: 0.05, sinkhorn_iterations: 3, sinkhorn_scope: batch, direction: cot_to_latent, use_projector: true}
+step_joiner: space
+projection_gain: 1
 prompt_format: text
 cue: "The answer is:"
 use_peft: true
@@ -20,9 +22,11 @@ validation_size: 1000
 max_length: 200
 max_dropped_ratio: 0.2
 
-answer_weight: 1
+answer_weight: 0
+codi_answer_weight: 1
 teacher_weight: 1
-distill_weight: 20
+distill_weight: 0
+codi_distill_weight: 20
 pmps_weight: 0.3
 step_target_weight: 0
 gate_weight: 0
@@ -40,6 +44,10 @@ num_train_epochs: 10
 per_device_train_batch_size: 128
 per_device_eval_batch_size: 128
 learning_rate: 8e-4
+use_muon: false
+disable_dropout: false
+adam_beta2: 0.999
+pmps_target: shared
 lr_scheduler_type: cosine
 warmup_steps: 0.03
 weight_decay: 0.1

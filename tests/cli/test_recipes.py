@@ -10,6 +10,7 @@ from hf_latent import LatentTrainingArguments
 from hf_latent.cli import main
 from hf_latent.cli.parser import read_recipe
 from hf_latent.cli.train import build_trainer, parse
+from hf_latent.training.defaults import choose_settings
 from hf_latent.training.terms import TERMS
 
 from ..helpers import latent_model
@@ -45,17 +46,29 @@ def test_a_training_recipe_runs_two_steps(path, tmp_path):
     trainer = build_trainer(["--config", str(tmp_path / "recipe.yaml")])
     assert trainer.train().global_step == 2
     assert "batch" in path.read_text().partition("model_name_or_path")[0]
+    if path.parent.name == "published":
+        assert (
+            not trainer.args.use_muon
+            and not trainer.args.disable_dropout
+            and "distill" not in trainer.objective.weights
+        )
+        assert "pmps" not in trainer.objective.weights or trainer.args.pmps_target == "shared"
     if path.parent.name in ("published", "ablation"):
         assert {
-            term: recipe[f"{term}_weight"] for term in TERMS if recipe[f"{term}_weight"]
+            term: recipe[f"{term}_weight"] for term in TERMS if recipe.get(f"{term}_weight")
         } == trainer.objective.weights
 
 
 def test_the_ablations_full_arm_has_the_librarys_defaults():
     recipe, args = read_recipe(RECIPES / "ablation/everything.yaml"), LatentTrainingArguments(use_cpu=True)
     config = latent_model().config
-    defaults = {f"{term}_weight": args.term_weights(config).get(term, 0) for term in TERMS}
-    defaults |= {name: getattr(args, name) for name in ("position_bias_start", "position_bias_ratio", "step_decay")}
+    args.choose(choose_settings(None, args, uses_lora=False, can_use_muon=True))
+    assert args.term_weights(config).keys() == {term for term in TERMS if recipe.get(f"{term}_weight")}
+    defaults = {f"{term}_weight": weight for term, weight in args.term_weights(config).items()}
+    defaults |= {
+        name: getattr(args, name)
+        for name in ("position_bias_start", "position_bias_ratio", "step_decay", "pmps_target")
+    }
     assert defaults.items() <= recipe.items() and recipe["pmps_options"].items() <= config.pmps_options.items()
 
 

@@ -4,6 +4,7 @@ import json
 import shutil
 import subprocess
 import sys
+from collections import Counter
 from pathlib import Path
 
 import pytest
@@ -80,6 +81,7 @@ def test_eval_scores_each_number_of_steps_apart(folder, tmp_path, capsys):
     table = run(capsys, "eval", folder / "out", source, "--by_steps", "--output_dir", tmp_path)
     result = json.loads((tmp_path / "results.json").read_text())["sets"][str(source)]["latent"]
     parts = {steps: (part["rows"], part["accuracy"]) for steps, part in result["by_steps"].items()}
+    assert f"would score {max(Counter(row['completion'] for row in rows).values()) / 4:.1%}" in table
     assert (result["accuracy"], parts) == (0.75, {"1": (1, 0), "2": (3, 1)}) and "2 steps" in table
 
 

@@ -81,10 +81,8 @@ def test_what_cannot_be_read_right_is_refused(rows, message):
         as_examples(rows)
 
 
-def test_svamp_asks_for_its_prompt_and_loads_by_name(save):
+def test_svamp_loads_by_name(save):
     path = save("a.jsonl", '{"Body": "A has 2.", "Question": "So?", "Answer": 2.0, "question_concat": "A has 2. So?"}')
-    with pytest.raises(ValueError, match="choose with prompt_column"):
-        load_examples(path)
     assert load_examples(path, prompt_column="question_concat", completion_column="Answer")[0] == {
         "prompt": "A has 2. So?",
         "steps": [],
@@ -107,9 +105,10 @@ def test_gsm_hard_multiarith_and_commonsenseqa_shapes_load_by_name(save, row, na
     assert (example["prompt"], example["steps"], example["completion"]) == ("q", steps, answer)
 
 
-def test_a_context_that_the_model_will_not_see_is_reported(caplog):
-    as_examples([{"question": "q", "context": "c", "answer": "1"}])[0]
-    assert "won't see ['context']" in caplog.text
+@pytest.mark.parametrize("column", ["context", "input", "choices"])
+def test_a_context_that_a_named_prompt_leaves_out_is_reported(column, save, caplog):
+    load_examples(save("a.csv", f"instruction,{column},answer\nq,c,1"), prompt_column="instruction")
+    assert f"won't see ['{column}']" in caplog.text
 
 
 def test_an_unchosen_prompt_column_is_kept_under_another_name(save):

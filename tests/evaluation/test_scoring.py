@@ -3,7 +3,8 @@ from scipy.stats import binomtest
 
 from hf_latent.data.encoding import Encoder
 from hf_latent.evaluation import is_correct, predict
-from hf_latent.evaluation.summary import interval
+from hf_latent.evaluation.scoring import load_scorer
+from hf_latent.evaluation.summary import interval, majority_baseline
 
 from ..helpers import latent_model
 
@@ -19,7 +20,29 @@ SAME = [
     ("\\frac{3}{4}", "3/4"),
 ]
 SAME += [("bob", "bob"), (" Bob.", "bob"), ("(B)", "B"), ("b) a river", "B"), ("None", "None")]
+SAME += [("K", "(K)"), ("(M) eleven", "(M)"), ("C)48", "C"), ("C", "C)48"), ("(B)", r"\text{(B)}")]
+SAME += [("12", "12 (pears)"), ("1 pear", "1 (pears)"), ("3/4", "3/4 (cup)"), ("2.5", "2.50 (miles per hour)")]
+SAME += [("4500", r"4,\!500"), ("36", r"36\text{ square units}"), ("north", r"\text{north}"), ("90", r"90^\circ")]
+SAME += [("3-2i", "3 - 2i"), ("a+b", "a + b"), ("$7$", "7"), (r"\boxed{2x}", "2x"), ("x^2", "x^{2}"), ("5", r"\$5")]
+SAME += [("(1,2)", r"\left(1, 2\right)"), ("5", "5 (m)")]
 DIFFERENT = [
+    ("(A) or (B)", "A"),
+    ("A) or B", "A"),
+    ("A", "(a) 5, (b) 6"),
+    ("13", "12 (pears)"),
+    ("12 plums", "12 (pears)"),
+    ("5 cm", "5 (m)"),
+    ("5", r"5\text{ million}"),
+    ("2", "2 (x)"),
+    ("2", "2x"),
+    ("6+5i", "6-5i"),
+    ("6", "6-5i"),
+    ("3,250", r"3,\!25"),
+    ("[1,2)", "(1, 2)"),
+    ("1, 000", "1,000"),
+    ("$1$ or $2$", "1"),
+    ("x^12", "x^{12}"),
+    ("5", r"5\text{ p.m.}"),
     ("1000", "100"),
     ("3", "-3"),
     ("1,00", "100"),
@@ -48,6 +71,27 @@ DIFFERENT += [
 @pytest.mark.parametrize(("answer", "reference"), SAME + DIFFERENT)
 def test_numbers_go_by_value_choices_by_letter_and_text_as_text(answer, reference):
     assert is_correct(answer, reference) == ((answer, reference) in SAME)
+
+
+@pytest.mark.parametrize(
+    ("name", "answer", "reference", "score"),
+    [
+        ("label", "Yes, because it flies.", "yes", 1),
+        ("label", "yes or no", "yes", 0),
+        ("label", "not positive", "positive", 0),
+        ("label", "1.5", "1", 0),
+        ("f1", "The red barn.", "a red barn door", 0.8),
+        ("f1", "-5", "5", 0),
+        ("f1", "", "barn", 0),
+        ("f1", "the", "A", 0),
+    ],
+)
+def test_the_named_scorers(name, answer, reference, score):
+    assert load_scorer(name)(answer, reference) == pytest.approx(score)
+
+
+def test_the_majority_baseline_is_what_the_commonest_answer_would_score():
+    assert majority_baseline(["7", "8", "7.0", "7"], is_correct) == {"answer": "7", "accuracy": 0.75}
 
 
 @pytest.mark.parametrize(("right", "count"), [(0, 10), (7, 20), (100, 100)])

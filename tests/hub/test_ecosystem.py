@@ -3,7 +3,6 @@
 import json
 import subprocess
 import sys
-import time
 import urllib.request
 
 import pytest
@@ -12,7 +11,7 @@ from hf_latent.cli import main
 from hf_latent.data.tasks import generate_rows
 from hf_latent.evaluation import predict
 
-from ..helpers import free_port, generate, latent_model, logits_of, run_outside, trainer_for
+from ..helpers import generate, latent_model, logits_of, run_outside, serving, trainer_for
 
 ROWS = generate_rows("chain", size=12)
 LM_EVAL = """
@@ -22,7 +21,6 @@ sys.argv = ["lm_eval", *sys.argv[1:]]
 cli_evaluate()
 print("{}")
 """
-SERVE = "import sys; sys.modules['hf_latent'] = None; from transformers.cli.transformers import main; main()"
 
 
 @pytest.fixture(scope="module")
@@ -90,19 +88,6 @@ def test_lm_evals_multiple_choice_goes_through_the_latents(trained, tmp_path):
 
 def test_transformers_serve_answers_with_the_tokens_of_generate(trained, tmp_path):
     model, folder = trained
-    port, log = free_port(), tmp_path / "log"
-    command = [
-        sys.executable,
-        "-c",
-        SERVE,
-        "serve",
-        str(folder),
-        "--trust-remote-code",
-        "--host",
-        "127.0.0.1",
-        "--port",
-        str(port),
-    ]
     client = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
     def ask(question, stream):
@@ -113,7 +98,7 @@ def test_transformers_serve_answers_with_the_tokens_of_generate(trained, tmp_pat
             "max_tokens": 8,
         }
         request = urllib.request.Request(
-            f"http://127.0.0.1:{port}/v1/chat/completions",
+            f"{url}/chat/completions",
             json.dumps(body).encode(),
             {"Content-Type": "application/json"},
         )
@@ -123,18 +108,7 @@ def test_transformers_serve_answers_with_the_tokens_of_generate(trained, tmp_pat
         chunks = [json.loads(line[6:]) for line in text.splitlines() if line.startswith("data: {")]
         return "".join(choice["delta"].get("content") or "" for chunk in chunks for choice in chunk["choices"])
 
-    with log.open("w") as file, subprocess.Popen(command, stdout=file, stderr=file, stdin=subprocess.DEVNULL) as server:
-        try:
-            deadline = time.monotonic() + 120
-            while "Uvicorn running" not in log.read_text():
-                assert server.poll() is None and time.monotonic() < deadline, log.read_text()[-3000:]
-                time.sleep(0.5)
-            for row, expected in zip(ROWS[:3], predict(model, ROWS[:3], max_new_tokens=8), strict=True):
-                assert (
-                    ask(row["prompt"], False).strip()
-                    == ask(row["prompt"], True).strip()
-                    == expected.answer
-                    == row["completion"]
-                )
-        finally:
-            server.kill()
+    with serving(folder) as url:
+        for row, expected in zip(ROWS[:3], predict(model, ROWS[:3], max_new_tokens=8), strict=True):
+            whole, streamed = (ask(row["prompt"], stream).strip() for stream in (False, True))
+            assert whole == streamed == expected.answer == row["completion"]

@@ -88,7 +88,7 @@ def test_a_resumed_run_keeps_its_choices_when_the_defaults_change(tmp_path, monk
     saves = {"peft_config": lora(), "max_steps": 3, "save_steps": 2}
     first = default_trainer(tmp_path, **saves)
     first.train()
-    monkeypatch.setattr("hf_latent.training.defaults.OBJECTIVE", {"step_decay": 0.9, "pmps_target": "shared"})
+    monkeypatch.setattr("hf_latent.training.defaults.OBJECTIVE", {"decisiveness_weight": 0.5, "pmps_target": "shared"})
     second = default_trainer(tmp_path, **saves)
     second.train(str(tmp_path / "checkpoint-2"))
     assert_close(second.model.state_dict(), first.model.state_dict(), 0)

@@ -8,7 +8,6 @@ from transformers import PreTrainedTokenizerFast
 
 from hf_latent import LatentForCausalLM
 from hf_latent.model.backbone import decoder_layers
-from hf_latent.training.defaults import OBJECTIVE
 from hf_latent.training.exit_vocab import rank_tokens
 from hf_latent.training.fast_pass import head, padding
 from hf_latent.training.passes import run_passes
@@ -91,7 +90,7 @@ def reference_terms(model, rows, early):
         )
         for i, group in enumerate(torch.arange(len(steps)).tensor_split(min(latents, len(steps)))):
             bag = [token for j in group for token in ids(steps[j])]
-            shares = OBJECTIVE["step_decay"] ** torch.arange(len(bag)).flip(0)
+            shares = 0.7 ** torch.arange(len(bag)).flip(0)
             parts["step_target"].append(
                 -(logits[len(prompt) + 1 + i].log_softmax(-1)[bag] * shares / shares.sum()).sum()[None]
             )

@@ -16,7 +16,7 @@ from .records import Notes, brief
 Message = dict[str, Any]
 
 EXTRA = "extra_json"
-ROLES = {"human": "user", "gpt": "assistant", "model": "assistant", "bot": "assistant"}
+ROLES = {"human": "user", "gpt": "assistant", "model": "assistant", "bot": "assistant", "function_call": "assistant"}
 KNOWN_ROLES = ("system", "developer", "user", "assistant", "tool", "function", "ipython", "observation")
 REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
 
@@ -45,6 +45,10 @@ def _read_turn(message: Any) -> Turn:
         raise ValueError(f"{brief(message)} has no role; write each message as {{'role': ..., 'content': ...}}")
     rest = _expanded(message)
     role = str(rest.pop("role", None) or rest.pop("from")).strip().lower()
+    if role == "function_call":
+        calls = parse_json(as_text(rest.pop("value", rest.pop("content", "")), "value"), "a function call")
+        calls = calls if isinstance(calls, list) else [calls]
+        rest["tool_calls"] = [{"type": "function", "function": call} for call in calls]
     role = ROLES.get(role, role)
     if role not in KNOWN_ROLES:
         raise ValueError(f"the role {brief(role)} is unknown; use one of {', '.join(KNOWN_ROLES)}")
@@ -54,7 +58,8 @@ def _read_turn(message: Any) -> Turn:
         rest["tool_calls"] = calls
     elif rest.keys().isdisjoint(("content", "value")):
         raise ValueError("there is no 'content'; put the message's text there")
-    thought, content = _content(rest.pop("content") if "content" in rest else rest.pop("value", ""))
+    thought, content, calls = _content(rest.pop("content") if "content" in rest else rest.pop("value", ""))
+    rest |= {"tool_calls": _tool_calls(calls)} if calls else {}
     if role == "user" and not content.strip():
         raise ValueError("the user's text is empty; fill or remove it")
     trained = rest.pop("weight", 1) != 0
@@ -67,17 +72,19 @@ def _read_turn(message: Any) -> Turn:
     return Turn({"role": role, "content": content, **rest}, max(traces), trained)
 
 
-def _content(content: Any) -> tuple[str, str]:
-    """The thinking and the text of a content, which may be a list of parts."""
+def _content(content: Any) -> tuple[str, str, list[Any]]:
+    """The thinking, the text and the tool calls of a content, which may be a list of parts."""
     if not isinstance(content, list):
-        return "", as_text(content, "content")
-    parts: dict[str, list[str]] = {"thinking": [], "text": []}
+        return "", as_text(content, "content"), []
+    parts: dict[str, list[str]] = {"thinking": [], "reasoning": [], "text": [], "tool_call": []}
     for part in content:
         kind = part.get("type") if isinstance(part, Mapping) else None
-        if kind not in ("thinking", "text"):
+        if not isinstance(kind, str) or kind not in parts:
             raise ValueError(f"the part {brief(part)} is not text; only text can be trained on, so remove it")
-        parts[kind].append(as_text(part.get(kind), kind))
-    return "\n\n".join(parts["thinking"]), "".join(parts["text"])
+        text = next((part[key] for key in (kind, "value", "text") if part.get(key) is not None), None)
+        parts[kind].append(as_text(text, kind))
+    calls = [{"type": "function", "function": parse_json(call, "a tool call")} for call in parts["tool_call"]]
+    return "\n\n".join(parts["thinking"] + parts["reasoning"]), "".join(parts["text"]), calls
 
 
 def _tool_calls(calls: Any) -> list[Any]:

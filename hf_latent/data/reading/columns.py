@@ -3,9 +3,12 @@
 Names match in any case, with spaces, hyphens and underscores alike. Two candidates for one role are an error.
 """
 
+import json
 import re
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cached_property, lru_cache
+from string import Formatter
 from typing import Any
 
 from .records import brief
@@ -18,7 +21,21 @@ STEPS_NAMES = ("steps", "cot", "chain_of_thought", "reasoning", "reasoning_conte
 # These yield to the names above: ProsQA's `target` is a node, and a `solution` beside an `answer` is its steps.
 LESSER_COMPLETION_NAMES = ("solution", "target")
 LESSER_STEPS_NAMES = ("solution",)
-CONTEXT_NAMES = ("context", "passage", "body", "choices", "options", "system", "system_prompt")
+# Beside a column of choices, these name the right one.
+CHOICE_ANSWER_NAMES = ("correct", "answerkey", "answer_key")
+# A model's trace and its reply. They are preferred to a reference solution, and the first pair to the later ones.
+TRACE_PAIRS = (
+    ("deepseek_thinking_trajectory", "deepseek_attempt"),
+    ("deepseek_reasoning", "deepseek_solution"),
+    ("thinking_trajectories", "attempt"),
+    ("gemini_thinking_trajectory", "gemini_attempt"),
+)
+# What a question cannot be answered without. These are joined to it.
+SYSTEM_NAMES = ("system", "system_prompt")
+CONTEXT_NAMES = ("context", "passage", "body")
+CHOICES_NAMES = ("choices", "options")
+SECOND_PARTS = {"instruction": "input", "question": "query"}
+CHOICES = {"steps": ("prose", "equations"), "completion": ("final", "whole"), "on_bad_rows": ("error", "skip")}
 
 
 @dataclass(frozen=True)
@@ -29,28 +46,52 @@ class Options:
     steps: str = "prose"
     step_separator: str | None = None
     needs_completion: bool = True
+    prompt_template: str | None = None
+    completion: str = "final"
+    on_bad_rows: str = "error"
 
     def __post_init__(self) -> None:
-        if self.steps not in ("prose", "equations"):
-            raise ValueError(f"steps is {self.steps!r}; choose 'prose' or 'equations'")
+        for name, (first, second) in CHOICES.items():
+            if getattr(self, name) not in (first, second):
+                raise ValueError(f"{name} is {getattr(self, name)!r}; choose {first!r} or {second!r}")
         if self.step_separator == "":
             raise ValueError("step_separator is empty; give the text between steps, or None to split on lines")
         named = [plain(name) for name in (self.prompt_column, self.steps_column, self.completion_column) if name]
         if len(set(named)) < len(named):
             raise ValueError("one column is named for two roles; name a different column for each, or leave one out")
+        if self.prompt_template is not None and (self.prompt_column or not self.template_columns):
+            raise ValueError("prompt_template must name a column, as in '{question}', and cannot go with prompt_column")
+
+    @cached_property
+    def template_columns(self) -> tuple[str, ...]:
+        try:
+            slots = [slot for slot in Formatter().parse(self.prompt_template or "") if slot[1] is not None]
+            if any(not path or style not in ("", "lines") or cast for _, path, style, cast in slots):
+                raise ValueError("a slot must be {name} or {name:lines}")
+        except ValueError as error:
+            raise ValueError(
+                f"prompt_template is {self.prompt_template!r}: {error}; write a brace itself twice"
+            ) from None
+        return tuple(plain(re.split(r"[.\[]", str(path))[0]) for _, path, _, _ in slots)
+
+    @property
+    def prompt_names(self) -> tuple[str, ...]:
+        return (
+            (plain(self.prompt_column),) if self.prompt_column else self.template_columns or PROMPT_NAMES + CHAT_NAMES
+        )
 
     def roles_among(self, names: Iterable[str]) -> int:
         """2 if these names are enough for an example, 1 if they hold a prompt or an answer, else 0."""
         found = set(map(plain, names))
-        prompts = (plain(self.prompt_column),) if self.prompt_column else PROMPT_NAMES + CHAT_NAMES
-        answers: tuple[str, ...] = COMPLETION_NAMES + LESSER_COMPLETION_NAMES + CHAT_NAMES
+        answers: tuple[str, ...] = COMPLETION_NAMES + LESSER_COMPLETION_NAMES + CHOICE_ANSWER_NAMES + CHAT_NAMES
         if self.completion_column:
             answers = (plain(self.completion_column),)
-        return (not found.isdisjoint(prompts)) + (not found.isdisjoint(answers))
+        return (not found.isdisjoint(self.prompt_names)) + (not found.isdisjoint(answers))
 
 
 @dataclass(frozen=True)
 class Layout:
+    # Empty where a template makes the prompt.
     prompt: str
     steps: str | None
     completion: str | None
@@ -58,8 +99,13 @@ class Layout:
     others: dict[str, str]
     # Our own three columns are final: no marker, tag or annotation in them is interpreted.
     own: bool
+    # The columns that are joined to the prompt.
+    before: tuple[str, ...] = ()
+    after: tuple[str, ...] = ()
+    choices: str | None = None
 
 
+@lru_cache(maxsize=4096)
 def plain(name: str) -> str:
     return re.sub(r"[\s_-]+", "_", name.strip().casefold())
 
@@ -78,23 +124,70 @@ def find_layout(record: Mapping[str, Any], options: Options) -> Layout:
             name or (role if role in free else None)
             for name, role in zip((prompt, steps, completion), OWN_COLUMNS, strict=True)
         )
-    completion = completion or _pick(free, "completion", COMPLETION_NAMES, LESSER_COMPLETION_NAMES)
-    prompt = prompt or _find_prompt(record, free, has_completion=completion is not None)
+    if options.prompt_template is not None:
+        prompt, free = "", [name for name in free if plain(name) not in options.template_columns]
+    if not (steps or completion):
+        steps, completion = _trace_pair(free)
+    choices = _pick(free, "choices", *((name,) for name in CHOICES_NAMES))
+    lesser = (LESSER_COMPLETION_NAMES, CHOICE_ANSWER_NAMES if choices or prompt == "" else ())
+    completion = completion or _pick(free, "completion", COMPLETION_NAMES, *lesser)
+    if prompt is None:
+        prompt = _find_prompt(record, free, completion is not None, prefers_chat=not any(given))
     steps = steps or _pick([name for name in free if name != completion], "steps", STEPS_NAMES, LESSER_STEPS_NAMES)
     chosen = (prompt, steps, completion)
     others = {name: _unused(name, names) for name in names if name not in chosen}
-    return Layout(prompt, steps, completion, others, own=tuple(plain(name or "") for name in chosen) == OWN_COLUMNS)
+    layout = Layout(prompt, steps, completion, others, own=tuple(plain(name or "") for name in chosen) == OWN_COLUMNS)
+    is_final = layout.own or options.prompt_column or not prompt
+    return layout if is_final else replace(layout, **parts_of_prompt(layout))
 
 
-def _find_prompt(record: Mapping[str, Any], free: list[str], has_completion: bool) -> str:
+def parts_of_prompt(layout: Layout) -> dict[str, Any]:
+    """Those of a layout's other columns that belong in its prompt, as the fields of a `Layout`."""
+
+    def among(*known: str) -> tuple[str, ...]:
+        return tuple(name for wanted in known for name in layout.others if plain(name) == wanted)
+
+    prompt = plain(layout.prompt)
+    return {
+        "before": among(*SYSTEM_NAMES, *(() if prompt == "question_concat" else CONTEXT_NAMES)),
+        "after": among(SECOND_PARTS.get(prompt, "")) if prompt in SECOND_PARTS else (),
+        "choices": next(iter(among(*CHOICES_NAMES)), None),
+    }
+
+
+def _trace_pair(free: list[str]) -> tuple[str | None, str | None]:
+    names = {plain(name): name for name in free}
+    return next(((names[a], names[b]) for a, b in TRACE_PAIRS if a in names and b in names), (None, None))
+
+
+def _find_prompt(record: Mapping[str, Any], free: list[str], has_completion: bool, prefers_chat: bool) -> str:
     chats = [name for name in free if plain(name) in CHAT_NAMES and not _is_id(name, record[name])]
     # Chat sets often repeat the first message as `prompt`; with no answer beside it, that is no rival.
     rivals = [name for name in free if plain(name) in PROMPT_NAMES] if has_completion or not chats else []
+    found = set(map(plain, rivals))
+    parts = {second for first, second in SECOND_PARTS.items() if first in found}
+    rivals = [
+        name for name in rivals if plain(name) not in parts | ({"question"} if "question_concat" in found else set())
+    ]
+    if len(rivals) == len(chats) == 1 and _repeats(record[chats[0]], record[rivals[0]]):
+        return chats[0] if prefers_chat else rivals[0]
     if prompt := _only(rivals + chats, "prompt"):
         return prompt
     raise ValueError(
-        f"none of the columns {listing(record)} is known as a prompt; name it with prompt_column, or call it 'question'"
+        f"none of the columns {listing(record)} is known as a prompt; name it with prompt_column, join several with "
+        "prompt_template, or call it 'question'"
     )
+
+
+def _repeats(chat: Any, question: Any) -> bool:
+    """Whether a chat asks this question, as in the sets that hold each row both ways."""
+    texts = (
+        [chat]
+        if isinstance(chat, str)
+        else [str(v) for turn in chat or () if isinstance(turn, Mapping) for v in turn.values()]
+    )
+    forms = (str(question).strip(), json.dumps(str(question).strip())[1:-1])
+    return any(form in text for form in forms for text in texts)
 
 
 def _is_id(name: str, value: Any) -> bool:

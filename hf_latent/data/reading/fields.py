@@ -12,6 +12,9 @@ from .columns import Options
 from .records import TOO_DEEP, brief
 
 EQUATION = re.compile(r"<<(?:(?!<<|>>).)+>>")
+# Only arithmetic and its result, so that shifts and streams, as in "x<<2 == y>>1", stay.
+CALCULATION = re.compile(r"<<(?!\s)[-+*/^%$().,\d xX×÷e]+=[-+*/%$.,\d e]*[\d.%]>>")
+THOUGHT_MARKS = ("<|begin_of_thought|>", "<|end_of_thought|>")
 QUOTED = re.compile(r"""'(?:[^'\\\n]|\\.)*+'|"(?:[^"\\\n]|\\.)*+\"""")
 BLANK_LINE = re.compile(r"\n[^\S\n]*\n")
 
@@ -40,6 +43,12 @@ def as_text(value: Any, column: str) -> str:
     return digits.rstrip("0").removesuffix(".") if "." in digits else digits
 
 
+def only_item(value: Any) -> Any:
+    """The item of a list that has one. Anything else is returned as it is."""
+    items = value.tolist() if getattr(value, "ndim", 0) == 1 else value
+    return items[0] if isinstance(items, list | tuple) and len(items) == 1 else value
+
+
 def parse_json(text: str, what: str) -> Any:
     try:
         return json.loads(text)
@@ -53,7 +62,7 @@ def as_steps(value: Any, column: str, options: Options) -> list[str]:
     if is_blank(value):
         return []
     if isinstance(value, str):
-        listed = _written_list(value.strip(), column)
+        listed = written_list(value.strip(), column)
         if listed is None:
             return split_steps(value, options.step_separator)
         value = listed
@@ -63,7 +72,7 @@ def as_steps(value: Any, column: str, options: Options) -> list[str]:
     return [step for item in items if (step := as_text(item, column).strip())]
 
 
-def _written_list(text: str, column: str) -> list[str] | None:
+def written_list(text: str, column: str) -> list[str] | None:
     """A list of strings as JSON, Python or NumPy prints it into a cell; None for any other text."""
     if not (text.startswith("[") and text.endswith("]")):
         return None
@@ -114,13 +123,7 @@ def without_annotations(step: str) -> str:
     """Prose without its calculator annotations. A step that is only equations stays."""
     if "<<" not in step or only_equations(step):
         return step
-    return EQUATION.sub(_drop_annotation, step).strip()
-
-
-def _drop_annotation(match: re.Match[str]) -> str:
-    # Shifts and quotation marks, as in "a << 2 == b >> 1", are set off by spaces or hold no "=".
-    text = match[0]
-    return "" if "=" in text and not text[2].isspace() else text
+    return CALCULATION.sub("", step).strip()
 
 
 def split_final_answer(text: str) -> tuple[str, str] | None:
@@ -133,6 +136,8 @@ def split_final_answer(text: str) -> tuple[str, str] | None:
 
 def split_thinking(text: str) -> tuple[str, str]:
     """The reasoning and the answer. The opening tag may be missing, as when a chat template wrote it."""
+    if text.lstrip().startswith(THOUGHT_MARKS[0]):
+        text = text.replace(THOUGHT_MARKS[0], "<think>", 1).replace(THOUGHT_MARKS[1], "</think>", 1)
     thinking, closed, answer = text.partition("</think>")
     if not closed:
         if text.lstrip().startswith("<think>"):

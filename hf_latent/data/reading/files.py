@@ -8,8 +8,8 @@ from pathlib import Path
 from .arrow import MAGIC, arrow_file_records
 from .columns import Options
 from .json_files import json_records
-from .records import Notes, Record, brief
-from .tables import find_header, table_records
+from .records import BadRow, Notes, Record, brief
+from .tables import Header, find_header, table_records
 from .text import numbered_lines, open_text
 
 JSON_LINES = (".jsonl", ".ndjson")
@@ -55,36 +55,45 @@ def _line_records(
     head = list(islice(lines, HEAD_LINES))
     lines = chain(head, lines)
     header = find_header(head, options)
-    if header and (is_table or (header.roles and sum(map(bool, header.cells)) > 1 and _leads(header.line, head))):
-        yield from table_records(lines, name, header, notes)
+    if header and (is_table or (header.roles and sum(map(bool, header.cells)) > 1 and _leads(header, head))):
+        yield from table_records(lines, name, header, options, notes)
         return
     is_icot = options.needs_completion or any(_is_icot(line) for _, line in head)
     for number, line in lines:
         if text := line.lstrip("\ufeff").strip():
             where = f"{name}, line {number}"
-            yield where, _icot(text, where) if is_icot else {"prompt": text}
+            yield where, _icot(text) if is_icot else {"prompt": text}
 
 
 def _is_icot(line: str) -> bool:
     return "####" in line.partition("||")[2]
 
 
-def _leads(header_line: int, head: list[tuple[int, str]]) -> bool:
+def _leads(header: Header, head: list[tuple[int, str]]) -> bool:
     """In a text file, a header is believed only if it is neither a row nor a sentence, and follows no row."""
-    if any(_is_icot(line) for number, line in head if number <= header_line):
+    if any(_is_icot(line) for number, line in head if number <= header.line):
         return False
     # A prompt such as "Answer, briefly: ..." has a known name before a comma, but its other cell is no name.
-    return not re.search(r"[?.!:]", head[header_line - 1][1])
+    if re.search(r"[?.!:]", head[header.line - 1][1]):
+        return False
+    if header.delimiter != ",":
+        return True
+    # Commas are also prose's. A table's next line has as many, and a header's cells are short.
+    following = next((line for number, line in head if number > header.line and line.strip()), "")
+    is_short = header.roles == 2 or all(len(cell.split()) <= 2 for cell in header.cells)
+    return is_short and (
+        '"' in following or following.count(",") >= sum(map(bool, header.cells)) - 1 or header.roles == 2
+    )
 
 
-def _icot(line: str, where: str) -> dict[str, str]:
+def _icot(line: str) -> dict[str, str] | BadRow:
     if not _is_icot(line):
-        raise ValueError(
-            f"{where}: {brief(line)} is not 'question||steps #### answer'; "
+        return BadRow(
+            f"{brief(line)} is not 'question||steps #### answer'; "
             "write one such row a line, or name the file .csv or .jsonl if that is what it is"
         )
     parts = line.split("||") if line.count("||") == 1 and "|||" not in line else BEFORE_EQUATIONS.split(line)
     if len(parts) != 2 or parts[1].count("####") != 1:
-        raise ValueError(f"{where}: '||' or '####' appears twice, so the row's parts are unclear; use JSON Lines")
+        return BadRow("'||' or '####' appears twice, so the row's parts are unclear; use JSON Lines")
     steps, _, answer = parts[1].partition("####")
     return IcotRecord(question=parts[0].strip(), cot=steps, answer=answer)

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from typing import Any, TextIO
 
 from .columns import Options, listing
-from .records import MAX_ROW_SIZE, TOO_DEEP, TOO_LARGE, Record
+from .records import MAX_ROW_SIZE, SKIP_HINT, TOO_DEEP, TOO_LARGE, BadRow, Record
 
 # Files joined with `cat` keep their byte-order marks between rows.
 SPACE = re.compile(r"[ \t\n\r\ufeff]*")
@@ -67,7 +67,7 @@ class Cursor:
         self.at += found
         return found
 
-    def value(self, unbounded: bool = False) -> Record:
+    def value(self, unbounded: bool = False, hint: str = "") -> Record:
         self.peek()
         where = self.where
         try:
@@ -75,7 +75,7 @@ class Cursor:
         except json.JSONDecodeError as error:
             cut_by_buffer = error.msg.startswith("Unterminated") or error.pos - self.at >= MAX_ROW_SIZE
             if self.ended or not cut_by_buffer:
-                raise self._syntax_error(error) from None
+                raise ValueError(f"{self._syntax_error(error)}{hint}") from None
             if not unbounded:
                 raise ValueError(f"{where}: {TOO_LARGE}") from None
             self.text, self.ended = self.text + self.file.read(), True
@@ -86,6 +86,18 @@ class Cursor:
             raise ValueError(f"{where}: {error}") from None
         self.move(end)
         return where, value
+
+    def line_value(self) -> Record:
+        """The next value, or a `BadRow` in place of a line that holds none."""
+        where = self.where
+        try:
+            return self.value()
+        except ValueError as error:
+            while (end := self.text.find("\n", self.at)) < 0 and not self.ended:
+                self.move(len(self.text))
+                self.peek()
+            self.move(len(self.text) if end < 0 else end)
+            return where, BadRow(str(error).partition(": ")[2])
 
     def _syntax_error(self, error: json.JSONDecodeError) -> ValueError:
         line = self.line + self.text.count("\n", self.at, error.pos)
@@ -105,8 +117,10 @@ def json_records(file: TextIO, name: str, options: Options, may_wrap: bool) -> I
     while cursor.peek():
         if cursor.take("["):
             yield from _array(cursor)
+        elif may_wrap or options.on_bad_rows == "error":
+            yield cursor.value(hint="" if may_wrap else f". {SKIP_HINT}")
         else:
-            yield cursor.value()
+            yield cursor.line_value()
 
 
 def _array(cursor: Cursor) -> Iterator[Record]:

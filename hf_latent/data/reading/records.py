@@ -12,6 +12,14 @@ TOO_DEEP = f"the row is nested over the limit of {MAX_NESTING} levels; flatten o
 # Where the record stands ("train.csv, line 3"), and its columns.
 Record = tuple[str, Any]
 
+SKIPPED = "skipped as a bad row"
+SKIP_HINT = "To leave such rows out, pass on_bad_rows='skip'"
+
+
+class BadRow(ValueError):
+    """A row that cannot be read. A file's reader yields one in place of its columns, and goes on with the next."""
+
+
 logger = logging.getLogger("hf_latent.data")
 
 
@@ -33,12 +41,12 @@ class Notes:
 
 
 class LiveNotes(Notes):
-    """For streams, which may never end: reports each kind when it first occurs."""
+    """For streams, which may never end: reports each kind when it first occurs, and bad rows as they double."""
 
     def add(self, where: str, what: str) -> None:
-        if what not in self._seen:
-            logger.warning("%s: %s", where, what)
         super().add(where, what)
+        if (count := self._seen[what][1]).bit_count() == 1 and (count == 1 or what.startswith(SKIPPED)):
+            logger.warning("%s: %s%s", where, what, f" ({count:,} so far)" if count > 1 else "")
 
 
 def check_limits(record: Mapping[str, Any]) -> None:

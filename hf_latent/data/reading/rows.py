@@ -5,11 +5,24 @@ A record gives one row, or one for each assistant turn of a chat. What cannot be
 
 import re
 from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import replace
 from typing import Any
 
 from . import chats, fields
-from .columns import CHAT_NAMES, CONTEXT_NAMES, Layout, Options, find_layout, listing, plain
-from .records import Notes, Record, brief, check_limits
+from .answers import find_final_answer, without_solution_marks, working_steps
+from .columns import (
+    CHAT_NAMES,
+    SYSTEM_NAMES,
+    TRACE_PAIRS,
+    Layout,
+    Options,
+    find_layout,
+    listing,
+    parts_of_prompt,
+    plain,
+)
+from .prompts import fill_template, joined_prompt
+from .records import SKIP_HINT, SKIPPED, BadRow, Notes, Record, brief, check_limits
 
 Row = dict[str, Any]
 
@@ -26,7 +39,8 @@ class RowReader:
         self._layouts: dict[tuple[str, ...], Layout] = {}
         self._roles: dict[str, tuple[str, str]] = {}
         self._first: dict[str, tuple[bool, str]] = {}
-        self._had_steps = self._has_steps = False
+        self._had_steps = self._has_steps = self._has_final_answers = False
+        self._first_fault = ""
 
     def read_all(self, records: Iterable[Record], name: str) -> Iterator[Row]:
         empty = True
@@ -44,40 +58,76 @@ class RowReader:
         try:
             return self._read(where, record)
         except ValueError as error:
-            raise ValueError(f"{where}: {error}") from None
+            # Columns that are not understood in the very first row are no fault of that row.
+            is_of_row = bool(self._layouts) or isinstance(error, BadRow)
+            if self.options.on_bad_rows == "error" or not is_of_row:
+                raise ValueError(f"{where}: {error}{f'. {SKIP_HINT}' if is_of_row else ''}") from None
+            self._first_fault = self._first_fault or str(error)
+            self.notes.add(where, f"{SKIPPED}. The first: {self._first_fault}")
+            return []
 
     def _read(self, where: str, record: Any) -> list[Row]:
+        if isinstance(record, BadRow):
+            raise record
         if isinstance(record, str) and not self.options.needs_completion:
             record = {"prompt": record}
         if not isinstance(record, Mapping):
-            raise ValueError(f"{brief(record)} is not a row; write each row as an object of named columns")
+            raise BadRow(f"{brief(record)} is not a row; write each row as an object of named columns")
         check_limits(record)
         if all(map(fields.is_blank, record.values())):
             self.notes.add(where, "skipped, as the row is empty")
             return []
         layout = self._layout(record, where)
         others = {kept: record[name] for name, kept in layout.others.items()}
-        prompt = record[layout.prompt]
+        template = self.options.prompt_template
+        prompt = record[layout.prompt] if template is None else fill_template(template, record)
         completion = record[layout.completion] if layout.completion else None
-        messages, replies = _messages(prompt, layout.prompt), _messages(completion, layout.completion)
-        is_chat = messages is not None or replies is not None
+        messages = _messages(prompt, layout.prompt) if template is None else None
+        replies, history = _messages(completion, layout.completion), _history(record, layout)
+        is_chat = messages is not None or replies is not None or history is not None
         self._agree("holds messages", is_chat, where, "make every prompt text, or every prompt messages")
-        if not is_chat:
-            return [{"prompt": _required(prompt, layout.prompt), **self._answer(record, layout, where), **others}]
+        systems = [name for name in layout.before if is_chat and plain(name) in SYSTEM_NAMES]
         if messages is None:
-            messages = [{"role": "user", "content": _required(prompt, layout.prompt)}]
+            joined = (
+                replace(layout, before=tuple(name for name in layout.before if name not in systems))
+                if systems
+                else layout
+            )
+            text = _required(prompt, layout.prompt or "prompt_template")
+            text = joined_prompt(record, joined, text) if layout.before or layout.after or layout.choices else text
+            if not is_chat:
+                return [{"prompt": text, **self._answer(record, layout, where), **others}]
+            messages = [*(history or ()), {"role": "user", "content": text}]
+        texts = [fields.as_text(record[name], name) for name in systems if not fields.is_blank(record[name])]
+        if texts and not any(
+            isinstance(turn, Mapping) and "system" in (turn.get("role"), turn.get("from")) for turn in messages
+        ):
+            messages = [{"role": "system", "content": "\n\n".join(texts)}, *messages]
         return self._chat_rows(record, layout, messages, replies, others, where)
 
     def _layout(self, record: Mapping[str, Any], where: str) -> Layout:
         # By each record's own keys: in JSON, `steps` may first appear on the last line.
         keys = tuple(record)
         if keys not in self._layouts:
-            layout = self._layouts[keys] = find_layout(record, self.options)
+            layout = find_layout(record, self.options)
             self._keep_roles(layout, where)
-            context = [name for name in layout.others if plain(name) in CONTEXT_NAMES]
-            if context and not (self.options.prompt_column or layout.own):
-                self.notes.add(where, f"the prompt is {layout.prompt!r} alone; the model won't see {listing(context)}")
+            self._layouts[keys] = layout
+            self._note_choices(record, layout, where)
         return self._layouts[keys]
+
+    def _note_choices(self, record: Mapping[str, Any], layout: Layout, where: str) -> None:
+        """Say what was joined to the prompt or left out of it, and which of two solutions is used."""
+        parts = parts_of_prompt(layout)
+        names = [*parts["before"], *parts["after"], *filter(None, [parts["choices"]])]
+        is_joined = bool(layout.before or layout.after or layout.choices)
+        if _messages(record.get(layout.prompt), layout.prompt) is not None:
+            names, is_joined = [name for name in names if not (is_joined and plain(name) in SYSTEM_NAMES)], False
+        if names and is_joined:
+            self.notes.add(where, f"the prompt is {layout.prompt!r} joined with {listing(names)}")
+        elif names and layout.prompt and not layout.own:
+            self.notes.add(where, f"the prompt is {layout.prompt!r} alone; the model won't see {listing(names)}")
+        if _is_trace(layout) and (unused := [name for name in layout.others if "solution" in plain(name)]):
+            self.notes.add(where, f"the steps are the model's trace in {layout.steps!r}, and not {listing(unused)}")
 
     def _keep_roles(self, layout: Layout, where: str) -> None:
         """A row that lacks `answer` must not have its `target` or `solution` promoted in silence."""
@@ -99,32 +149,51 @@ class RowReader:
 
     def _answer(self, record: Mapping[str, Any], layout: Layout, where: str) -> Row:
         """The steps and the completion of a record whose answer is a column."""
-        steps = fields.as_steps(record[layout.steps], layout.steps, self.options) if layout.steps else []
+        trace = record[layout.steps] if layout.steps else None
+        steps = fields.as_steps(
+            fields.only_item(trace) if _is_trace(layout) else trace, str(layout.steps), self.options
+        )
         if not self.options.needs_completion and fields.is_blank(record.get(layout.completion or "")):
             return self._finish(steps, None, "Prompts", where)
         if layout.completion is None:
             raise ValueError(f"none of the columns {listing(record)} is known as an answer; give completion_column")
-        answer = _required(record[layout.completion], layout.completion).strip()
+        reply = _required(fields.only_item(record[layout.completion]), layout.completion).strip()
         if layout.own:
-            return self._finish(steps, answer, "Prompt, steps and completion", where)
-        thinking, answer = fields.split_thinking(answer)
-        final = fields.split_final_answer(answer)
-        if not layout.steps:
+            return self._finish(steps, reply, "Prompt, steps and completion", where)
+        thinking, reply = fields.split_thinking(reply)
+        marked = fields.split_final_answer(reply) is not None and self.options.completion == "final"
+        working, answer = self._split_reply(reply, where)
+        if not layout.steps and self.options.completion == "final" and (marked or answer == reply):
             remedy = "end every answer so, or give the columns prompt, steps and completion to have them read as typed"
-            self._agree("ends its answer with '#### answer'", final is not None, where, remedy)
-        working, answer = final or ("", answer)
+            self._agree("ends its answer with '#### answer'", marked, where, remedy)
         if not answer:
             raise ValueError(f"{layout.completion!r} has no answer after its reasoning; fill or remove the row")
         separator = self.options.step_separator
         inner = fields.split_steps(thinking, separator)
-        inner += fields.split_steps(working, separator, by_lines=True)
-        if steps and inner:
-            self.notes.add(where, f"the steps are {layout.steps!r}; the working in {layout.completion!r} is left out")
-        shape = getattr(record, "shape", None) or _shape(steps, inner, final is not None)
+        if marked:
+            inner += fields.split_steps(working, separator, by_lines=True)
+        inner = inner or working_steps(working, separator)
+        if (steps and inner) or (thinking and working.strip() and not marked):
+            source = repr(layout.steps) if steps else "the think block"
+            self.notes.add(where, f"the steps are {source}; the working in {layout.completion!r} is left out")
+        shape = getattr(record, "shape", None) or _shape(steps, inner, marked, bool(thinking))
         steps = steps or inner
         if self.options.steps == "prose" and not thinking:
             steps = [fields.without_annotations(step) for step in steps]
         return self._finish(steps, answer, shape, where)
+
+    def _split_reply(self, reply: str, where: str) -> tuple[str, str]:
+        """The working and the final answer. A reply that marks none is all answer."""
+        reply = without_solution_marks(reply)
+        worked = find_final_answer(reply) if self.options.completion == "final" else None
+        if worked is None:
+            if self._has_final_answers:
+                self.notes.add(where, "this reply marks no final answer, as others do, so all of it is the completion")
+            return "", reply
+        self._has_final_answers = True
+        if worked.has_other_boxes:
+            self.notes.add(where, "the reply boxes different values on different lines; the last line's is the answer")
+        return worked.working, worked.answer
 
     def _finish(self, steps: list[str], completion: str | None, shape: str, where: str) -> Row:
         # Rows with steps say most about a source, so the first of them names it.
@@ -161,8 +230,13 @@ class RowReader:
                 others[f"source_{name}" if name in ("steps", "completion") else name] = record[name]
         rows = []
         for index in chats.answered_turns(turns, len(messages) if replies else 0, where, self.notes):
+            working, final = self._split_reply(turns[index].message["content"].strip(), where)
+            if not final:
+                raise ValueError(f"message {index + 1} has no answer after its reasoning; fill or remove it")
             steps = fields.split_steps(turns[index].reasoning, self.options.step_separator)
-            answer = self._finish(steps, turns[index].message["content"].strip(), CHAT, where)
+            if steps and working.strip():
+                self.notes.add(where, "the steps are the reply's reasoning; the working after it is left out")
+            answer = self._finish(steps or working_steps(working, self.options.step_separator), final, CHAT, where)
             rows.append({"prompt": history[:index], **answer, **others})
         return rows
 
@@ -179,15 +253,34 @@ def _messages(value: Any, column: str | None) -> list[Any] | None:
     return list(value) if isinstance(value, (list, tuple)) and any(isinstance(m, Mapping) for m in value) else None
 
 
+def _history(record: Mapping[str, Any], layout: Layout) -> list[Any] | None:
+    """Alpaca's earlier turns, which are pairs of texts. None where the rows have no such column."""
+    if plain(layout.prompt) != "instruction" or not isinstance(pairs := record.get("history"), list):
+        return None
+    if not all(isinstance(pair, list) and len(pair) == 2 for pair in pairs):
+        raise ValueError(f"'history' is {brief(pairs)}; store pairs of a question and its answer there")
+    return [
+        {"role": role, "content": text}
+        for pair in pairs
+        for role, text in zip(("user", "assistant"), pair, strict=True)
+    ]
+
+
+def _is_trace(layout: Layout) -> bool:
+    return any(plain(layout.steps or "") == trace for trace, _ in TRACE_PAIRS)
+
+
 def _required(value: Any, column: str) -> str:
     if fields.is_blank(value) or (isinstance(value, list) and not value):
         raise ValueError(f"{column!r} is empty; fill or remove the row")
     return fields.as_text(value, column)
 
 
-def _shape(steps: list[str], inner: list[str], has_marker: bool) -> str:
+def _shape(steps: list[str], inner: list[str], has_marker: bool, has_thinking: bool) -> str:
     if steps:
         return "GSM8k-Aug" if all(map(fields.only_equations, steps)) else "Question, steps and answer (Coconut)"
     if has_marker:
         return "GSM8K Socratic" if inner and all(" ** " in step for step in inner) else "GSM8K"
+    if inner and not has_thinking:
+        return "Question and worked solution"
     return "Prompt and completion with <think> tags" if inner else "Prompt and completion"

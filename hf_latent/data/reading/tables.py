@@ -8,11 +8,11 @@ import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from .columns import Options, listing
-from .records import MAX_ROW_SIZE, TOO_LARGE, Notes, Record
+from .columns import Options, listing, plain
+from .records import MAX_ROW_SIZE, TOO_LARGE, BadRow, Notes, Record
 
 DELIMITERS = ",\t;|"
-TOTAL = re.compile(r"(grand |sub)?totals?:?|sum", re.IGNORECASE)
+TOTAL = re.compile(r"(grand |sub)?totals?:?", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -39,7 +39,9 @@ def _dialect(delimiter: str, strict: bool) -> type[csv.Dialect]:
     return type("Table", (csv.excel,), {"delimiter": delimiter, "skipinitialspace": True, "strict": strict})
 
 
-def table_records(lines: Iterator[tuple[int, str]], name: str, header: Header, notes: Notes) -> Iterator[Record]:
+def table_records(
+    lines: Iterator[tuple[int, str]], name: str, header: Header, options: Options, notes: Notes
+) -> Iterator[Record]:
     for number, line in lines:
         if number == header.line:
             break
@@ -48,17 +50,22 @@ def table_records(lines: Iterator[tuple[int, str]], name: str, header: Header, n
     named = [cell for cell in header.cells if cell]
     if len(set(named)) < len(named):
         raise ValueError(f"{name}, line {header.line}: the header {listing(named)} repeats a name; rename one")
-    where, first, width = "", "", None
+    prompts = [index for index, column in enumerate(header.cells) if plain(column) in options.prompt_names]
+    where, last, width = "", [""], None
     for place, cells in _rows(lines, name, header):
         if [cell.lstrip("\ufeff") for cell in cells] == header.cells:
             notes.add(place, "skipped, as it repeats the header")
-            continue
-        where, first, width = place, next(filter(None, cells)), width or len(cells)
-        _check_width(cells, width, header, where)
-        columns = enumerate(zip(header.cells, cells, strict=False), 1)
-        yield where, {column or f"column_{index}": cell for index, (column, cell) in columns if column or cell}
-    if TOTAL.fullmatch(first):
-        raise ValueError(f"{where}: the last row starts with {first!r}, like a row of totals; remove it")
+        elif fault := _width_fault(cells, width or len(cells), header):
+            yield place, BadRow(fault)
+        else:
+            where, last, width = place, cells, len(cells)
+            columns = enumerate(zip(header.cells, cells, strict=False), 1)
+            yield where, {column or f"column_{index}": cell for index, (column, cell) in columns if column or cell}
+    for prompt in (last[index] for index in prompts if index < len(last)):
+        if TOTAL.fullmatch(prompt):
+            raise ValueError(f"{where}: the last row's prompt is {prompt!r}, like a row of totals; remove it")
+        if prompt.casefold() == "sum":
+            notes.add(where, "the last row's prompt is 'sum'; if it is a row of totals, remove it")
 
 
 def _rows(lines: Iterator[tuple[int, str]], name: str, header: Header) -> Iterator[tuple[str, list[str]]]:
@@ -82,7 +89,7 @@ def _rows(lines: Iterator[tuple[int, str]], name: str, header: Header) -> Iterat
         ) from None
 
 
-def _check_width(cells: list[str], width: int, header: Header, where: str) -> None:
+def _width_fault(cells: list[str], width: int, header: Header) -> str | None:
     """An unquoted delimiter shifts every later cell, so rows may differ from the header only all alike."""
     size = len(header.cells)
     if any(cells[size:]) or any(header.cells[len(cells) :]):
@@ -90,8 +97,8 @@ def _check_width(cells: list[str], width: int, header: Header, where: str) -> No
     elif len(cells) != width:
         other = f"the rows above have {width}"
     else:
-        return
-    raise ValueError(
-        f"{where}: this row has {len(cells)} cells, but {other}; "
+        return None
+    return (
+        f"this row has {len(cells)} cells, but {other}; "
         f"give every row all its cells, and quote any cell that contains {header.delimiter!r}"
     )

@@ -1,0 +1,232 @@
+"""The shapes of popular sets, with rows of our own."""
+
+import json
+import tracemalloc
+
+import pytest
+from datasets import Dataset
+
+from hf_latent.data import as_examples, chat_inputs, load_examples, load_prompts
+from hf_latent.data.reading import json_files, text
+
+Q, TRACE = "How many legs have 3 hens and a cat?", ["Hens give 6.", "The cat adds 4."]
+SOLUTION = ["Three hens have 6 legs.", "With the cat that is $\\boxed{10}$."]
+THOUGHT, WRITTEN = "\n\n".join(TRACE), "\n".join(SOLUTION)
+MARKED = f"<|begin_of_thought|>\n{THOUGHT}\n<|end_of_thought|>\n\n<|begin_of_solution|>\n{WRITTEN}\n<|end_of_solution|>"
+
+
+def chat(reply):
+    return [{"role": "user", "content": Q}, {"role": "assistant", "content": reply}]
+
+
+def lines(*rows):
+    return "".join(f"{row if isinstance(row, str) else json.dumps(row)}\n" for row in rows)
+
+
+SETS = {
+    "OpenR1-Math": (
+        {"problem": Q, "solution": "x", "answer": "10", "messages": chat(f"<think>{THOUGHT}</think>{WRITTEN}")},
+        TRACE,
+    ),
+    "Bespoke-Stratos": (
+        {"system": "", "conversations": [{"from": "user", "value": Q}, {"from": "assistant", "value": MARKED}]},
+        TRACE,
+    ),
+    "OpenThoughts": (
+        {"problem": Q, "deepseek_reasoning": THOUGHT, "deepseek_solution": WRITTEN, "ground_truth_solution": "x"},
+        TRACE,
+    ),
+    "s1K": (
+        {"question": Q, "solution": "x", "cot": None, "thinking_trajectories": [THOUGHT], "attempt": WRITTEN},
+        TRACE,
+    ),
+    "NuminaMath": ({"problem": Q, "solution": WRITTEN, "messages": chat(WRITTEN)}, SOLUTION),
+    "MATH": ({"problem": Q, "level": "Level 1", "solution": WRITTEN}, SOLUTION),
+    "MetaMathQA": ({"query": Q, "response": "\n".join([*TRACE, "#### 10", "The answer is: 10"])}, TRACE),
+    "GSM8k-Aug-NL": ({"question": Q, "cot": " ".join(TRACE), "answer": "10"}, TRACE),
+    "answer tags": ({"question": Q, "response": f"<think>{THOUGHT}</think>\n<answer> 10 </answer>"}, TRACE),
+    "a list of one answer": ({"question": Q, "final_answer": [10.0]}, []),
+}
+
+
+@pytest.mark.parametrize("name", SETS)
+def test_a_popular_set_gives_steps_and_its_final_answer_with_no_option(name, save):
+    record, steps = SETS[name]
+    for rows in (
+        load_examples(save("a.jsonl", lines(record))),
+        as_examples(Dataset.from_list([record]).to_iterable_dataset()),
+    ):
+        (row,) = rows
+        assert (chat_inputs(row)[0], row["steps"], row["completion"]) == (chat("")[:1], steps, "10")
+
+
+@pytest.mark.parametrize(
+    ("name", "said"),
+    [
+        ("s1K", "trace in 'thinking_trajectories', and not ['solution']"),
+        ("OpenR1-Math", "'solution' is not trained on"),
+    ],
+)
+def test_the_choice_between_a_trace_and_a_reference_solution_is_said_and_can_be_changed(name, said, save, caplog):
+    path = save("a.jsonl", lines(SETS[name][0]))
+    load_examples(path)
+    assert said in caplog.text and load_examples(path, completion_column="solution")[0]["completion"] == "x"
+
+
+@pytest.mark.parametrize(
+    ("reply", "steps", "answer"),
+    [
+        ("Add.\nSo $\\boxed{\\frac{1}{\\{2\\}}}$.", 2, "\\frac{1}{\\{2\\}}"),
+        ("Roots: $\\boxed{1}$ and $\\boxed{-2}$.", 1, "1, -2"),
+        ("We get\n\\begin{align}\nx &= 1\n\\end{align}\nso $\\boxed 1$.", 3, "1"),
+        ("\\boxed{7}", 0, "7"),
+        ("Count them. So the answer is **(B)**.", 1, "(B)"),
+        ("Count.\nThe final answer is $\\boxed{2.5}$.", 2, "2.5"),
+        *(
+            (prose, 0, prose)
+            for prose in (
+                "The answer is simple: drink more water.",
+                "The answer is no because it rains.",
+                "The answer is 4. Then ask again tomorrow.",
+                "Nobody knows what the answer is today.",
+            )
+        ),
+    ],
+)
+def test_a_final_answer_is_taken_only_where_it_is_marked(reply, steps, answer):
+    (row,) = as_examples([{"question": Q, "response": reply}])
+    assert (len(row["steps"]), row["completion"]) == (steps, answer)
+
+
+def test_the_whole_reply_can_be_kept(save):
+    rows = load_examples(save("a.jsonl", lines(SETS["Bespoke-Stratos"][0])), completion="whole")
+    assert (rows[0]["steps"], rows[0]["completion"]) == (TRACE, WRITTEN)
+
+
+def test_a_system_column_opens_the_chat_and_alpacas_history_precedes_its_instruction():
+    system = {"role": "system", "content": "Be brief."}
+    assert as_examples([{"system": "Be brief.", "messages": chat("10")}])[0]["prompt"] == [system, chat("")[0]]
+    alpaca = {"system": "Be brief.", "instruction": "And", "input": "a dog?", "output": "14", "history": [[Q, "10"]]}
+    assert list(as_examples([alpaca]))[-1]["prompt"] == [
+        system,
+        *chat("10"),
+        {"role": "user", "content": "And\na dog?"},
+    ]
+
+
+def test_llama_factorys_parts_and_function_calls_load():
+    call = {"name": "add", "arguments": {"a": 6}}
+    turns = [("human", Q), ("function_call", json.dumps(call)), ("observation", "10"), ("gpt", "10")]
+    (row,) = as_examples([{"conversations": [{"from": role, "value": value} for role, value in turns]}])
+    assert (
+        chat_inputs(row)[0][1]["tool_calls"] == [{"type": "function", "function": call}] and row["completion"] == "10"
+    )
+    (row,) = as_examples(
+        [{"messages": chat([{"type": "reasoning", "value": THOUGHT}, {"type": "text", "value": "10"}])}]
+    )
+    assert (row["steps"], row["completion"]) == (TRACE, "10")
+
+
+@pytest.mark.parametrize(
+    ("record", "prompt"),
+    [
+        ({"instruction": "Sort.", "input": '["b", "a"]', "output": "A"}, 'Sort.\n["b", "a"]'),
+        ({"instruction": "Sort.", "input": "", "output": "A"}, "Sort."),
+        ({"Body": "Jo has 2.", "Question": "So?", "Answer": "A"}, "Jo has 2.\nSo?"),
+        ({"Body": "Jo has 2.", "Question": "So?", "question_concat": "Jo has 2. So?", "Answer": "A"}, "Jo has 2. So?"),
+        (
+            {"context": "Owls fly.", "question": "True?", "options": ["A) Yes", "B) No"], "answer": "A"},
+            "Owls fly.\nTrue?\nA) Yes\nB) No",
+        ),
+        ({"question": "Which?", "options": ["one", 2], "correct": "A"}, "Which?\n(A) one\n(B) 2"),
+        (
+            {"question": "Which?", "choices": {"label": ["A", "B"], "text": ["x", "y"]}, "answerKey": "A"},
+            "Which?\n(A) x\n(B) y",
+        ),
+    ],
+)
+def test_what_a_question_needs_is_joined_to_it_once(record, prompt):
+    rows = as_examples([record])
+    assert [(row["prompt"], row["completion"]) for row in (*rows, *as_examples(list(rows)))] == [(prompt, "A")] * 2
+
+
+def test_a_template_reaches_nested_fields_and_letters_choices(save):
+    record = {"q": {"stem": "Which?", "all": [{"label": "A", "text": "x"}]}, "facts": ["p", "q"], "answerKey": "A"}
+    template = "{facts:lines}\n{{{facts[1]}}} {q.stem}\n{q.all}"
+    assert (
+        load_examples(save("a.json", lines(record)), prompt_template=template)[0]["prompt"] == "p\nq\n{q} Which?\n(A) x"
+    )
+    table = save("a.csv", "My title\nStory,Ask,Picks\nJo has 2.,So?,\"['x', 'y']\"\n")
+    assert load_prompts(table, prompt_template="{story} {Ask}\n{Picks}")[0]["prompt"] == "Jo has 2. So?\n(A) x\n(B) y"
+
+
+@pytest.mark.parametrize(
+    ("template", "message"),
+    [
+        ("{nope}", "no 'nope' in"),
+        ("{q.__class__}", "no '__class__' in"),
+        ("{q", "prompt_template is"),
+        ("{q!r}", "a slot must be"),
+        ("q", "must name a column"),
+    ],
+)
+def test_a_bad_template_is_refused_even_when_bad_rows_are_skipped(template, message, save):
+    with pytest.raises(ValueError, match=message):
+        load_examples(save("a.jsonl", lines({"q": "x", "answer": 1})), prompt_template=template, on_bad_rows="skip")
+
+
+def test_shifts_and_streams_are_not_calculator_notes():
+    steps = ['cout<<"n="; cin>>n;', "check (x<<2)==(y>>1) first", "x<<2 = y>>1"]
+    assert as_examples([{"question": "q", "steps": [*steps, "so <<2*(1+.5)=3>>3"], "answer": "1"}])[0]["steps"] == [
+        *steps,
+        "so 3",
+    ]
+
+
+GOOD = {"question": "q", "answer": "1"}
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("a.jsonl", lines(GOOD, GOOD | {"answer": None}, GOOD | {"answer": "<think>cut"}, GOOD)),
+        ("a.jsonl", lines(GOOD, '{"question": "cu', "not json", GOOD)),
+        ("a.csv", "question,answer\nq,1,000\nq,\nq,1\nq,1\n"),
+        ("a.txt", "q||s #### 1\nq||s\nq||s ####\nq||s #### 1\n"),
+    ],
+)
+def test_bad_rows_stop_the_load_with_the_remedy_or_are_skipped_and_counted(name, content, save, caplog):
+    with pytest.raises(ValueError, match="line 2: .*on_bad_rows='skip'"):
+        load_examples(path := save(name, content))
+    assert load_examples(path, on_bad_rows="skip")[:]["completion"] == ["1", "1"]
+    assert f"{name}, line 2 and 1 more: skipped as a bad row. The first: " in caplog.text
+
+
+def test_a_last_row_that_starts_with_sum_and_prompts_with_commas_are_rows(save):
+    assert len(load_examples(save("a.csv", "kind,question,answer\nproduct,2*3?,6\nsum,2+3?,5\n"))) == 2
+    prompts = ["Name a bird", "Given this sentence of mine, question, or claim, say why", "Count to 1,000"]
+    assert load_prompts(save("a.txt", "\n".join(prompts)))[:]["prompt"] == prompts
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "cp1252"])
+def test_an_accent_far_into_a_file_still_decides_its_encoding(encoding, save, monkeypatch):
+    for size in range(60, 70):
+        monkeypatch.setattr(text, "BLOCK", size)
+        path = save(
+            f"{size}.csv",
+            ("question,answer\n" + "q,1\n" * 40 + f"Café crème {size} à côté de l'été?,2\n").encode(encoding),
+        )
+        assert load_examples(path)[-1]["prompt"] == f"Café crème {size} à côté de l'été?"
+
+
+def test_memory_does_not_grow_with_a_json_lines_files_length(save, monkeypatch):
+    monkeypatch.setattr(json_files, "MAX_ROW_SIZE", 10_000)
+    monkeypatch.setattr(text, "BLOCK", 10_000)
+    peaks = []
+    for rows in (10, 4000, 16000):
+        path = save(f"{rows}.jsonl", lines(*[{"question": "é" + "x" * 500, "answer": "1"}] * rows))
+        tracemalloc.start()
+        load_examples(path)
+        peaks.append(tracemalloc.get_traced_memory()[1])
+        tracemalloc.stop()
+    assert peaks[2] < 1.2 * peaks[1]

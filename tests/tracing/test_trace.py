@@ -1,0 +1,116 @@
+import json
+from pathlib import Path
+
+import pytest
+
+from hf_latent import load_examples
+from hf_latent.cli import main
+from hf_latent.data.tasks import generate_rows
+from hf_latent.tracing import EndpointTeacher, Sampling, write_traces, writing
+
+from ..helpers import latent_model, serving, trainer_for
+from .stand_in import Endpoint
+
+KEY = "sk-not-a-real-key"
+
+
+def says(answer, *steps):
+    return {"content": "\n".join([*steps, f"The answer is: {answer}"])}
+
+
+def scripted(**replies):
+    return lambda question: replies[question].pop(0)
+
+
+def written(path):
+    return [json.loads(line) for line in Path(path).read_text().splitlines()]
+
+
+def test_the_shortest_right_chain_is_kept_or_without_an_answer_that_of_the_majority(tmp_path):
+    answer = scripted(
+        given=[says(9, "a"), says("7.0", "a long step"), says(7, "b", "c"), {"content": "7"}],
+        voted=[says(1, "a"), says(2, "bb"), says(2, "cccc"), says(2, "ddd")],
+        tied=[says(1, "a"), says(1, "b"), says(2, "c"), says(2, "d")],
+    )
+    rows = [{"prompt": "given", "completion": "7", "id": 5}, {"prompt": "voted"}, {"prompt": "tied"}]
+    with Endpoint(answer) as endpoint:
+        done = write_traces(rows, path := tmp_path / "out.jsonl", EndpointTeacher(endpoint.url, "wise"))
+    label = {"written_by": "wise"}
+    assert list(load_examples(path)) == [
+        {"prompt": "given", "steps": ["b", "c"], "completion": "7", "id": 5, "checked_by": "answer", **label},
+        {"prompt": "voted", "steps": ["bb"], "completion": "2", "id": None, "checked_by": "majority", **label},
+    ]
+    assert (done.rows, done.traced_rows, sum(done.replies.values()), done.replies["wrong"]) == (3, 2, 12, 1)
+
+
+def test_the_command_outlasts_an_endpoints_faults_reads_its_reasoning_and_never_writes_the_key(
+    tmp_path, monkeypatch, capsys
+):
+    answer = scripted(
+        busy=[429, 500, 503, None, says(1, "a")],
+        cut=[says(1, "a") | {"finish_reason": "length"}],
+        thinks=[{"content": "1", "reasoning_content": "First this.\n\nThen that."}],
+        long=[400],
+        later=[401, says(1, "z")],
+    )
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("MY_KEY", KEY)
+    Path("rows.csv").write_text("question,answer\nbusy,1\ncut,1\nthinks,1\nlong,1\nlater,1\n")
+    with Endpoint(answer) as endpoint:
+        flags = f"--teacher wise --endpoint {endpoint.url} --api_key_variable MY_KEY --samples 1 --batch_size 2"
+        assert [main(["trace", "rows.csv", "out.jsonl", *flags.split()]) for _ in range(2)] == [1, 0]
+    out, err = capsys.readouterr()
+    assert [row["steps"] for row in written("out.jsonl")] == [["a"], ["First this.", "Then that."], ["z"]]
+    assert "check the key in MY_KEY" in err and "Traced 3 of 5 rows (60.0%)" in out and "cut off" in out
+    assert endpoint.keys == {f"Bearer {KEY}"}
+    assert all(KEY not in text for text in (out, err, *(file.read_text() for file in tmp_path.iterdir())))
+
+
+@pytest.mark.parametrize(("status", "message"), [(400, "refused every request"), (500, "Finished rows are kept")])
+def test_an_endpoint_that_never_answers_stops_the_run_and_no_row_counts_as_done(status, message, tmp_path):
+    with Endpoint(lambda _: status) as endpoint, pytest.raises(OSError, match=message):
+        write_traces([{"prompt": "q"}], tmp_path / "out.jsonl", EndpointTeacher(endpoint.url, "wise", retries=1))
+    assert json.loads((tmp_path / "out.jsonl.progress").read_text())["rows"] == 0
+
+
+@pytest.mark.parametrize("saves_before_the_kill", [0, 1, 2, 3])
+def test_after_a_kill_no_row_is_lost_or_doubled(saves_before_the_kill, tmp_path, monkeypatch):
+    rows, path, saves = [{"prompt": str(n), "completion": "1"} for n in range(5)], tmp_path / "out.jsonl", []
+    save = writing.Progress.save
+
+    def dies(progress, record):
+        if len(saves) == saves_before_the_kill:
+            if saves:
+                path.write_bytes(path.read_bytes() + b'{"prompt": "hal')
+            raise KeyboardInterrupt
+        saves.append(save(progress, record))
+
+    with Endpoint(lambda question: says(2 if question == "1" else 1, "a")) as endpoint:
+        run = (rows, path, EndpointTeacher(endpoint.url, "wise"), Sampling(samples=1), 2)
+        with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+            patch.setattr(writing.Progress, "save", dies)
+            write_traces(*run)
+        assert write_traces(*run) == write_traces(*run)
+        assert [row["prompt"] for row in written(path)] == ["0", "2", "3", "4"]
+        for other in ((rows[::-1], *run[1:]), (*run[:3], Sampling(samples=2))):
+            with pytest.raises(ValueError, match="other rows or settings"):
+                write_traces(*other)
+        path.with_name("out.jsonl.progress").unlink()
+        with pytest.raises(FileExistsError, match="not written by trace"):
+            write_traces(*run)
+
+
+def test_a_checkpoint_teaches_the_same_chains_in_this_process_and_through_transformers_serve(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    rows = generate_rows("chain3", size=3)
+    trainer = trainer_for(latent_model(num_latent_steps=0), tmp_path / "teacher", rows, max_steps=60)
+    trainer.train()
+    trainer.save_model()
+    Path("rows.csv").write_text("question,answer\n" + "".join(f"{row['prompt']},{row['completion']}\n" for row in rows))
+    common = ["--teacher", str(tmp_path / "teacher"), "--samples", "1", "--temperature", "0", "--max_new_tokens", "40"]
+    assert main(["trace", "rows.csv", "local.jsonl", *common]) == 0
+    with serving(tmp_path / "teacher") as url:
+        assert main(["trace", "rows.csv", "served.jsonl", *common, "--endpoint", url, "--instruction", ""]) == 0
+    for name in ("local.jsonl", "served.jsonl"):
+        assert load_examples(name).select_columns(["prompt", "steps", "completion"]).to_list() == rows
+    assert written("local.jsonl")[0]["written_by"] == "teacher"
