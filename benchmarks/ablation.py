@@ -28,7 +28,19 @@ from hf_latent.evaluation import is_correct, predict, predict_controls
 from hf_latent.hub.cards import hardware
 from hf_latent.training.checkpoint_folders import last_checkpoint
 
-ARMS = ("answer-only", "explicit", "codi", "codi-pmps", "codi-pmps-no-bias", "codi-step-target", "everything")
+ARMS = (
+    "answer-only",
+    "explicit",
+    "codi",
+    "codi-faithful",
+    "codi-pmps",
+    "codi-pmps-embeddings",
+    "codi-pmps-no-bias",
+    "codi-step-target",
+    "sim-cot",
+    "coconut",
+    "everything",
+)
 RECIPES = Path(__file__).parents[1] / "recipes/ablation"
 BATCH_SIZE, CURVE_ROWS, CURVE_EVERY, GOAL = 64, 250, 50, 0.9
 CONTROLS = ("no_latents", "other_latents", "noise")

@@ -1,6 +1,7 @@
 """The benchmarks run to their reports, on a tiny model and local rows."""
 
 import json
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -58,6 +59,38 @@ def test_a_benchmark_writes_its_ratios_with_the_hardware(tmp_path, script, model
     )
     report = json.loads((tmp_path / "out.json").read_text())
     assert report["hardware"] and report["results"][key]
+
+
+def test_the_families_that_need_special_care_pass_the_sweep_or_are_refused_by_name(tmp_path):
+    passing = [
+        "deepseek_v32",
+        "falcon_h1",
+        "gemma4_text",
+        "glm4_moe",
+        "llama4_text",
+        "mistral3",
+        "qwen2_5_vl",
+        "qwen3_5_text",
+    ]
+    run("families.py", *passing, "mamba", "--output", tmp_path / "out.json")
+    results = json.loads((tmp_path / "out.json").read_text())
+    assert {name: result["outcome"] for name, result in results.items()} == dict.fromkeys(passing, "passes") | {
+        "mamba": "refused"
+    }
+    assert all("cache" in results[name]["shortcuts"] for name in passing)
+
+
+def test_the_manuals_table_of_families_is_the_recorded_sweep():
+    results = json.loads((ROOT / "benchmarks/results/families.json").read_text())
+    assert (
+        set(
+            re.findall(
+                r"`(\w+)`", (ROOT / "docs/families.md").read_text().partition("## The sweep")[2].partition("\n## ")[0]
+            )
+        )
+        >= results.keys()
+    )
+    assert {result["outcome"] for result in results.values()} == {"passes", "refused"}
 
 
 def test_the_ablation_keeps_its_finished_runs(tmp_path):

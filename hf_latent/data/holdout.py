@@ -11,9 +11,15 @@ if TYPE_CHECKING:
 
 
 def split_examples(dataset: "Dataset", size: int | float, seed: int = 0) -> tuple["Dataset", "Dataset"]:
-    """Return (train, held_out), each in the original order. `size` is a number of rows, or a share of them.
+    """Hold rows out. Those that share a conversation or a prompt move together, so the size may be missed.
 
-    Rows that share a conversation or a prompt move together, so the held-out size is met only where they allow it.
+    Args:
+        dataset: Rows as `load_examples` gives them.
+        size: A number of rows, or a share of them.
+        seed: For the choice.
+
+    Returns:
+        The training rows and the held-out ones, each in the original order.
     """
     if not hasattr(dataset, "select"):
         raise ValueError("only a Dataset can be split, not a stream or a list; give a separate held-out set")

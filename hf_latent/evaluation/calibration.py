@@ -71,9 +71,17 @@ def calibrate(
     batch_size: int = 16,
     **options: Any,
 ) -> Calibration:
-    """With probability `confidence`, the choice changes at most `tolerance` of the answers to prompts like `rows`.
+    """Find the fastest exit and halting thresholds that change few answers under greedy decoding.
 
-    A change is 1 minus `scorer(new answer, old answer)`, under greedy decoding. `options` go to `generate`.
+    Args:
+        model: It is not changed.
+        rows: Questions, or rows with a `prompt`, like those that the model will get, and not trained on.
+        tolerance, confidence: With probability `confidence`, at most `tolerance` of such answers change.
+        scorer: A change is 1 minus `scorer(new answer, old answer)`.
+        batch_size, **options: As for `predict`.
+
+    Returns:
+        A `Calibration`, whose `apply(config)` stores the choice.
     """
     rows, config, options = list(rows), model.config, {**options, "do_sample": False}
     if unstored := sorted(options.keys() & set(SETTINGS)):

@@ -47,7 +47,15 @@ def noise_hook(seed: int) -> LatentHook:
 def predict_controls(
     model: LatentForCausalLM, rows: Rows, batch_size: int = 16, *, seed: int = 0, **options: Any
 ) -> dict[str, list[Prediction]]:
-    """The predictions under each control, with halting off. Compare them with those of `predict`."""
+    """Answer under each control, with halting off. Compare the results with those of `predict`.
+
+    Args:
+        model, rows, batch_size, **options: As for `predict`. The rows need two different questions.
+        seed: For the noise, and for whose latents a row gets.
+
+    Returns:
+        The predictions under "no_latents", "fewer_latents", "other_latents" and "noise".
+    """
     steps = options.pop("num_latent_steps", model.config.num_latent_steps)
     if not steps:
         raise ValueError("the controls replace latents, but this model uses none")

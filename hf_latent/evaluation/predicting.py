@@ -15,13 +15,24 @@ from ..model.latent_pass import Settings
 
 @dataclass
 class Prediction:
-    answer: str  # what follows the last cue
-    text: str  # everything that was written
-    token_ids: list[int]  # with the EOS
+    """One answer, and what it cost.
+
+    Attributes:
+        answer: What follows the last cue.
+        text: Everything that was written.
+        token_ids, exit_depths: Its tokens with the EOS, and the layers that each ran.
+        latents: How many latents it used.
+        cut_off: Whether it reached `max_new_tokens` or the position limit before an EOS.
+        seconds: Its share of the batch's time.
+    """
+
+    answer: str
+    text: str
+    token_ids: list[int]
     exit_depths: list[int]
     latents: int
-    cut_off: bool  # it reached max_new_tokens or the position limit before an EOS
-    seconds: float  # its share of the batch's time
+    cut_off: bool
+    seconds: float
 
 
 def predict(
@@ -32,7 +43,18 @@ def predict(
     progress: str | None = None,
     **options: Any,
 ) -> list[Prediction]:
-    """Answer questions, or rows with a `prompt`, in their order. `options` go to `generate`."""
+    """Generate an answer for each row.
+
+    Args:
+        model: It must have its tokenizer.
+        rows: Questions, or rows with a `prompt`.
+        batch_size: Rows per batch.
+        progress: The label of a progress bar.
+        **options: Those of `generate`.
+
+    Returns:
+        A `Prediction` for each row, in their order.
+    """
     if model.tokenizer is None:
         raise ValueError("this model has no tokenizer; call model.set_tokenizer(tokenizer)")
     if batch_size < 1:

@@ -51,7 +51,8 @@ def without_unfit_targets(backbone: PreTrainedModel, peft_config: Any) -> Any:
     """`peft_config`, with "all-linear" kept off routers, which return more than a product, and off other modalities."""
     if peft_config.target_modules != "all-linear":
         return peft_config
-    decoder, unfit = decoder_of(backbone), []
+    decoder = decoder_of(backbone)
+    unfit: list[str] = []
     is_multimodal = backbone.config.get_text_config() is not backbone.config
     text_modules = {*decoder.modules(), *backbone.get_output_embeddings().modules()}
     for name, module in backbone.named_modules():
@@ -68,7 +69,7 @@ def without_unfit_targets(backbone: PreTrainedModel, peft_config: Any) -> Any:
 
 
 @torch.no_grad()
-def _is_router(module: torch.nn.Module) -> bool:
+def _is_router(module: Any) -> bool:
     module = module.get_base_layer() if hasattr(module, "get_base_layer") else module
     if not isinstance(module, torch.nn.Linear) or not type(module).__module__.startswith("transformers.models."):
         return False

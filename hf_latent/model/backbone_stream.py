@@ -37,7 +37,7 @@ def _own(value: Any) -> Any:
 class Stream:
     """A batch of sequences that grow in a cache. Only its first piece may be padded on the left."""
 
-    def __init__(self, backbone: PreTrainedModel, cache: Cache | None) -> None:
+    def __init__(self, backbone: PreTrainedModel, cache: Any) -> None:
         self.backbone, self.cache = backbone, cache
         self.decoder = decoder_of(backbone)
         self.takes_positions = "position_ids" in inspect.signature(backbone.forward).parameters
@@ -97,7 +97,7 @@ class UncachedStream(Stream):
 
     def feed(self, embeds: Tensor, valid: Tensor | None = None, plan: Plan | None = None) -> Tensor:
         inputs = self.advance(embeds.shape[1], embeds.device, valid) | {"use_cache": False}
-        positions = inputs.get("position_ids")
+        positions: Any = inputs.get("position_ids")
         self.pieces = [*self.pieces, (embeds, None if positions is None else positions.expand(len(embeds), -1))]
         if positions is not None:
             inputs["position_ids"] = torch.cat([piece for _, piece in self.pieces if piece is not None], dim=1)

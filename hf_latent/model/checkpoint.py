@@ -80,9 +80,17 @@ class CheckpointMixin(PreTrainedModel):
         extra_files: dict[str, str] | None = None,
         **hub: Any,
     ) -> None:
-        """Without `include_backbone`, the form is small when the base is on the Hub and has not changed.
+        """Write a checkpoint. Whatever fails, the folder keeps a whole model.
 
-        `extra_files` maps names to texts that are written with the model, or not at all.
+        Args:
+            save_directory: The folder.
+            include_backbone: By default the form is small when the base is on the Hub and has not changed.
+            is_main_process: If false, nothing is written.
+            state_dict: The weights of a sharded model, gathered.
+            max_shard_size: The largest file of weights.
+            safe_serialization: Must be true.
+            push_to_hub, repo_id, **hub: Also upload it, as `push_to_hub` does.
+            extra_files: Names and texts that are written with the model, or not at all.
         """
         if not safe_serialization or (hub and not push_to_hub):
             raise ValueError(f"save_pretrained does not take {', '.join(hub) or 'safe_serialization=False'}")
@@ -102,7 +110,16 @@ class CheckpointMixin(PreTrainedModel):
     def push_to_hub(
         self, repo_id: str, include_backbone: bool | None = None, *, max_shard_size: int | str = "50GB", **hub: Any
     ) -> Any:
-        """`hub` takes `token`, `private`, `revision`, `subfolder`, `commit_message` and `create_pr`."""
+        """Upload a checkpoint, with its code.
+
+        Args:
+            repo_id: The repo, which is made if it is missing.
+            include_backbone, max_shard_size: As for `save_pretrained`.
+            **hub: `token`, `private`, `revision`, `subfolder`, `commit_message` and `create_pr`.
+
+        Returns:
+            The commit's `CommitInfo`.
+        """
         if hub.pop("tags", None):
             logger.warning("tags are not applied; add them to the model card, which is then never replaced")
         with tempfile.TemporaryDirectory() as folder:
@@ -113,7 +130,16 @@ class CheckpointMixin(PreTrainedModel):
     def from_pretrained(
         cls, pretrained_model_name_or_path: str | Path, *, config: LatentConfig | None = None, **options: Any
     ) -> Any:
-        """`options` takes the Hub's options, overrides of the config, and options for loading the backbone."""
+        """Load a checkpoint of either form. A missing, misshapen or surplus weight is an error.
+
+        Args:
+            pretrained_model_name_or_path: A folder or a Hub id.
+            config: In place of the stored one.
+            **options: The Hub's options, overrides of the config, and options for loading the backbone.
+
+        Returns:
+            The model in evaluation mode, with its tokenizer.
+        """
         source = str(pretrained_model_name_or_path)
         hub = pin_revision(source, pop_keys(options, HUB_OPTIONS))
         if (saved := readable_folder(folder := Path(source, hub.get("subfolder", "")))) != folder:

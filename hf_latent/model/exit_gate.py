@@ -33,7 +33,12 @@ def closed_linear(size: int) -> Float32Linear:
 
 
 class ExitGate(nn.Module):
-    """Says how sure it is that a token needs no more layers."""
+    """Says how sure it is that a token needs no more layers.
+
+    Args:
+        hidden_size: The width D of the states.
+        threshold: A token leaves when the confidence is above this.
+    """
 
     def __init__(self, hidden_size: int, threshold: float = DEFAULT_EXIT_THRESHOLD) -> None:
         super().__init__()
@@ -41,7 +46,15 @@ class ExitGate(nn.Module):
         self.threshold = threshold
 
     def forward(self, x: Tensor, exit_mask: Tensor | None = None) -> tuple[Tensor, Tensor, Tensor]:
-        """`x` `[..., D]` and the tokens that have left `[...]`, to `x`, the grown mask and the confidence `[...]`."""
+        """Decide which tokens leave.
+
+        Args:
+            x: `[..., D]`, RMS-normed states.
+            exit_mask: `[...]`, the tokens that have already left.
+
+        Returns:
+            `x`, the grown mask and the confidence `[...]`.
+        """
         confidence = self.confidence(x)
         fires = confidence > self.threshold
         return x, fires if exit_mask is None else fires | exit_mask.bool(), confidence
@@ -58,7 +71,14 @@ class ExitGate(nn.Module):
         return self.layer_confidence(states) > threshold
 
     def auxiliary_loss(self, confidence: Tensor) -> Tensor:
-        """The decisiveness loss: lowest when every confidence is 0 or 1."""
+        """The decisiveness loss.
+
+        Args:
+            confidence: Of any shape.
+
+        Returns:
+            A scalar that is lowest when every confidence is 0 or 1.
+        """
         return -(confidence - 0.5).abs().mean()
 
 

@@ -47,7 +47,7 @@ def _thinking_is_closed(config: LatentConfig, ids: Tensor) -> bool:
 
 def _check_reply_is_empty(config: LatentConfig, ids: Tensor) -> None:
     """After a prefilled reply, the latents and the cue would start the answer a second time."""
-    opening = config.generation_prompt_ids
+    opening = config.generation_prompt_ids or []
     for row in ids.tolist() if opening else ():
         endings = (opening, opening + (config.think_open_ids or []))
         if opening[0] in row and not any(_ends_with(row, ending, slack=0) for ending in endings):

@@ -56,7 +56,19 @@ class TokenNorm(nn.BatchNorm1d):
 
 
 class PMPSLatentSupervisor(nn.Module):
-    """The PMPS loss, usable alone. Set `across_ranks` to let its sums span every distributed rank."""
+    """The PMPS loss, usable alone. Set `across_ranks` to let its sums span every distributed rank.
+
+    Args:
+        hidden_dim: The width D of the states.
+        feat_dim, hidden_mlp, use_projector: The projector's output and inner widths, and whether there is one.
+        num_prototypes: K.
+        temperature: That of the predicted codes.
+        match_temperature: That of the match between chain tokens and latents.
+        epsilon, sinkhorn_iterations: Sinkhorn's temperature and its number of rounds.
+        sinkhorn_scope: Codes are balanced over the "batch", or within each "sample".
+        direction: "cot_to_latent", "latent_to_cot" or "both".
+        position_bias_strength: How much a match prefers the same relative position.
+    """
 
     def __init__(
         self,
@@ -103,10 +115,17 @@ class PMPSLatentSupervisor(nn.Module):
         position_bias_strength_override: float | None = None,
         target_features: Tensor | None = None,
     ) -> tuple[Tensor, dict[str, Tensor]]:
-        """States `[B, Nl, D]` and `[B, Nc, D]` with masks `[B, Nl]` and `[B, Nc]`, to the loss and its statistics.
+        """Compute the loss.
 
-        With `target_features` `[B, Nc, any]`, the chain's codes come from those through `fixed_scores`. The loss can
-        then no longer flatten its own target, which is how PMPS collapses.
+        Args:
+            latent_hidden, cot_hidden: `[B, Nl, D]` and `[B, Nc, D]`, the states at the latents and the chain's tokens.
+            latent_mask, cot_mask: `[B, Nl]` and `[B, Nc]`, 0 on padding.
+            position_bias_strength_override: For this call.
+            target_features: `[B, Nc, any]`. The chain's codes then come from these, through `fixed_scores`, and the
+                loss can no longer flatten its own target, which is how PMPS collapses.
+
+        Returns:
+            The loss, and a dict of detached statistics.
         """
         latent_mask, cot_mask = _valid_masks(latent_hidden, cot_hidden, latent_mask, cot_mask)
         strength = position_bias_strength_override

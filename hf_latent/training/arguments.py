@@ -97,7 +97,7 @@ class LatentTrainingArguments(TrainingArguments):
 
     def __post_init__(self) -> None:
         self._chosen = {name: value for name, value in FORMER.items() if getattr(self, name) is None}
-        vars(self).update(self._chosen)
+        self.__dict__.update(self._chosen)
         if self.pmps_target not in PMPS_TARGETS:
             raise ValueError(f"pmps_target is {self.pmps_target!r}, but must be one of {PMPS_TARGETS}")
         for name in (*(f"{term}_weight" for term in TERMS), "position_bias_start", "eval_generation_rows"):
@@ -160,7 +160,13 @@ class LatentTrainingArguments(TrainingArguments):
     def choose(self, settings: dict[str, Any]) -> None:
         """Take those of `settings` that were left to the trainer."""
         self._chosen = {name: settings[name] for name in self._chosen if self.is_automatic(name)}
-        vars(self).update(self._chosen)
+        self.__dict__.update(self._chosen)
+
+    def get_warmup_steps(self, num_training_steps: int) -> int:
+        """The chosen share is rounded down, or a run of a few updates would spend its first at a rate of 0."""
+        if self.is_automatic("warmup_steps") and self.warmup_steps < 1:
+            return int(self.warmup_steps * num_training_steps)
+        return super().get_warmup_steps(num_training_steps)
 
     def term_weights(self, config: Any) -> dict[str, float]:
         """The terms that are on.

@@ -25,7 +25,16 @@ class EvaluatingTrainer(Trainer):
     def evaluate(
         self, eval_dataset: Any = None, ignore_keys: Any = None, metric_key_prefix: str = "eval"
     ) -> dict[str, float]:
-        """The held-out answer loss as `eval_loss`, and the accuracy of generated answers as `eval_accuracy`."""
+        """Score held-out rows.
+
+        Args:
+            eval_dataset: Rows, a dict of sets, or a key of the trainer's own. By default the trainer's own.
+            ignore_keys: Unused.
+            metric_key_prefix: Begins each metric's name.
+
+        Returns:
+            The loss on the generated tokens as `eval_loss`, the accuracy as `eval_accuracy`, and `compute_metrics`'.
+        """
         rows = self.eval_dataset if eval_dataset is None else eval_dataset
         rows = self.eval_dataset[rows] if isinstance(rows, str) and isinstance(self.eval_dataset, dict) else rows
         if rows is None:
@@ -41,7 +50,16 @@ class EvaluatingTrainer(Trainer):
         return metrics
 
     def predict(self, test_dataset: Any, ignore_keys: Any = None, metric_key_prefix: str = "test") -> PredictionOutput:
-        """The generated answers as text, one for each row. If every row has an answer, also those and the metrics."""
+        """Generate an answer for each row.
+
+        Args:
+            test_dataset: Rows, with or without answers, or bare questions.
+            ignore_keys: Unused.
+            metric_key_prefix: Begins each metric's name.
+
+        Returns:
+            The answers as text. If every row has a reference, also those as `label_ids`, and the metrics of `evaluate`.
+        """
         start, rows = time.time(), list(as_prompts(test_dataset))
         predictions, references, metrics = generate_answers(self, self.encoder.prompt_ids(rows)), None, {}
         if all(row.get("completion") is not None for row in rows):

@@ -83,7 +83,7 @@ def take_open_settings(model: LatentForCausalLM) -> set[str]:
 
 def dropout_rates(backbone: nn.Module) -> dict[tuple[nn.Module, str], float]:
     """The backbone's own rates, by the module and attribute that hold each. LoRA's are not among them."""
-    rates = {}
+    rates: dict[tuple[nn.Module, str], float] = {}
     for name, module in backbone.named_modules():
         if isinstance(module, nn.Dropout) and "lora_dropout" not in name:
             rates[module, "p"] = module.p

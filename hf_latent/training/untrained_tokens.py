@@ -2,7 +2,7 @@
 
 import copy
 import logging
-from typing import Any
+from typing import Any, cast
 
 import torch
 
@@ -37,7 +37,7 @@ def with_untrained_tokens(model: LatentForCausalLM, peft_config: Any) -> Any:
 
 @torch.no_grad()
 def _untrained(model: LatentForCausalLM) -> list[int]:
-    config, rows = model.config, model.get_output_embeddings().weight
+    config, rows = model.config, cast(torch.Tensor, model.get_output_embeddings().weight)
     ending = torch.tensor(model.generation_config.eos_token_id).view(-1)[0].item()
     written = {ending, *(config.think_open_ids or ()), *(config.cue_ids or ())}
     tokens = sorted(written & model.tokenizer.added_tokens_decoder.keys())

@@ -4,7 +4,14 @@ import json
 
 import pytest
 import torch
-from transformers import AttentionInterface, AutoModel, AutoModelForCausalLM, BitsAndBytesConfig
+from transformers import (
+    AttentionInterface,
+    AutoModel,
+    AutoModelForCausalLM,
+    BitsAndBytesConfig,
+    Mistral3Config,
+    Mistral3ForConditionalGeneration,
+)
 
 from hf_latent import LatentForCausalLM
 from hf_latent.model.checkpoint_upload import upload
@@ -12,7 +19,9 @@ from hf_latent.model.checkpoint_upload import upload
 from ..helpers import (
     assert_close,
     backbone,
+    generate,
     latent_model,
+    logits_of,
     lora,
     loss_and_gradients,
     tokenizer,
@@ -81,6 +90,18 @@ def test_training_only_the_gates_leaves_a_bf16_base_in_bf16():
     trainer_for(model, answer_weight=0, teacher_weight=0).train()
     assert {weight.dtype for weight in model.backbone.parameters()} == {torch.bfloat16}
     assert model.exit_gates[0].gate_proj.weight.any()
+
+
+def test_a_multimodal_model_works_by_name_in_the_small_form_with_adapters_on_its_text_side_only(tmp_path):
+    vision = {"model_type": "pixtral", "hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1}
+    config = Mistral3Config(
+        text_config=backbone("mistral").config.to_dict(), vision_config=vision | {"num_attention_heads": 2}
+    )
+    Mistral3ForConditionalGeneration(config).save_pretrained(tmp_path / "base")
+    model = with_random_lora(LatentForCausalLM.from_backbone(tmp_path / "base", tokenizer()))
+    model.save_pretrained(tmp_path / "small", include_backbone=False)
+    assert_close(logits_of(generate(AutoModel.from_pretrained(tmp_path / "small"))), logits_of(generate(model)), 0)
+    assert {"language_model" in name for name, _ in model.named_parameters() if "lora_" in name} == {True}
 
 
 def swap_rows(base):

@@ -83,7 +83,7 @@ def test_the_shipped_code_imports_only_its_siblings_and_what_transformers_needs(
     model.save_pretrained(tmp_path / "out")
     shipped = {path.name for path in (tmp_path / "out").glob("*.py")}
     assert shipped == {path.name for path in Path(hf_latent.model.__file__).parent.glob("*.py")} - {"__init__.py"}
-    allowed = {"torch", "transformers", "peft", "safetensors", "huggingface_hub", *sys.stdlib_module_names}
+    allowed = {"torch", "transformers", "peft", "safetensors", "huggingface_hub", "filelock", *sys.stdlib_module_names}
     for node in (node for name in shipped for node in ast.walk(ast.parse((tmp_path / "out" / name).read_text()))):
         if isinstance(node, ast.ImportFrom):
             assert (
@@ -147,8 +147,8 @@ def test_a_base_model_that_lacks_a_weight_is_refused(base):
 def test_a_format_from_the_future_is_refused(model, tmp_path):
     model.save_pretrained(tmp_path / "out")
     path = tmp_path / "out/config.json"
-    path.write_text(json.dumps(json.loads(path.read_text()) | {"format_version": 2}))
-    with pytest.raises(ValueError, match="format_version 2"):
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"format_version": 3}))
+    with pytest.raises(ValueError, match="format_version 3"):
         AutoModel.from_pretrained(tmp_path / "out")
 
 

@@ -33,3 +33,12 @@ def test_a_checkpoint_of_format_1_keeps_its_exit_vocabulary():
     inputs = AutoTokenizer.from_pretrained(FOLDER / "small")(questions, padding=True, return_tensors="pt")
     output = model.generate(**inputs, return_dict_in_generate=True)
     assert {name: output[name].tolist() for name in expected} == expected
+
+
+def test_a_checkpoint_of_format_2_gives_its_recorded_outputs():
+    folder = FOLDER.with_name("format_2")
+    questions = json.loads((FOLDER / "expected.json").read_text())["questions"]
+    model = AutoModel.from_pretrained(folder / "mixed", base_model_name_or_path=str(FOLDER / "base"))
+    inputs = AutoTokenizer.from_pretrained(FOLDER / "small")(questions, padding=True, return_tensors="pt")
+    assert (model.config.format_version, model.config.reasoning, model.config.latent_projection) == (2, "mixed", False)
+    assert model.generate(**inputs, max_new_tokens=8).tolist() == json.loads((folder / "expected.json").read_text())

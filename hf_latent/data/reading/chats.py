@@ -156,7 +156,14 @@ def _expanded(message: Mapping[str, Any]) -> Message:
 
 
 def chat_inputs(row: Mapping[str, Any]) -> tuple[list[Message], list[Any] | None]:
-    """A row's messages and tools, exactly as `apply_chat_template` takes them. A text prompt is one user message."""
+    """A row's chat, exactly as `apply_chat_template` takes it.
+
+    Args:
+        row: As `load_examples` gives it. A text prompt is one user message.
+
+    Returns:
+        The messages, and the tools or None.
+    """
     prompt = row["prompt"]
     messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else list(map(_expanded, prompt))
     return messages, _dicts(row.get("tools"), "tools") or None

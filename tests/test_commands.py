@@ -1,0 +1,116 @@
+"""Every shell command of the README, the manual and the verbs' help runs, with tiny stand-ins for what it names."""
+
+import csv
+import io
+import json
+import os
+import re
+import shlex
+import shutil
+import subprocess
+import sys
+from importlib import import_module
+from pathlib import Path
+
+import pytest
+import torch
+
+from hf_latent.cli import VERBS, main
+from hf_latent.cli.parser import read_recipe
+from hf_latent.data import tasks
+from hf_latent.evaluation import calibration
+
+from .helpers import backbone, free_port, latent_model, serving, tokenizer, trainer_for
+from .hub.test_export import Codi
+from .test_docs import PAGES, ROOT
+from .tracing.stand_in import Endpoint
+
+ROWS = tasks.generate_rows("chain3", size=4)
+
+
+def commands():
+    texts = [text for page in PAGES for text in re.findall(r"```sh\n(.*?)```", page.read_text(), re.DOTALL)]
+    texts += [text for page in PAGES for text in re.findall(r"\| `(hf-latent export .*?)`", page.read_text())]
+    for verb in VERBS:
+        texts += re.findall(
+            r"^ *((?:hf-latent|accelerate) .*)", import_module(f"hf_latent.cli.{verb}").__doc__, re.MULTILINE
+        )
+    lines = [line for text in texts for line in text.replace("\\\n", " ").splitlines()]
+    return sorted({shlex.join(words) for line in lines if (words := shlex.split(line, comments=True))})
+
+
+def write_rows(path, rows):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    if path.suffix == ".jsonl":
+        path.write_text("".join(json.dumps(row) + "\n" for row in rows))
+        return
+    with path.open("w", newline="") as file:
+        cells = [(row["prompt"], "\n".join(row["steps"]), row["completion"]) for row in rows]
+        csv.writer(file).writerows([("question", "steps", "answer"), *cells])
+
+
+@pytest.fixture(scope="module")
+def stand_ins(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("commands")
+    for name in ("HuggingFaceTB/SmolLM2-135M", "distilbert/distilgpt2", "openai-community/gpt2"):
+        backbone("gpt2").save_pretrained(folder / name)
+        tokenizer().save_pretrained(folder / name)
+    torch.save(Codi(backbone("gpt2")).state_dict(), folder / "pytorch_model.bin")
+    trainer = trainer_for(latent_model(), folder / "out", ROWS, max_steps=60, drop_last_step=False)
+    trainer.train()
+    trainer.save_model()
+    shutil.copytree(folder / "out", folder / "HuggingFaceTB/SmolLM2-135M-Instruct")
+    shutil.copytree(ROOT / "recipes", folder / "recipes")
+    for name in ("train.csv", "test.csv", "questions.csv", "train.jsonl", "test.jsonl"):
+        write_rows(folder / name, ROWS)
+    for name in ("held_out.csv", "held_out.jsonl"):
+        write_rows(folder / name, ROWS * 20)
+    gsm8k = [{"question": f"{n} + 1 ?", "answer": "So\nso\n#### 2"} for n in range(40)]
+    write_rows(folder / "openai/gsm8k/main/train.jsonl", gsm8k)
+    for entry in read_recipe(ROOT / "recipes/eval/codi-sets.yaml")["sets"]:
+        row = {entry.get("prompt_column", "question"): "4", entry.get("completion_column", "answer"): 2}
+        for split in entry["split"].split("+"):
+            write_rows(folder / entry["dataset_name"] / entry.get("dataset_config", "") / f"{split}.jsonl", [row])
+    (folder / "questions.txt").write_text("3 + 5 ?\n4 - 1 ?\n")
+    recipe = {"model_name_or_path": "tiny", "dataset_name": "train.csv", "max_steps": 1, "use_cpu": True}
+    (folder / "recipe.yaml").write_text(json.dumps(recipe))
+    (task,) = re.findall(r"```yaml\n(task: my_task.*?)```", (ROOT / "docs/checkpoints.md").read_text(), re.DOTALL)
+    (folder / "my_task.yaml").write_text(task)
+    return folder
+
+
+def run_verb(words, monkeypatch):
+    monkeypatch.setattr(tasks, "SPLIT_SIZES", dict.fromkeys(tasks.SPLIT_SIZES, 8))
+    monkeypatch.setattr(calibration, "THRESHOLDS", (0.9,))
+    monkeypatch.setattr(calibration, "TIMED_REPEATS", 1)
+    if words[0] == "train" or "--from" in words:
+        shutil.rmtree("out")
+    if "<" in words:
+        monkeypatch.setattr(sys, "stdin", io.StringIO(Path(words.pop()).read_text()))
+        words.pop()
+    with Endpoint(lambda _: {"content": f"So.\nThe answer is: {ROWS[0]['completion']}"}) as endpoint:
+        return main([endpoint.url if word.startswith("http://") else word for word in words])
+
+
+@pytest.mark.parametrize("command", commands())
+def test_a_command_runs_as_it_is_written(command, stand_ins, tmp_path, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(stand_ins, tmp_path / "work"))
+    program, *words = shlex.split(command)
+    if program == "hf-latent":
+        assert run_verb(words, monkeypatch) == 0
+        return
+    if program == "transformers":
+        assert words == ["serve", "out", "--trust-remote-code"]
+        with serving(Path("out").resolve()):
+            return
+    if program == "make":
+        # These would run the demo and this very suite; tests/cli/test_demo.py runs the first.
+        words = ["--dry-run", "-C", ROOT, *words]
+    if program == "accelerate":
+        words = ["2" if word == "8" else word for word in words]
+        words.insert(1, f"--main_process_port={free_port()}")
+    path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
+    done = subprocess.run(
+        [program, *words], env=os.environ | {"PATH": path}, capture_output=True, text=True, timeout=300
+    )
+    assert done.returncode == 0, done.stderr[-3000:]
