@@ -19,22 +19,24 @@ SCALES = rf"{LARGE}|(?:m|squared|cubed)\b"
 FRACTIONS = r"(?:third|fourth|fifth|sixth|seventh|eighth|ninth|tenth)s?\b"
 # One number with only its unit after it, as in "72 clips". A sentence may well deny the number in it.
 QUANTITY = re.compile(rf"({NUMBER.pattern})(?:\s?%|\s(?!{SCALES}|{FRACTIONS})[^\W\d]+)?")
-# A letter, and perhaps the choice's text. That must not name a second choice.
-CHOICE = re.compile(r"\(?([a-z])(?:(?:\)|[.:](?!\S))(?!.*(?:\([a-z]\)|\s[a-z]\))).*)?", re.DOTALL)
-SECOND_LETTER = re.compile(r"\W(?:or|and) [a-z]$")
+# A letter, and perhaps the choice's text. That must not name a second choice, or go on as a formula.
+CHOICE = re.compile(r"\(?([a-z])(?:\)(?:-?[\d$].*| .*)?|[.:](?: .*)?)?")
+SECOND_CHOICE = re.compile(r".(?:\([a-z]\)|\W[a-z]\)|\b(?:or|and|no|not),? [a-z](?:$|[ .,]))|^\S+ (?:[+*/^=]|- )")
 # A reference's unit, where its notation marks it as one: "9 (apples)", or "36\text{ square units}".
-MARKED_UNIT = re.compile(
-    r"(.*[\d}])(?: \(([^\W\d_]+(?:[ /-][^\W\d_]+)*)\)|\s?\\(?:text|mbox)\{ ([a-z ]+)\}(?:\^[23])?)"
-)
+MARKED_UNIT = re.compile(r"(.*[\d}])(?: \(([^\W\d_]+(?:[ /-][^\W\d_]+)*)\)|\s?\\(?:text|mbox)\{ ([a-z ]+)\}(\^[23])?)")
 # Words that change the number, and single letters that are more often variables than units.
-NO_UNIT = re.compile(rf"\b(?:{LARGE}|{FRACTIONS}|[a-fijn-rt-z]\b(?![ /-]))")
+NO_UNIT = re.compile(
+    rf"\b(?:{LARGE}|{FRACTIONS}|(?:tens|or|and|more|less)\b|^(?:squared|cubed)$|[a-fijn-rt-z]\b(?![ /-]))"
+)
 LATEX_TEXT = re.compile(r"\\(?:text|textbf|mathrm|mbox)\{([^{}]*)\}")
 SAME_IN_LATEX = (
     (r",\\!\s?|\{,\}", ","),
-    (r"\\[!,;]|\\(?:left|right)(?![a-z])|\^\{?\\circ\}?|°", ""),
+    (r"(?<=\d)\\[,;](?=\d)(?!\d{3}\b)", " "),
+    (r"\\[!,;]|\\(?:left|right)(?![a-z])", ""),
+    (r"\^\{?\\circ\}?", "°"),
     (r"\\([$%])", r"\1"),
     (r"\\[dt]frac", r"\\frac"),
-    (r"([_^])\{(\w)\}", r"\1\2"),
+    (r"([_^])\{(\w)\}(?!\d)", r"\1\2"),
 )
 WORD, ARTICLES = re.compile(r"-?\d+(?:[.,]\d+)*|\w+"), {"a", "an", "the"}
 EXPRESSION = re.compile(r"[-+*/^(){}.,$%=\s\d\\]*(?:\\[a-z]+[-+*/^(){}.,$%=\s\d]*)*")
@@ -47,7 +49,7 @@ def _normal(text: str) -> str:
         inner = text.removeprefix(opening).removesuffix(closing)
         if len(inner) == len(text) - len(opening + closing) > 0 and opening not in inner:
             text = inner.strip()
-    for pattern, replacement in SAME_IN_LATEX if "\\" in text or "{" in text or "°" in text else ():
+    for pattern, replacement in SAME_IN_LATEX if "\\" in text or "{" in text else ():
         text = re.sub(pattern, replacement, text)
     return text.strip()
 
@@ -61,7 +63,7 @@ def _compact(text: str) -> str:
 
 def _letter(text: str) -> str | None:
     choice = CHOICE.fullmatch(text)
-    return choice[1] if choice and not SECOND_LETTER.search(text) else None
+    return choice[1] if choice and not SECOND_CHOICE.search(text) else None
 
 
 def _value(text: str) -> Decimal | None:
@@ -83,9 +85,14 @@ def is_correct(answer: str, reference: str) -> bool:
         return True
     marked = MARKED_UNIT.fullmatch(expected)
     if marked and not NO_UNIT.search(unit := marked[2] or marked[3]):
-        # The answer may leave the unit out, but must not have another.
-        bare = re.sub(rf" \(?{re.escape(unit.removesuffix('s'))}s?\)?$", "", LATEX_TEXT.sub(r"\1", given))
-        return not re.search(r"(?<![\\a-z])[a-z]", bare) and is_correct(bare, marked[1])
+        # The answer may leave the unit out, but must not have another, in letters or as a sign.
+        written = re.escape(unit.removesuffix("s")) + "s?" if len(unit) > 3 else re.escape(unit)
+        bare = re.sub(rf" \(?{written}{re.escape(marked[4] or '')}\)?$", "", LATEX_TEXT.sub(r"\1", given))
+        bare = bare.removeprefix("$") if unit.startswith("dollar") else bare
+        return not re.search(r"(?<![\\a-z])[^\W\d]|[$€£%°]", bare) and is_correct(bare, marked[1])
+    if given.endswith("°") != expected.endswith("°"):
+        angle, other = (given, expected) if given.endswith("°") else (expected, given)
+        return re.fullmatch(r"[-\d.]+(?: degrees)?", other) is not None and is_correct(other, angle.removesuffix("°"))
     given, expected = (" ".join(LATEX_TEXT.sub(r"\1", text).split()) for text in (given, expected))
     if re.fullmatch(r"\(?[a-z]\)?", expected):
         return _letter(given) == expected.strip("()")

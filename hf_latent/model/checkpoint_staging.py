@@ -1,8 +1,8 @@
 """Replacing a folder's files so that a failure or a kill, at any moment, leaves one whole model and no mix of two.
 
-The new files are written to a scratch folder. If they replace a model, that folder is renamed to `_saved`, and stays
-whole while its files are linked into place. `config.json` is the first to go and the last to come back, so nothing
-loads the folder in between. `readable_folder` then points to `_saved`, and the next save finishes the work.
+The new files are written to a scratch folder. If they replace a model, that folder is renamed to `_saved-model`, and
+stays whole while its files are linked into place. `config.json` is the first to go and the last to come back, so
+nothing loads the folder in between. `readable_folder` then points to `_saved-model`, and the next save finishes.
 """
 
 import hashlib
@@ -15,7 +15,7 @@ from pathlib import Path
 
 from filelock import FileLock
 
-CONFIG, SCRATCH, SAVED = "config.json", "_saving-", "_saved"
+CONFIG, SCRATCH, SAVED = "config.json", "_saving-", "_saved-model"
 # A stale shard would shadow the new weights, and an adapter config would send AutoModel to the bare base.
 REPLACED_FILES = [
     "model.safetensors",

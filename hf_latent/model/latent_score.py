@@ -66,7 +66,7 @@ class ScoreMixin(PreTrainedModel):
         check_left_padding(input_ids, attention_mask, self.generation_config.pad_token_id)
         opener = input_ids.new_tensor(prepare_reply(self.config, chosen, input_ids)).expand(len(input_ids), -1)
         check_cue(self.config, chosen)
-        mask = torch.ones_like(input_ids) if attention_mask is None else attention_mask
+        mask = self._inferred_mask(input_ids) if attention_mask is None else attention_mask
         ids, mask = torch.cat([input_ids, opener], dim=1), torch.cat([mask, torch.ones_like(opener)], dim=1)
         if self.config.think_close_ids and chosen.reasoning != "explicit":
             valid = _without_tags(completion_ids, valid, opener[0].tolist() + chosen.cue_ids(self.config))
@@ -88,6 +88,17 @@ class ScoreMixin(PreTrainedModel):
             latent_counts=done.counts,
             is_greedy=is_greedy.new_ones(valid.shape).index_put(places, is_greedy),
         )
+
+    def _inferred_mask(self, ids: Tensor) -> Tensor:
+        """As in `generate`, the pad token is padding unless it is also an EOS. An unclear batch is refused."""
+        pad, eos = self.generation_config.pad_token_id, self.generation_config.eos_token_id
+        if pad is None:
+            return torch.ones_like(ids)
+        if pad not in (eos if isinstance(eos, list) else [eos]):
+            return (ids != pad).long()
+        if len((ids == pad).long().cumprod(1).sum(1).unique()) > 1:
+            raise ValueError("the prompts seem padded, but the pad token is also the EOS; pass attention_mask")
+        return torch.ones_like(ids)
 
     def _check_length(self, positions: Tensor) -> None:
         if (limit := self.config.position_limit) is not None and (needed := int(positions.max())) > limit:

@@ -11,6 +11,7 @@ from .replies import CUT_OFF, INSTRUCTION, REFUSED, Reply, Sampling, instructed,
 
 # The statuses with which a server turns down one request, such as a prompt that is too long.
 ROW_STATUSES = (400, 413, 422)
+PROBE = "What is 1 + 1?"
 REMEDIES = {
     401: "check the key in {variable}",
     403: "check the key in {variable}",
@@ -31,7 +32,7 @@ class EndpointTeacher:
     def __init__(self, url: str, name: str, key_variable: str = "OPENAI_API_KEY", retries: int = 8) -> None:
         if not url.startswith(("http://", "https://")):
             raise ValueError("endpoint must be a URL, such as http://localhost:8000/v1")
-        self.name, self.key_variable, self.has_answered = name, key_variable, False
+        self.name, self.key_variable = name, key_variable
         self.client = openai.OpenAI(base_url=url, api_key=self._key() or "none", max_retries=retries)
 
     def _key(self) -> str:
@@ -40,9 +41,11 @@ class EndpointTeacher:
     def reply(self, rows: Sequence[Mapping[str, Any]], sampling: Sampling) -> list[Reply]:
         with ThreadPoolExecutor(len(rows)) as pool:
             results = list(pool.map(lambda row: self._ask(row, sampling), rows))
-        self.has_answered |= any(isinstance(result, Reply) for result in results)
-        if not self.has_answered:
-            raise OSError(f"{results[0]}; it has refused every request, so check the teacher's name and the options")
+        if not any(isinstance(result, Reply) for result in results):
+            # Either these rows are at fault, or the options or a quota are. A harmless question tells which.
+            probe = self._ask({"prompt": PROBE}, sampling)
+            if not isinstance(probe, Reply):
+                raise OSError(f"{probe}; it has refused every request, so check the teacher's name and the options")
         return [result if isinstance(result, Reply) else Reply(fault=REFUSED) for result in results]
 
     def _ask(self, row: Mapping[str, Any], sampling: Sampling) -> Reply | str:
@@ -61,7 +64,7 @@ class EndpointTeacher:
             remedy = REMEDIES.get(status or 0, "run the same command later to go on").format(variable=self.key_variable)
             raise OSError(f"the endpoint failed: {said[:300]}; {remedy}. Finished rows are kept") from None
         if not getattr(response, "choices", None):
-            return "the endpoint's reply has no choices"
+            raise OSError("the endpoint's reply has no choices; run the same command later. Finished rows are kept")
         choice = response.choices[0]
         if choice.finish_reason in ("length", "content_filter"):
             return Reply(fault=CUT_OFF)

@@ -70,10 +70,10 @@ def read_reply(text: str, reasoning: str = "", marker: str | None = None) -> Rep
     try:
         thinking, text = split_thinking(text)
         text, thinking = without_solution_marks(text), reasoning or thinking
+        working, found, after = text.rpartition(marker) if marker else ("", "", "")
+        worked = Worked(working, after.strip()) if found else find_final_answer(text)
     except ValueError:
         return Reply(fault=UNREADABLE)
-    working, found, after = text.rpartition(marker) if marker else ("", "", "")
-    worked = Worked(working, after.strip()) if found else find_final_answer(text)
     steps = split_steps(thinking, None) or (working_steps(worked.working, None) if worked else [])
     answer = worked.answer if worked else text.strip()
     return Reply(steps, answer) if steps and answer else Reply(fault=UNREADABLE)

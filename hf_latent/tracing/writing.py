@@ -7,6 +7,7 @@ A resumed run cuts the file back to that length, and goes on from that row.
 import hashlib
 import json
 import os
+import zlib
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field
@@ -21,15 +22,22 @@ from transformers.utils.logging import tqdm
 from ..evaluation.scoring import Scorer, is_correct
 from .replies import Sampling, Teacher, select
 
+BLOCK = 1 << 20
+
 
 @dataclass
 class Progress:
-    """What a run has done. `digest` covers its settings and the rows so far, and `replies` counts each outcome."""
+    """What a run has done. `digest` covers its settings and the rows so far, and `replies` counts each outcome.
+
+    `size` and `checksum` are those of the file.
+    """
 
     digest: str
     rows: int = 0
     traced_rows: int = 0
     size: int = 0
+    checksum: int = 0
+    is_finished: bool = False
     replies: dict[str, int] = field(default_factory=dict)
 
     def save(self, path: Path) -> None:
@@ -81,6 +89,7 @@ def _write(
         digest.update(_identity(row))
     if progress.digest != digest.hexdigest():
         raise ValueError(f"{path} was started with other rows or settings; use the same ones, or choose another file")
+    progress.is_finished = progress.rows == len(rows)
     progress.save(record)
     tally = Counter(progress.replies)
     with path.open("ab") as file, tqdm(total=len(rows), initial=progress.rows, unit="row", disable=None) as bar:
@@ -93,13 +102,15 @@ def _write(
                 kept = select(
                     list(islice(replies, sampling.samples)), row.get("completion"), sampling.keep, scorer, tally
                 )
-                file.writelines(_line(row, reply.steps, reply.answer, teacher.name) for reply in kept)
+                file.write(lines := b"".join(_line(row, reply.steps, reply.answer, teacher.name) for reply in kept))
+                progress.checksum = zlib.crc32(lines, progress.checksum)
                 digest.update(_identity(row))
                 progress.traced_rows += bool(kept)
             file.flush()
             os.fsync(file.fileno())
             progress.rows, progress.size = progress.rows + len(batch), path.stat().st_size
             progress.digest, progress.replies = digest.hexdigest(), dict(tally)
+            progress.is_finished = progress.rows == len(rows)
             progress.save(record)
             bar.set_postfix(traced=progress.traced_rows, refresh=False)
             bar.update(len(batch))
@@ -112,8 +123,12 @@ def _resumed(path: Path, record: Path) -> Progress | None:
     if not record.exists():
         raise FileExistsError(f"{path} exists, and was not written by trace; choose another file")
     progress = Progress(**json.loads(record.read_text()))
-    if path.stat().st_size < progress.size:
-        raise ValueError(f"{path} is shorter than trace left it, so it cannot be continued; choose another file")
+    checksum = 0
+    with path.open("rb") as file:
+        for start in range(0, progress.size, BLOCK):
+            checksum = zlib.crc32(file.read(min(BLOCK, progress.size - start)), checksum)
+    if checksum != progress.checksum or (progress.is_finished and path.stat().st_size != progress.size):
+        raise ValueError(f"{path} has been edited since trace wrote it, so it cannot be continued; choose another file")
     return progress if progress.rows or path.stat().st_size else None
 
 

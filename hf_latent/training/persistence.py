@@ -35,6 +35,15 @@ from .sharding import gather_full_tensor, gathered, reshard, shaped_like
 logger = logging.getLogger(__name__)
 
 
+def _last_to_resume(folder: Path) -> Path:
+    if (last := last_checkpoint(folder)) is None:
+        raise ValueError(f"{folder} holds no whole checkpoint to resume from")
+    complete = filter(is_complete, reversed(checkpoints_in(folder)))
+    if (newest := max(complete, key=lambda path: (path / TRAINER_STATE_NAME).stat().st_mtime_ns)) != last:
+        logger.warning("resuming %s, though %s was written later; name that one to go on from it", last, newest.name)
+    return last
+
+
 class PersistentTrainer(PushingTrainer):
     _owns_output_dir = False
     _outdated: Sequence[Path] = ()
@@ -45,8 +54,8 @@ class PersistentTrainer(PushingTrainer):
         if self.args.should_save:
             restore_replaced(folder)
         self.accelerator.wait_for_everyone()
-        if resume is True and (resume := last_checkpoint(folder)) is None:
-            raise ValueError(f"{folder} holds no whole checkpoint to resume from")
+        if resume is True:
+            resume = _last_to_resume(folder)
         if resume and not is_complete(Path(str(resume))):
             raise ValueError(f"{resume} is not a whole training checkpoint; resume_from_checkpoint=True finds the last")
         continues = self._owns_output_dir or (resume and Path(str(resume)).resolve().parent == folder.resolve())

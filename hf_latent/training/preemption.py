@@ -4,6 +4,7 @@ This is Trainer's just-in-time checkpoint, with three changes. It listens only w
 between updates, so that the run resumes exactly. And every rank saves if any rank was signalled.
 """
 
+import os
 import signal
 import threading
 from collections.abc import Iterator
@@ -14,6 +15,25 @@ from transformers import Trainer, TrainerCallback
 from transformers.trainer_jit_checkpoint import CheckpointManager
 
 from .sharding import on_any_rank
+
+
+def outlive_sigterm(initialize: Any, worker_id: int) -> None:
+    """A cluster signals the data loader's workers too, and the trainer needs them until it has saved.
+
+    So a worker obeys only its parent, which ends it so at exit. PyTorch ends one whose parent is gone.
+    """
+    parent = os.getppid()
+
+    def listen() -> None:
+        while signal.sigwaitinfo({signal.SIGTERM}).si_pid != parent:
+            pass
+        os._exit(0)
+
+    if hasattr(signal, "sigwaitinfo"):
+        signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTERM})
+        threading.Thread(target=listen, daemon=True).start()
+    if initialize is not None:
+        initialize(worker_id)
 
 
 class SaveOnSigterm(TrainerCallback):

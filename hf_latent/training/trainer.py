@@ -26,7 +26,7 @@ from .muon import MuonWithAdamW
 from .objective import ExtraLosses, Objective
 from .passes import Update
 from .persistence import PersistentTrainer
-from .preemption import saving_on_sigterm
+from .preemption import outlive_sigterm, saving_on_sigterm
 from .preparation import (
     as_latent_model,
     dropout_rates,
@@ -226,6 +226,13 @@ class LatentTrainer(EvaluatingTrainer, PersistentTrainer):
         if not self.was_preempted:
             self._say_whether_latents_matter()
         return result
+
+    def get_train_dataloader(self) -> Any:
+        loader = super().get_train_dataloader()
+        inner = getattr(loader, "base_dataloader", loader)
+        if inner.num_workers and self.args.enable_jit_checkpoint is not False:
+            inner.worker_init_fn = partial(outlive_sigterm, inner.worker_init_fn)
+        return loader
 
     def _track_num_input_tokens(self, inputs: dict[str, Tensor]) -> None:
         """The tokens that are fed: the prompt once, the teacher's text, and the answer after the latents."""

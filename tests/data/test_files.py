@@ -66,6 +66,7 @@ def test_stored_numbers_read_as_their_plain_digits(save, tmp_path):
         ("a.csv", "question,answer\n", "no rows"),
         ("a.csv", "", "no rows"),
         ("a.csv", b"question,answer\n\x81\x8d,1\n", "save it as UTF-8"),
+        ("a.csv", "question,answer\né,1\n".encode() + "é,2".encode("cp1252"), "partly UTF-8"),
         ("a.csv.gz", gzip.compress(CSV.encode(), mtime=0)[:-9], "cut short"),
         ("a.xlsx", b"PK\x03\x04", "workbook"),
         ("a.parquet", b"PAR1 and no more", "damaged"),
@@ -85,9 +86,8 @@ def test_a_bad_file_is_refused_in_one_line_with_its_place(save, name, content, m
     assert "\n" not in str(error.value)
 
 
-@pytest.mark.parametrize("content", ["Сколько?,1".encode("cp1251"), "é,1\n".encode() + "é,2".encode("cp1252")])
-def test_bytes_that_are_not_utf_8_are_never_read_in_silence(save, content, caplog):
-    load_examples(save("a.csv", b"question,answer\n" + content))
+def test_bytes_that_are_not_utf_8_are_never_read_in_silence(save, caplog):
+    load_examples(save("a.csv", "question,answer\nСколько?,1".encode("cp1251")))
     assert "read as Windows-1252" in caplog.text
 
 

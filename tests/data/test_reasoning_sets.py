@@ -80,6 +80,10 @@ def test_the_choice_between_a_trace_and_a_reference_solution_is_said_and_can_be_
         ("Roots: $\\boxed{1}$ and $\\boxed{-2}$.", 1, "1, -2"),
         ("We get\n\\begin{align}\nx &= 1\n\\end{align}\nso $\\boxed 1$.", 3, "1"),
         ("\\boxed{7}", 0, "7"),
+        ("So $\\boxed{12}$.\nThe answer is correct.", 2, "12"),
+        ("It is \\boxed{3}, I thought. Really it is \\boxed 1.5 here.", 2, "1.5"),
+        ("Add.\nThe answer is therefore a*.", 1, "a*"),
+        ("Add.\nThe answer is #### 4", 2, "4"),
         ("Count them. So the answer is **(B)**.", 1, "(B)"),
         ("Count.\nThe final answer is $\\boxed{2.5}$.", 2, "2.5"),
         *(
@@ -88,6 +92,7 @@ def test_the_choice_between_a_trace_and_a_reference_solution_is_said_and_can_be_
                 "The answer is simple: drink more water.",
                 "The answer is no because it rains.",
                 "The answer is 4. Then ask again tomorrow.",
+                "The answer is correct.",
                 "Nobody knows what the answer is today.",
             )
         ),
@@ -200,6 +205,38 @@ def test_bad_rows_stop_the_load_with_the_remedy_or_are_skipped_and_counted(name,
         load_examples(path := save(name, content))
     assert load_examples(path, on_bad_rows="skip")[:]["completion"] == ["1", "1"]
     assert f"{name}, line 2 and 1 more: skipped as a bad row. The first: " in caplog.text
+
+
+def test_skipping_never_keeps_an_odd_first_row_in_place_of_the_others(save):
+    cut, whole = {"question": "q", "answer": "She has 3 and th"}, {"question": "q", "answer": "So.\n#### 1"}
+    assert len(load_examples(save("a.jsonl", lines(whole, cut, whole, whole)), on_bad_rows="skip")) == 3
+    with pytest.raises(ValueError, match="but b.jsonl, line 1 does not"):
+        load_examples(save("b.jsonl", lines(cut, whole, whole, whole)), on_bad_rows="skip")
+    with pytest.raises(ValueError, match="cut off"):
+        as_examples([{"question": "q", "answer": "\\boxed{3}\nSo \\boxed{\\frac{5"}])
+
+
+@pytest.mark.parametrize(
+    "columns", [{"context": {"title": ["t"]}}, {"choices": ["a", None]}, {"options": {"temperature": 1}}]
+)
+def test_a_part_that_is_not_text_is_left_out_with_a_warning(columns, caplog):
+    assert as_examples([GOOD | columns])[0]["prompt"] == "q" and "won't see it; use prompt_template" in caplog.text
+
+
+def test_alpaca_rows_load_in_any_order_when_only_some_have_a_history():
+    rows = [{"instruction": "b", "output": "2", "history": [["a", "1"]]}, {"instruction": "c", "output": "3"}]
+    assert as_examples(rows)[:]["completion"] == ["2", "3"]
+    assert as_examples(rows[::-1])[:]["prompt"] == ["c", "a\n\n1\n\nb"]
+
+
+@pytest.mark.parametrize("encoding", ["utf-16", "utf-16-be", "utf-32"])
+def test_the_sample_for_the_encoding_cuts_no_emoji(encoding, save, monkeypatch):
+    monkeypatch.setattr(text, "BLOCK", 48)
+    for prompt in ("q" * length + "😀" * 9 for length in range(1, 5)):
+        assert (
+            load_examples(save(f"{len(prompt)}.csv", f"question,answer\n{prompt},1".encode(encoding)))[0]["prompt"]
+            == prompt
+        )
 
 
 def test_a_last_row_that_starts_with_sum_and_prompts_with_commas_are_rows(save):

@@ -24,8 +24,19 @@ SAME += [("K", "(K)"), ("(M) eleven", "(M)"), ("C)48", "C"), ("C", "C)48"), ("(B
 SAME += [("12", "12 (pears)"), ("1 pear", "1 (pears)"), ("3/4", "3/4 (cup)"), ("2.5", "2.50 (miles per hour)")]
 SAME += [("4500", r"4,\!500"), ("36", r"36\text{ square units}"), ("north", r"\text{north}"), ("90", r"90^\circ")]
 SAME += [("3-2i", "3 - 2i"), ("a+b", "a + b"), ("$7$", "7"), (r"\boxed{2x}", "2x"), ("x^2", "x^{2}"), ("5", r"\$5")]
-SAME += [("(1,2)", r"\left(1, 2\right)"), ("5", "5 (m)")]
+SAME += [("(1,2)", r"\left(1, 2\right)"), ("5", "5 (m)"), ("$5", "5 (dollars)"), ("5", r"5\text{ cm}^2")]
 DIFFERENT = [
+    *((wrong, "B") for wrong in ("(B), C", "B)C)", "(B)/C", "B) and C are right", "B. No, C")),
+    ("(x)^2", "x"),
+    ("(n)(n+1)/2", "n"),
+    ("x", "(x) + 1"),
+    *((wrong, "5 (cents)") for wrong in ("$5", "5%", "5°", "5 кг")),
+    ("5 m", "5 (ms)"),
+    ("5 cm", r"5\text{ cm}^2"),
+    *(("5", reference) for reference in ("5 (tens)", r"5\text{ or more}", r"5\text{ squared}")),
+    ("23", r"2\;3"),
+    ("30%", "30°"),
+    ("2^10", "2^{1}0"),
     ("(A) or (B)", "A"),
     ("A) or B", "A"),
     ("A", "(a) 5, (b) 6"),

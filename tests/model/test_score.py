@@ -75,6 +75,14 @@ def test_scores_gradients_are_those_of_uncached_passes_over_single_rows(family, 
         assert (ours - plain).norm() <= 1e-3 * plain.norm() + 1e-5
 
 
+def test_without_a_mask_padding_is_inferred_or_refused():
+    model, tokens = latent_model(), torch.arange(20, 36).view(4, 4)
+    with pytest.raises(ValueError, match="pass attention_mask"):
+        model.score(encode(model).input_ids, tokens)
+    model.generation_config.eos_token_id = 2
+    assert_close(model.score(encode(model).input_ids, tokens).logprobs, score(model, tokens).logprobs, 0)
+
+
 def test_a_completion_may_be_padded_on_the_left():
     model, tokens = latent_model(), torch.arange(20, 36).view(4, 4)
     shifts = (1 - MASK).sum(1).tolist()

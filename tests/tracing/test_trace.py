@@ -73,6 +73,13 @@ def test_an_endpoint_that_never_answers_stops_the_run_and_no_row_counts_as_done(
     assert json.loads((tmp_path / "out.jsonl.progress").read_text())["rows"] == 0
 
 
+def test_a_whole_batch_that_is_turned_down_is_passed_over_only_if_the_endpoint_still_answers(tmp_path):
+    with Endpoint(lambda question: 400 if question == "long" else says(1, "a")) as endpoint:
+        rows = [{"prompt": "long"}, {"prompt": "short"}]
+        done = write_traces(rows, tmp_path / "out.jsonl", EndpointTeacher(endpoint.url, "wise"), batch_size=1)
+    assert (done.traced_rows, done.replies["refused by the teacher"]) == (1, 4)
+
+
 @pytest.mark.parametrize("saves_before_the_kill", [0, 1, 2, 3])
 def test_after_a_kill_no_row_is_lost_or_doubled(saves_before_the_kill, tmp_path, monkeypatch):
     rows, path, saves = [{"prompt": str(n), "completion": "1"} for n in range(5)], tmp_path / "out.jsonl", []
@@ -95,6 +102,11 @@ def test_after_a_kill_no_row_is_lost_or_doubled(saves_before_the_kill, tmp_path,
         for other in ((rows[::-1], *run[1:]), (*run[:3], Sampling(samples=2))):
             with pytest.raises(ValueError, match="other rows or settings"):
                 write_traces(*other)
+        finished = path.read_bytes()
+        for edited in (finished.replace(b'"a"', b'"ab"'), finished + b"{}\n"):
+            path.write_bytes(edited)
+            with pytest.raises(ValueError, match="has been edited"):
+                write_traces(*run)
         path.with_name("out.jsonl.progress").unlink()
         with pytest.raises(FileExistsError, match="not written by trace"):
             write_traces(*run)

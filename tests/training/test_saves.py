@@ -3,9 +3,11 @@
 import errno
 import itertools
 import json
+import multiprocessing
 import os
 import shutil
 import signal
+import subprocess
 import sys
 from contextlib import contextmanager, suppress
 
@@ -154,6 +156,28 @@ def test_sigterm_saves_at_the_next_update_and_exits_and_the_run_resumes_exactly(
     assert signal.getsignal(signal.SIGTERM) == signal.SIG_DFL
     resumed.train(True), whole.train()
     assert_close(resumed.model.state_dict(), whole.model.state_dict(), 0)
+
+
+def test_sigterm_to_the_data_loaders_workers_too_still_saves(tmp_path):
+    class PreemptAll(TrainerCallback):
+        def on_step_begin(self, args, state, control, **kwargs):
+            workers = [str(child.pid) for child in multiprocessing.active_children()]
+            subprocess.run(["sh", "-c", f"kill {os.getpid()} {' '.join(workers)}; sleep 0.5"], check=True)
+            assert workers
+
+    trainer = trainer_for(latent_model(), tmp_path, max_steps=4, dataloader_num_workers=1)
+    trainer.add_callback(PreemptAll())
+    with pytest.raises(SystemExit, match="143"):
+        trainer.train()
+    assert last_checkpoint(tmp_path).name == "checkpoint-1"
+
+
+def test_resuming_the_last_checkpoint_warns_if_an_earlier_one_is_newer(tmp_path, caplog):
+    saves = {"save_strategy": "steps", "save_steps": 1}
+    trainer_for(latent_model(), tmp_path, max_steps=3, **saves).train()
+    trainer_for(latent_model(), tmp_path, max_steps=2, **saves).train(str(tmp_path / "checkpoint-1"))
+    trainer_for(latent_model(), tmp_path, max_steps=3).train(True)
+    assert "checkpoint-2 was written later" in caplog.text
 
 
 def test_with_the_stock_option_train_returns_after_sigterm(tmp_path):

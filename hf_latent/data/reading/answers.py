@@ -7,7 +7,9 @@ import regex
 
 from .fields import split_final_answer, split_steps
 
-BOXED = regex.compile(r"\\(?:boxed|fbox)\s*(?:(\{(?:[^{}\\]++|\\.|(?1))*+\})|(?<=\s)(\w)\b)", regex.DOTALL)
+BOXED = regex.compile(
+    r"\\(?:boxed|fbox)\s*(?:(\{(?:[^{}\\]++|\\.|(?1))*+\})|(?<=\s)(-?\d+(?:\.\d+)?|\w\b))", regex.DOTALL
+)
 TAGGED = re.compile(r"<answer>((?:(?!<answer>).)*?)</answer>\s*\Z", re.DOTALL)
 # At the very end, and opening its sentence but for a word such as "So".
 STATED = re.compile(
@@ -17,6 +19,9 @@ STATED = re.compile(
 )
 # More than this after "The answer is" is prose, and no final answer.
 MOST_WORDS = 6
+NO_ANSWER = re.compile(
+    r"[.!?] [A-Z]|: |\b(?:because|since)\b|^(?:(?:in)?correct|right|wrong|verified|confirmed)$|^(?:in|not) "
+)
 SOLUTION_MARKS = ("<|begin_of_solution|>", "<|end_of_solution|>")
 PAIRS = (("\\begin{", "\\end{"), ("\\[", "\\]"))
 
@@ -24,7 +29,7 @@ PAIRS = (("\\begin{", "\\end{"), ("\\[", "\\]"))
 class Worked(NamedTuple):
     working: str
     answer: str
-    has_other_boxes: bool = False
+    has_several_boxes: bool = False
 
 
 def without_solution_marks(reply: str) -> str:
@@ -37,37 +42,41 @@ def without_solution_marks(reply: str) -> str:
 
 
 def find_final_answer(reply: str) -> Worked | None:
-    """By `<answer>`, a closing "The answer is", `####` or `\\boxed`, in that order. None if it has no such marker."""
+    """By `<answer>`, `####`, `\\boxed` or a closing "The answer is", in that order. None if it has no such marker."""
     reply = reply.strip()
     if "<answer>" in reply and (tagged := TAGGED.search(reply)):
         inner = find_final_answer(tagged[1])
         return Worked(reply[: tagged.start()], inner.answer if inner else tagged[1].strip())
     stated = STATED.search(reply, max(0, len(reply) - 300))
-    if stated and "\\boxed" not in stated["answer"] and (answer := _stated_answer(stated["answer"])):
-        working = reply[: stated.start()]
-        return Worked((split_final_answer(working) or (working,))[0], answer)
-    if marked := split_final_answer(reply):
+    before = reply[: stated.start()] if stated else reply
+    if marked := split_final_answer(reply) or split_final_answer(before):
         return Worked(*marked)
-    return _boxed(reply) if "\\boxed" in reply or "\\fbox" in reply else None
+    if ("\\boxed" in reply or "\\fbox" in reply) and (boxed := _boxed(reply)):
+        return boxed
+    answer = _stated_answer(stated["answer"]) if stated else None
+    return Worked(before, answer) if answer else None
 
 
 def _stated_answer(text: str) -> str | None:
-    answer = text.strip().removesuffix(".").strip("*").removesuffix(".").strip()
+    answer = re.sub(r"^(?:therefore|thus|then),? ", "", text.strip().removesuffix("."))
+    answer = re.sub(r"^\*\*|\.?\*\*$", "", answer).strip()
     words = re.findall(r"(?<![\\\w])[^\W\d]{2,}", answer)
-    return (
-        answer if len(words) <= MOST_WORDS and not re.search(r"[.!?] [A-Z]|: |\b(?:because|since)\b", answer) else None
-    )
+    return answer if len(words) <= MOST_WORDS and not NO_ANSWER.search(answer) else None
 
 
 def _boxed(reply: str) -> Worked | None:
-    """The boxes on the last line that has any are together the answer."""
-    boxes = [(found.start(), found[2] or found[1][1:-1].strip()) for found in BOXED.finditer(reply)]
-    if not boxes or not boxes[-1][1]:
+    """The boxes of the last sentence that has any are together the answer."""
+    found = list(BOXED.finditer(reply))
+    if re.search(r"\\(?:boxed|fbox)\s*\{", reply[found[-1].end() if found else 0 :]):
+        raise ValueError("the last \\boxed is never closed, so the reply was cut off; complete it or remove the row")
+    texts = [box[2] or box[1][1:-1].strip() for box in found]
+    if not texts or not texts[-1]:
         return None
-    line_start = reply.rfind("\n", 0, boxes[-1][0])
-    last = dict.fromkeys(text for start, text in boxes if start > line_start)
+    first = len(found) - 1
+    while first and not re.search(r"[.!?]\$? |\n", reply[found[first - 1].end() : found[first].start()]):
+        first -= 1
     has_working = bool(BOXED.sub("", reply).strip(" \n$.\\[]()"))
-    return Worked(reply if has_working else "", ", ".join(last), any(text not in last for _, text in boxes))
+    return Worked(reply if has_working else "", ", ".join(dict.fromkeys(texts[first:])), len(set(texts)) > 1)
 
 
 def working_steps(working: str, separator: str | None) -> list[str]:

@@ -12,8 +12,8 @@ from .columns import Options
 from .records import TOO_DEEP, brief
 
 EQUATION = re.compile(r"<<(?:(?!<<|>>).)+>>")
-# Only arithmetic and its result, so that shifts and streams, as in "x<<2 == y>>1", stay.
-CALCULATION = re.compile(r"<<(?!\s)[-+*/^%$().,\d xX×÷e]+=[-+*/%$.,\d e]*[\d.%]>>")
+# Only arithmetic with its result, or anything whose result is then repeated, so that "x<<2 == y>>1" stays.
+CALCULATION = re.compile(r"<<(?!\s)[-+*/^%$().,\d xX×÷e]+=[-+*/%$.,\d e]*[\d.%]>>|<<[^<>]+=(-?[\d.,]+)>>(?=\1)")
 THOUGHT_MARKS = ("<|begin_of_thought|>", "<|end_of_thought|>")
 QUOTED = re.compile(r"""'(?:[^'\\\n]|\\.)*+'|"(?:[^"\\\n]|\\.)*+\"""")
 BLANK_LINE = re.compile(r"\n[^\S\n]*\n")

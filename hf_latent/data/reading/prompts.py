@@ -9,16 +9,22 @@ from .columns import Layout, listing, plain
 from .fields import as_text, is_blank, written_list
 from .records import brief
 
+NUMBERS = re.compile(r"\s*\[\s*-?[\d.]+(?:,\s+-?[\d.]+)+\s*\]\s*")
 LETTERED = re.compile(r"\s*\(?([A-Za-z])\s?[).:]")
 
 
-def joined_prompt(record: Mapping[str, Any], layout: Layout, question: str) -> str:
-    """The context, the question, its input and its choices. A part that the question already holds is left out."""
-    before, after = ([_text(record[name], name) for name in names] for names in (layout.before, layout.after))
-    before, after = ([part for part in parts if part and not _holds(question, part)] for parts in (before, after))
-    choices = record[layout.choices] if layout.choices else None
-    listed = "" if is_blank(choices) else _text(choices, str(layout.choices), lettered=True)
-    return "\n".join([*before, question, *after, *([listed] if listed and listed not in question else [])])
+def joined_prompt(record: Mapping[str, Any], layout: Layout, question: str) -> tuple[str, list[str]]:
+    """The context, the question, its input and its choices; and the columns that hold no text to join."""
+    texts, left_out = {}, []
+    for name in filter(None, (*layout.before, *layout.after, layout.choices)):
+        try:
+            text = _text(record[name], name, lettered=name == layout.choices)
+        except ValueError:
+            left_out.append(name)
+        else:
+            texts[name] = "" if _holds(question, text) else text
+    parts = [*map(texts.get, layout.before), question, *map(texts.get, (*layout.after, layout.choices or ""))]
+    return "\n".join(filter(None, parts)), left_out
 
 
 def _holds(question: str, part: str) -> bool:
@@ -57,6 +63,8 @@ def _follow(record: Mapping[str, Any], path: str) -> Any:
 def _as_list(value: Any, name: str) -> Any:
     """A list, however it was stored. Anything else is returned as it is."""
     if isinstance(value, str):
+        if NUMBERS.fullmatch(value):
+            return re.findall(r"[^\s,\[\]]+", value)
         return written_list(value.strip(), name) or value
     return value.tolist() if hasattr(value, "tolist") else list(value) if isinstance(value, tuple) else value
 
@@ -68,7 +76,7 @@ def _text(value: Any, name: str, lettered: bool = False) -> str:
     value = _as_list(value, name) if lettered or not isinstance(value, str) else value
     if isinstance(value, Mapping) and {"label", "text"} <= value.keys():
         value = [{"label": label, "text": text} for label, text in zip(value["label"], value["text"], strict=True)]
-    elif isinstance(value, Mapping) and lettered:
+    elif isinstance(value, Mapping) and lettered and all(len(label) == 1 for label in value):
         value = [{"label": label, "text": text} for label, text in value.items() if text is not None]
     if not isinstance(value, list):
         return as_text(value, name).strip()

@@ -4,6 +4,7 @@ A record gives one row, or one for each assistant turn of a chat. What cannot be
 """
 
 import re
+from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
 from typing import Any
@@ -12,6 +13,7 @@ from . import chats, fields
 from .answers import find_final_answer, without_solution_marks, working_steps
 from .columns import (
     CHAT_NAMES,
+    COMPLETION_NAMES,
     SYSTEM_NAMES,
     TRACE_PAIRS,
     Layout,
@@ -30,6 +32,10 @@ WRITTEN_MESSAGES = re.compile(r"""\s*\[\s*\{\s*["'](role|content|from|value)["']
 CHAT = "Chat"
 
 
+class OddFirstRow(ValueError):
+    """Most rows so far disagree with the first, so skipping them would keep the bad row and lose the good ones."""
+
+
 class RowReader:
     """Reads the records of one source, and remembers what they must agree on."""
 
@@ -40,7 +46,9 @@ class RowReader:
         self._roles: dict[str, tuple[str, str]] = {}
         self._first: dict[str, tuple[bool, str]] = {}
         self._had_steps = self._has_steps = self._has_final_answers = False
-        self._first_fault = ""
+        self._first_fault, self._rows_read = "", 0
+        # How many more rows have disagreed with the first than have agreed, for each claim.
+        self._dissent: Counter[str] = Counter()
 
     def read_all(self, records: Iterable[Record], name: str) -> Iterator[Row]:
         empty = True
@@ -56,15 +64,17 @@ class RowReader:
 
     def read(self, where: str, record: Any) -> list[Row]:
         try:
-            return self._read(where, record)
+            rows = self._read(where, record)
         except ValueError as error:
             # Columns that are not understood in the very first row are no fault of that row.
-            is_of_row = bool(self._layouts) or isinstance(error, BadRow)
+            is_of_row = (bool(self._layouts) or isinstance(error, BadRow)) and not isinstance(error, OddFirstRow)
             if self.options.on_bad_rows == "error" or not is_of_row:
                 raise ValueError(f"{where}: {error}{f'. {SKIP_HINT}' if is_of_row else ''}") from None
             self._first_fault = self._first_fault or str(error)
             self.notes.add(where, f"{SKIPPED}. The first: {self._first_fault}")
             return []
+        self._rows_read += 1
+        return rows
 
     def _read(self, where: str, record: Any) -> list[Row]:
         if isinstance(record, BadRow):
@@ -84,7 +94,10 @@ class RowReader:
         completion = record[layout.completion] if layout.completion else None
         messages = _messages(prompt, layout.prompt) if template is None else None
         replies, history = _messages(completion, layout.completion), _history(record, layout)
-        is_chat = messages is not None or replies is not None or history is not None
+        is_chat = messages is not None or replies is not None
+        if layout.prompt and plain(layout.prompt) == "instruction" and not is_chat:
+            # The first row decides whether Alpaca's rows are chats. In text, earlier turns are lines of the prompt.
+            is_chat = self._first.get("holds messages", (history is not None,))[0]
         self._agree("holds messages", is_chat, where, "make every prompt text, or every prompt messages")
         systems = [name for name in layout.before if is_chat and plain(name) in SYSTEM_NAMES]
         if messages is None:
@@ -94,8 +107,11 @@ class RowReader:
                 else layout
             )
             text = _required(prompt, layout.prompt or "prompt_template")
-            text = joined_prompt(record, joined, text) if layout.before or layout.after or layout.choices else text
+            text = (
+                self._joined(record, joined, text, where) if layout.before or layout.after or layout.choices else text
+            )
             if not is_chat:
+                text = "\n\n".join([*(str(turn["content"]) for turn in history or ()), text])
                 return [{"prompt": text, **self._answer(record, layout, where), **others}]
             messages = [*(history or ()), {"role": "user", "content": text}]
         texts = [fields.as_text(record[name], name) for name in systems if not fields.is_blank(record[name])]
@@ -104,6 +120,14 @@ class RowReader:
         ):
             messages = [{"role": "system", "content": "\n\n".join(texts)}, *messages]
         return self._chat_rows(record, layout, messages, replies, others, where)
+
+    def _joined(self, record: Mapping[str, Any], layout: Layout, question: str, where: str) -> str:
+        prompt, left_out = joined_prompt(record, layout, question)
+        for name in left_out:
+            self.notes.add(
+                where, f"{name!r} is not text or a list of texts, so the model won't see it; use prompt_template"
+            )
+        return prompt
 
     def _layout(self, record: Mapping[str, Any], where: str) -> Layout:
         # By each record's own keys: in JSON, `steps` may first appear on the last line.
@@ -126,8 +150,13 @@ class RowReader:
             self.notes.add(where, f"the prompt is {layout.prompt!r} joined with {listing(names)}")
         elif names and layout.prompt and not layout.own:
             self.notes.add(where, f"the prompt is {layout.prompt!r} alone; the model won't see {listing(names)}")
-        if _is_trace(layout) and (unused := [name for name in layout.others if "solution" in plain(name)]):
-            self.notes.add(where, f"the steps are the model's trace in {layout.steps!r}, and not {listing(unused)}")
+        if _is_trace(layout) and (
+            unused := [name for name in layout.others if "solution" in plain(name) or plain(name) in COMPLETION_NAMES]
+        ):
+            self.notes.add(
+                where,
+                f"the steps and the answer are from the model's trace in {layout.steps!r}, and not {listing(unused)}",
+            )
 
     def _keep_roles(self, layout: Layout, where: str) -> None:
         """A row that lacks `answer` must not have its `target` or `solution` promoted in silence."""
@@ -136,16 +165,18 @@ class RowReader:
             role = roles.get(name, "extra")
             earlier, first = self._roles.setdefault(name, (role, where))
             if role != earlier:
-                raise ValueError(
+                self._dissent[name] += 1
+                raise (OddFirstRow if self._dissent[name] > self._rows_read else ValueError)(
                     f"{name!r} would be the {role} column here, but is the {earlier} column at {first}; "
                     "give every row the same columns, or name them"
                 )
 
     def _agree(self, claim: str, holds: bool, where: str, remedy: str) -> None:
         expected, first = self._first.setdefault(claim, (holds, where))
+        self._dissent[claim] += 1 if holds != expected else -1
         if holds != expected:
             contrast = f"this row {claim}, but {first} does not" if holds else f"{first} {claim}, but this row does not"
-            raise ValueError(f"{contrast}; {remedy}")
+            raise (OddFirstRow if self._dissent[claim] > 0 else ValueError)(f"{contrast}; {remedy}")
 
     def _answer(self, record: Mapping[str, Any], layout: Layout, where: str) -> Row:
         """The steps and the completion of a record whose answer is a column."""
@@ -191,8 +222,8 @@ class RowReader:
                 self.notes.add(where, "this reply marks no final answer, as others do, so all of it is the completion")
             return "", reply
         self._has_final_answers = True
-        if worked.has_other_boxes:
-            self.notes.add(where, "the reply boxes different values on different lines; the last line's is the answer")
+        if worked.has_several_boxes:
+            self.notes.add(where, "the reply boxes several values; those of the last such sentence are the answer")
         return worked.working, worked.answer
 
     def _finish(self, steps: list[str], completion: str | None, shape: str, where: str) -> Row:

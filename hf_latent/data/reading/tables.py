@@ -61,11 +61,11 @@ def table_records(
             where, last, width = place, cells, len(cells)
             columns = enumerate(zip(header.cells, cells, strict=False), 1)
             yield where, {column or f"column_{index}": cell for index, (column, cell) in columns if column or cell}
-    for prompt in (last[index] for index in prompts if index < len(last)):
-        if TOTAL.fullmatch(prompt):
-            raise ValueError(f"{where}: the last row's prompt is {prompt!r}, like a row of totals; remove it")
-        if prompt.casefold() == "sum":
-            notes.add(where, "the last row's prompt is 'sum'; if it is a row of totals, remove it")
+    first = next(filter(None, last), "")
+    if any(TOTAL.fullmatch(last[index]) for index in prompts if index < len(last)):
+        raise ValueError(f"{where}: the last row's prompt is that of a row of totals; remove it")
+    if TOTAL.fullmatch(first) or first.casefold() == "sum":
+        notes.add(where, f"the last row starts with {first!r}; if it is a row of totals, remove it")
 
 
 def _rows(lines: Iterator[tuple[int, str]], name: str, header: Header) -> Iterator[tuple[str, list[str]]]:

@@ -46,6 +46,10 @@ def open_text(path: Path, notes: Notes) -> Iterator[TextIO]:
         if found is None:
             raise ValueError(f"{path.name}: the file is not UTF-8, UTF-16, UTF-32 or Windows-1252; save it as UTF-8")
         if found.encoding == "cp1252":
+            if not found.raw.decode(errors="ignore").isascii():
+                raise ValueError(
+                    f"{path.name}: the file is partly UTF-8 and partly not, or cut short; save it as UTF-8"
+                )
             notes.add(path.name, "not UTF-8, so the file was read as Windows-1252")
         with io.TextIOWrapper(_open_bytes(path), found.encoding.replace("utf_8", "utf_8_sig")) as file:
             yield file
@@ -69,8 +73,12 @@ def _sample(path: Path) -> bytes:
                 raise ValueError(f"{path.name}: this is {what}; give the rows as JSON Lines, CSV or Parquet")
         while block.isascii() and b"\0" not in block and (following := file.read(BLOCK)):
             block = following
-        # To the end of a line, so that no character of several bytes is cut.
-        return block if b"\0" in block else block + file.readline(4 * MAX_ROW_SIZE)
+        # No character of several bytes may be cut, nor a pair of UTF-16's surrogates.
+        if b"\0" not in block:
+            return block + file.readline(4 * MAX_ROW_SIZE)
+        return (
+            block + file.read(2) if any(0xD8 <= byte <= 0xDB for byte in block[-2:]) and b"\0\0" not in block else block
+        )
 
 
 def numbered_lines(file: TextIO, name: str) -> Iterator[tuple[int, str]]:
