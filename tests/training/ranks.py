@@ -1,12 +1,14 @@
 """What each rank runs for test_distributed.py. One process runs the same function for the reference."""
 
 import json
+import signal
 import sys
 from pathlib import Path
 
 import pytest
 import torch
 from torch.distributed.tensor import DTensor
+from transformers import TrainerCallback
 
 from hf_latent.data.tasks import generate_rows
 
@@ -16,6 +18,7 @@ from .test_trainer import ChainMean
 VARIANTS = {
     "lora": {"peft_config": lora(), "activation_checkpointing": True},
     "full": {"gradient_accumulation_steps": 2},
+    "methods": {"sim_cot_weight": 1, "coconut_weight": 1, "codi_answer_weight": 1, "activation_checkpointing": True},
 }
 
 
@@ -84,11 +87,20 @@ def run(folder, variant, ranks, resume=None, **options):
     return report
 
 
+class PreemptSecondRank(TrainerCallback):
+    def on_step_begin(self, args, state, control, **kwargs):
+        if args.process_index == 1 and state.global_step == 1:
+            signal.raise_signal(signal.SIGTERM)
+
+
 if __name__ == "__main__":
     root = Path(sys.argv[1])
     for name in VARIANTS:
         run(root / name, name, 2)
     # Adam has a state to restore.
-    run(root / "adam", "lora", 2, optim="adamw_torch", learning_rate=1e-2)
+    run(root / "adam", "lora", 2, optim="adamw_torch", learning_rate=1e-2, ddp_static_graph=True)
     run(root / "resumed", "lora", 2, str(root / "adam/checkpoint-2"), optim="adamw_torch", learning_rate=1e-2)
+    preempted = make_trainer(root / "preempted", "lora", 2, save_strategy="no", enable_jit_checkpoint=True)
+    preempted.add_callback(PreemptSecondRank())
+    preempted.train()
     torch.distributed.destroy_process_group()

@@ -37,13 +37,16 @@ def test_two_ranks_train_evaluate_save_and_resume_like_one_process(engine, tmp_p
         )
         assert (report["world_size"], alone["world_size"]) == (2, 1)
         assert set(report["sharded"]) == {engine == "fsdp2"}
-        assert len([name for name in report["logs"][0] if name.startswith("loss/")]) == 11
+        assert len([name for name in report["logs"][0] if name.startswith("loss/")]) == (
+            14 if variant == "methods" else 11
+        )
         for ours, expected in zip(report["logs"], alone["logs"], strict=True):
             assert ours == pytest.approx(expected, abs=1e-3, rel=1e-3)
         assert report["eval_loss"] == pytest.approx(alone["eval_loss"], abs=1e-4)
         assert report["answers"] == alone["answers"] and len(report["answers"]) == 5
         assert_close(weights(tmp_path / variant), weights(tmp_path / f"{variant}-alone"), 1e-4)
     assert_close(weights(tmp_path / "resumed"), weights(tmp_path / "adam"), 1e-6)
+    assert [path.parent.name for path in tmp_path.glob("preempted/*/rng_state_1.pth")] == ["checkpoint-2"]
 
 
 def test_the_command_trains_on_two_ranks(tmp_path):
