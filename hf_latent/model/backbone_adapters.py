@@ -48,7 +48,7 @@ def describe(peft_config: Any) -> dict[str, Any]:
 
 
 def without_unfit_targets(backbone: PreTrainedModel, peft_config: Any) -> Any:
-    """`peft_config`, with "all-linear" kept off routers, which return more than a product, and off other modalities."""
+    """`peft_config`, with "all-linear" kept off other modalities, and off layers that LoRA cannot wrap."""
     if peft_config.target_modules != "all-linear":
         return peft_config
     decoder = decoder_of(backbone)
@@ -57,7 +57,9 @@ def without_unfit_targets(backbone: PreTrainedModel, peft_config: Any) -> Any:
     text_modules = {*decoder.modules(), *backbone.get_output_embeddings().modules()}
     for name, module in backbone.named_modules():
         is_other = is_multimodal and text_modules.isdisjoint(module.modules())
-        if (is_other or _is_router(module)) and not name.startswith(tuple(f"{outer}." for outer in unfit)):
+        # Mamba's fused kernel reads this layer's weight itself, and so would pass an adapter by.
+        is_fused = name.endswith(".out_proj") and hasattr(backbone.get_submodule(name.rpartition(".")[0]), "D")
+        if (is_other or is_fused or _is_router(module)) and not name.startswith(tuple(f"{outer}." for outer in unfit)):
             unfit.append(name)
     if not unfit:
         return peft_config

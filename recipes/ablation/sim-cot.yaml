@@ -9,7 +9,7 @@ codi_answer_weight: 1
 teacher_weight: 1
 distill_weight: 0
 codi_distill_weight: 1
-sim_cot_weight: 1
+sim_cot_weight: 5  # The paper has 1. Here only one token of a step needs any reasoning.
 pmps_weight: 0
 step_target_weight: 0
 gate_weight: 0
