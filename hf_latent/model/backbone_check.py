@@ -68,10 +68,10 @@ def _keep_4bit_layout(backbone: PreTrainedModel) -> None:
 
 @contextmanager
 def attention_that_runs_here(backbone: PreTrainedModel) -> Iterator[None]:
-    """A model is built on the CPU and moved later, and kernels such as FlashAttention run only on an accelerator."""
+    """Kernels such as FlashAttention need a GPU and 16 bits, which a model may get only later, and from autocast."""
     config = backbone.config.get_text_config()
     chosen = config._attn_implementation
-    if chosen not in ("eager", "sdpa") and input_device(backbone).type == "cpu":
+    if chosen not in ("eager", "sdpa") and (input_device(backbone).type == "cpu" or backbone.dtype.itemsize > 2):
         config._attn_implementation = "eager"
     try:
         yield

@@ -93,7 +93,7 @@ class Objective:
             ):
                 raise ValueError(f"extra_losses[{name!r}] must return (a scalar tensor, a dict of statistics)")
             # A count of 0 comes with a sum of 0.
-            loss = losses[name] = (result[0] / count.where(count > 0, 1)).sum()
+            loss = losses[name] = (result[0] / count.where(count > 0, 1).to(result[0].device)).sum()
             for key, value in result[1].items():
                 statistics[f"{name}/{key}"] = torch.as_tensor(value).to(loss) / update.micro_batches
         total = torch.stack([self.weights[name] * value.float() for name, value in losses.items()]).sum()
