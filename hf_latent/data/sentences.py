@@ -4,17 +4,23 @@ import re
 
 from sentencex import segment
 
+# The splitter takes words such as "May", "sat" and "min" for abbreviations. Before a capital, only a title or an
+# initial is one.
+MISSED_END = re.compile(
+    r"(?:(?<=\w\w\. )|(?<= [a-z]\. ))(?<!\b(?:Mr|Ms|Dr|St|Mt|Jr|Sr|vs)\. )"
+    r"(?<!\b(?:Mrs|Rev|Sgt|Gen)\. )(?<!\bProf\. )(?=[A-Z])"
+)
 # A piece that cannot stand alone: the number of a list item, or what follows a factorial sign.
 LIST_NUMBER = re.compile(r"\s*\(?\d{1,2}[.)]\s*")
 CONTINUATION = re.compile(r"[=+*/^×÷≈<>,)\]}](?!<)|\\(?:cdot|times|right)")
 # A dollar sign that opens no amount, and so opens or closes a formula.
-FORMULA_MARK = re.compile(r"(?<!\\)\$(?!\d)")
+FORMULA_MARK = re.compile(r"(?<!\\)\$(?! ?\.?\d)")
 
 
 def split_sentences(paragraph: str) -> list[str]:
     """The sentences of `paragraph`, with no text lost. `Mr. Li pays $2.50.` is one."""
     sentences: list[str] = []
-    for piece in segment("en", paragraph):
+    for piece in (part for found in segment("en", paragraph) for part in MISSED_END.split(found)):
         if sentences and _continues(sentences[-1], piece):
             sentences[-1] += piece
         else:

@@ -21,7 +21,7 @@ FRACTIONS = r"(?:third|fourth|fifth|sixth|seventh|eighth|ninth|tenth)s?\b"
 QUANTITY = re.compile(rf"({NUMBER.pattern})(?:\s?%|\s(?!{SCALES}|{FRACTIONS})[^\W\d]+)?")
 # A letter, and perhaps the choice's text. That must not name a second choice, or go on as a formula.
 CHOICE = re.compile(r"\(?([a-z])(?:\)(?:-?[\d$].*| .*)?|[.:](?: .*)?)?")
-SECOND_CHOICE = re.compile(r".(?:\([a-z]\)|\W[a-z]\)|\b(?:or|and|no|not),? [a-z](?:$|[ .,]))|^\S+ (?:[+*/^=]|- )")
+SECOND_CHOICE = re.compile(r".(?:\([a-z]\)|\W[a-z]\)|\b(?:or|and|no|not),? [a-z](?:$|[ .,]))|^\S+ (?:[+*/^=]|- [\d(])")
 # A reference's unit, where its notation marks it as one: "9 (apples)", or "36\text{ square units}".
 MARKED_UNIT = re.compile(r"(.*[\d}])(?: \(([^\W\d_]+(?:[ /-][^\W\d_]+)*)\)|\s?\\(?:text|mbox)\{ ([a-z ]+)\}(\^[23])?)")
 # Words that change the number, and single letters that are more often variables than units.

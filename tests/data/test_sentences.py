@@ -18,6 +18,7 @@ PARAGRAPH = ["Mr. Li pays $2.50.", "He has 3*4 = 12 pens.", "12 - 2 = 10 remain.
     [
         PARAGRAPH[:1],
         PARAGRAPH,
+        ["Ann sold 4 in May.", "Mrs. Roe ran 5 min.", "Dr. J. Poe sat.", "Prof. Li won."],
         ["It costs $5.", "Two cost $10.", "So we pay $10."],
         ["Then 5! = 120 ways.", "Halve it."],
         ["1. Add them.", "2. Halve it."],
