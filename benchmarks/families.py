@@ -1,4 +1,4 @@
-"""Which families work: four checks on a tiny model of each, against passes that share no code with the library's.
+"""Which families work: five checks on a tiny model of each, against passes that share no code with the library's.
 
   python benchmarks/families.py --jobs 2
   python benchmarks/families.py qwen3_5_text gpt_oss
@@ -27,6 +27,7 @@ from transformers import AutoModel, AutoModelForCausalLM, AutoModelForImageTextT
 from hf_latent import LatentForCausalLM, LatentTrainer, LatentTrainingArguments
 from hf_latent.data.tiny import tiny_tokenizer
 from hf_latent.model.backbone import supports_exits
+from hf_latent.model.batching import batching_fault
 
 ROWS = [
     {"prompt": "1 * 2 - 4 + 6 * 3 ?", "steps": ["1 * 2 = 2", "2 - 4 = 5", "5 + 6 = 4"], "completion": "5"},
@@ -38,10 +39,10 @@ tokenizer = functools.cache(tiny_tokenizer)
 close = functools.partial(torch.testing.assert_close, atol=1e-3, rtol=1e-3)
 
 
-def answers(model: Any, rows: list[dict[str, Any]]) -> Tensor:
+def answers(model: Any, rows: list[dict[str, Any]], **settings: Any) -> Tensor:
     inputs = model.tokenizer([row["prompt"] for row in rows], padding=True, return_tensors="pt")
     fixed = {"max_new_tokens": 3, "eos_token_id": None, "return_dict_in_generate": True, "output_logits": True}
-    return torch.stack(model.generate(**inputs, **fixed).logits, dim=1)
+    return torch.stack(model.generate(**inputs, **fixed, **settings).logits, dim=1)
 
 
 def plain_pass(model: Any, slots: list[Any]) -> tuple[Tensor, Tensor]:
@@ -102,6 +103,20 @@ def check_loss(model: Any, folder: str) -> None:
         assert (found - right).norm() <= 1e-3 * right.norm() + 1e-5, f"{name} is off by {(found - right).norm():.2g}"
 
 
+@torch.no_grad()
+def check_rows_that_part(model: Any) -> None:
+    """The head is made sure of the first row alone, which then halts at once while the others think on."""
+    inputs = model.tokenizer([row["prompt"] for row in ROWS], padding=True, return_tensors="pt")
+    sure = model.generate(**inputs, max_new_tokens=1, return_dict_in_generate=True).latent_states[0, 0]
+
+    def verdict(_: Any, args: tuple[Tensor], __: Tensor) -> Tensor:
+        return torch.where((args[0] - sure).norm(dim=-1) < 1e-3 * sure.norm(), 9.0, -9.0)
+
+    with model.halt_head.register_forward_hook(verdict):
+        for settings in ({"halt_threshold": 0.5}, {"reasoning": "auto"}):
+            close(answers(model, ROWS, **settings), torch.cat([answers(model, [row], **settings) for row in ROWS]))
+
+
 def check(family: str) -> dict[str, Any]:
     """The outcome: "passes", "refused" with the reason, or "FAULT" with the check and the error."""
     torch.manual_seed(0)
@@ -116,6 +131,8 @@ def check(family: str) -> dict[str, Any]:
             return {"outcome": "refused", "reason": str(error).partition("backbone: ")[2].partition(". Use a")[0]}
         stage = "a batch equals its rows"
         close(answers(model, ROWS), torch.cat([answers(model, [row]) for row in ROWS]))
+        stage = "rows that halt or fall back apart equal those rows alone"
+        check_rows_that_part(model)
         with tempfile.TemporaryDirectory() as folder:
             stage = "the loss and gradients equal a plain pass"
             check_loss(model, folder)
@@ -134,7 +151,13 @@ def check(family: str) -> dict[str, Any]:
         place = traceback.extract_tb(error.__traceback__)[-1]
         return {"outcome": "FAULT", "reason": f"{stage}: {error!r:.300} at {Path(place.filename).name}:{place.lineno}"}
     shortcuts = [name for name, is_taken in vars(trainer.objective.shortcuts).items() if is_taken]
-    return {"outcome": "passes", "exits": supports_exits(model.config), "shortcuts": shortcuts}
+    batching = batching_fault(model) is None
+    return {
+        "outcome": "passes",
+        "exits": supports_exits(model.config),
+        "continuous_batching": batching,
+        "shortcuts": shortcuts,
+    }
 
 
 def main() -> int:

@@ -82,6 +82,17 @@ def with_random_gates(family, map_std=0.1, **config):
     return with_random_ranking(model)
 
 
+def with_random_halting(family="llama", **config):
+    """Over QUESTIONS, its head is sure of some rows and not of others, after different numbers of latents."""
+    model = latent_model(family, **{"num_latent_steps": 5, **config})
+    scramble(model.halt_head, std=0.2)
+    with torch.no_grad():
+        logits = model.halt_head(generate(model, tokens=1).latent_states)
+        second, third = logits[:, :-1].amax(1).sort().values[1:3]
+        model.halt_head.ready.bias -= (second + third) / 2
+    return model
+
+
 def with_random_ranking(model):
     if model.config.exit_vocab_size is not None:
         model.exit_vocab.ranking = torch.randperm(len(tokenizer()))
@@ -211,7 +222,7 @@ def free_port():
 
 
 @contextmanager
-def serving(folder):
+def serving(folder, *flags):
     """`transformers serve` on loopback, in a process that cannot import this package. Yields its base URL."""
     code = "import sys; sys.modules['hf_latent'] = None; from transformers.cli.transformers import main; main()"
     port, log = free_port(), folder.with_name("serve.log")
@@ -221,6 +232,7 @@ def serving(folder):
         code,
         "serve",
         folder,
+        *flags,
         *f"--trust-remote-code --host 127.0.0.1 --port {port}".split(),
     ]
     with log.open("w") as file, subprocess.Popen(command, stdout=file, stderr=file, stdin=subprocess.DEVNULL) as server:

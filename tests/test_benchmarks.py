@@ -43,6 +43,12 @@ def run(script, *options):
         ),
         ("exit_costs.py", "latent", ["--passes", 1], "exit at depth 2, exit vocabulary"),
         ("latency.py", "base", ["--questions", 2], "latent_against_prose"),
+        (
+            "serve.py",
+            "base",
+            ["--concurrency", 2, "--rounds", 1, "--fewest_requests", 1, "--only", "latents, batched"],
+            "latents, batched",
+        ),
         ("train_step.py", "base", ["--rows", 2, "--only", "ours", "CODI's schedule"], "ratios"),
     ],
 )

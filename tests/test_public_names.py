@@ -6,10 +6,11 @@ import pytest
 
 import hf_latent
 from hf_latent import LatentForCausalLM, LatentTrainer, data, evaluation, tracing
+from hf_latent.model.batching_engine import CutAtLatents, LatentBatchingManager
 
 METHODS = {
     LatentForCausalLM: "from_backbone from_pretrained save_pretrained push_to_hub forward generate score readout "
-    "set_tokenizer add_adapters merge_adapters disable_adapter",
+    "set_tokenizer add_adapters merge_adapters disable_adapter init_continuous_batching generate_batch",
     LatentTrainer: "train evaluate predict",
     hf_latent.ExitGate: "forward auxiliary_loss",
     hf_latent.PMPSLatentSupervisor: "forward",
@@ -23,6 +24,8 @@ PRIVATE_OVERRIDES = {
     "_load_from_checkpoint _load_optimizer_and_scheduler _save_checkpoint _save_optimizer_and_scheduler "
     "_track_num_input_tokens _wrap_model",
     LatentForCausalLM: "_supports_flash_attn _supports_flex_attn _supports_sdpa",
+    LatentBatchingManager: "_generation_step",
+    CutAtLatents: "_schedule_request",
 }
 
 
@@ -44,4 +47,4 @@ def test_the_private_names_that_we_override_still_exist_upstream_and_are_all_lis
     for base in kind.__mro__:
         names = {name for name in vars(base) if name.startswith("_") and not name.startswith("__")}
         (ours if base.__module__.startswith("hf_latent") else theirs).update(names)
-    assert ours & theirs - {"_can_record_outputs"} == set(PRIVATE_OVERRIDES[kind].split())
+    assert ours & theirs - {"_can_record_outputs", "_abc_impl"} == set(PRIVATE_OVERRIDES[kind].split())

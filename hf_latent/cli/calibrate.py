@@ -1,8 +1,10 @@
 """Find the fastest exit and halting thresholds that change few answers, and store them in the checkpoint.
 
   hf-latent calibrate out held_out.jsonl --tolerance 0.05 --confidence 0.95
+  hf-latent calibrate out held_out.jsonl --reasoning auto
 
-That reads: at most 5% of answers may change, with 95% confidence. The rows need only a prompt. They must not have
+The first reads: at most 5% of answers may change, with 95% confidence. The second makes the model write its chain when
+it is unsure, so that at most 2% of its answers differ from the chain's. The rows need only a prompt. They must not have
 been trained on, and must be like those that the model will get. Run it on the hardware that will serve the model.
 """
 
@@ -10,6 +12,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from ..data import load_prompts
+from ..evaluation.auto_calibration import AutoCalibration, calibrate_auto, describe_auto
 from ..evaluation.calibration import THRESHOLDS, Calibration, calibrate, describe
 from ..evaluation.scoring import load_scorer
 from ..hub.cards import store_calibration
@@ -21,7 +24,12 @@ from .terminal import say, show_table
 @dataclass
 class CalibrateOptions:
     split: str | None = option(None, "By default validation, or the whole of a file.")
-    tolerance: float = option(0.05, "The share of answers that may change.")
+    reasoning: str | None = option(
+        None,
+        "auto chooses min_confidence; latent undoes that. By default the checkpoint's own.",
+        choices=["latent", "auto"],
+    )
+    tolerance: float | None = option(None, "The share of answers that may change. By default 0.05, and 0.02 for auto.")
     confidence: float = option(0.95, "How sure that bound must be.")
     scorer: str | None = option(None, "module:function, from a new and an old answer to their likeness from 0 to 1.")
     max_new_tokens: int | None = option(None, "The most tokens to write. By default the checkpoint's own limit.")
@@ -50,6 +58,24 @@ def show(calibration: Calibration) -> None:
         say(f"{alike} more settings did the same work as one above.")
 
 
+def show_auto(calibration: AutoCalibration) -> None:
+    rows = [
+        [
+            describe_auto(trial.setting),
+            f"{trial.changed:.1%}",
+            "yes" if trial.holds else "no",
+            f"{trial.used_chain:.1%}",
+            f"{trial.latents:.2f}",
+            "chosen" if trial is calibration.chosen else "",
+        ]
+        for trial in calibration.trials
+    ]
+    title = (
+        f"At most {calibration.tolerance:.1%} may differ from the chain, with {calibration.confidence:.1%} confidence"
+    )
+    show_table(title, ["setting", "differ", "bound holds", "write a chain", "latents", ""], rows)
+
+
 def run(argv: list[str]) -> None:
     parser = Parser("calibrate", __doc__, CalibrateOptions, ReadOptions, LoadOptions)
     parser.add_argument("checkpoint", help="A local checkpoint folder.")
@@ -63,13 +89,21 @@ def run(argv: list[str]) -> None:
     scorer = load_scorer(options.scorer)
     rows = held_out(load_prompts, given_args.source, options.split, "validation", **reading.for_loading())
     settings = options_set(options, "tolerance", "confidence", "batch_size", "max_new_tokens")
-    say(f"Answering {len(rows):,} rows under up to {1 + 3 * len(THRESHOLDS)} settings, then timing those that hold")
     model = loading.load_fast(given_args.checkpoint)
+    if options.reasoning == "latent" and model.config.reasoning not in ("latent", "auto"):
+        raise ValueError(f"this model's reasoning is {model.config.reasoning!r}, so leave --reasoning latent out")
     model.config.update(options_set(options, "skip_min_probability"))
-    calibration = calibrate(model, rows, scorer=scorer, **settings)
-    show(calibration)
+    calibration: AutoCalibration | Calibration
+    if (options.reasoning or model.config.reasoning) == "auto":
+        say(f"Answering {len(rows):,} rows from the latents and by the written chain")
+        show_auto(calibration := calibrate_auto(model, rows, scorer=scorer, **settings))
+        chosen = calibration.chosen
+        choice = f"auto at {describe_auto(chosen.setting)} ({chosen.used_chain:.0%} of rows write a chain)"
+    else:
+        model.config.update(options_set(options, "reasoning"))
+        say(f"Answering {len(rows):,} rows under up to {1 + 3 * len(THRESHOLDS)} settings, then timing those that hold")
+        show(calibration := calibrate(model, rows, scorer=scorer, **settings))
+        choice = f"{describe(calibration.chosen.setting)} ({calibration.chosen.speedup:.2f}× the speed)"
     if not options.dry_run:
         store_calibration(folder, calibration)
-        say(
-            f"Stored in {folder}: {describe(calibration.chosen.setting)} ({calibration.chosen.speedup:.2f}× the speed)."
-        )
+        say(f"Stored in {folder}: {choice}.")

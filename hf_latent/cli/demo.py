@@ -2,6 +2,7 @@
 
 A question is a digit and 1-5 operations, applied left to right, modulo 7. Both models are saved, loaded again and
 tested on questions that were never trained on. Then the latent model is calibrated to stop thinking early.
+Last, it is allowed too few latents for the longest questions, and `auto` writes the chain for those alone.
 It takes about 5 minutes on 2 cores.
 """
 
@@ -15,7 +16,7 @@ from statistics import fmean
 from typing import Any
 
 from ..data.tasks import generate_rows
-from ..evaluation import Prediction, calibrate, is_correct, predict
+from ..evaluation import Prediction, calibrate, calibrate_auto, is_correct, predict, summarize
 from ..evaluation.calibration import describe
 from ..evaluation.inspection import inspect
 from ..hub.cards import RESULTS, hardware, store_calibration
@@ -31,6 +32,7 @@ ANSWER_ONLY = ["--num_latent_steps", "0", "--teacher_weight", "0"]
 TOLERANCE = 0.01
 # An answer is one digit and the EOS. The cap keeps a barely trained model from rambling through the calibration.
 ANSWERING: dict[str, Any] = {"batch_size": 250, "max_new_tokens": 2}
+TOO_FEW_LATENTS = 4
 Rows = list[dict[str, Any]]
 
 
@@ -65,6 +67,19 @@ def _scores(rows: Rows, predictions: list[Prediction]) -> list[bool]:
     return [is_correct(one.answer, row["completion"]) for row, one in zip(rows, predictions, strict=True)]
 
 
+def _with_too_few_latents(folder: Path, test: Rows) -> dict[str, Any]:
+    """Each way of reasoning on the test questions. A barely trained model has no chain to fall back on."""
+    model, batch_size = (
+        LatentForCausalLM.from_pretrained(folder, num_latent_steps=TOO_FEW_LATENTS),
+        ANSWERING["batch_size"],
+    )
+    runs = {way: predict(model, test, batch_size, reasoning=way) for way in ("latent", "explicit")}
+    if fmean(_scores(test, runs["explicit"])) > 0.5:
+        calibrate_auto(model, generate_rows("chain", "validation"), batch_size=batch_size).apply(model.config)
+        runs["auto"] = predict(model, test, batch_size)
+    return {way: summarize(predictions, _scores(test, predictions)) for way, predictions in runs.items()}
+
+
 def run(argv: list[str]) -> None:
     _, options = Parser("demo", __doc__, DemoOptions).parse(argv)
     start, folder, test = time.perf_counter(), Path(options.output_dir), generate_rows("chain", "test")
@@ -90,6 +105,7 @@ def run(argv: list[str]) -> None:
         "latents_used": _by_operations(test, latents),
         "share_of_latents_used": fmean(latents) / model.config.num_latent_steps,
         "calibration": model.config.calibration,
+        "too_few_latents": _with_too_few_latents(folder / "model", test),
         "seed": options.seed,
         "hardware": hardware(),
         "seconds": time.perf_counter() - start,
@@ -118,3 +134,13 @@ def _show(results: dict[str, Any], setting: str) -> None:
         f"Calibrated ({setting}), it uses {results['share_of_latents_used']:.0%} of its latent steps, and its accuracy "
         f"changes by {100 * (overall['calibrated'] - overall['latent']):+.1f} points."
     )
+    rows = [
+        [
+            way,
+            f"{one['accuracy']:.1%}",
+            f"{one.get('used_chain', way == 'explicit'):.0%}",
+            f"{1000 * one['seconds']:.2f}",
+        ]
+        for way, one in results["too_few_latents"].items()
+    ]
+    show_table(f"With only {TOO_FEW_LATENTS} latents", ["reasoning", "accuracy", "write a chain", "ms"], rows)

@@ -1,4 +1,4 @@
-"""Score a checkpoint with latent and explicit reasoning, side by side.
+"""Score a checkpoint with latent, explicit and auto reasoning, side by side.
 
   hf-latent eval out test.jsonl
   hf-latent eval out task:chain --split test --controls
@@ -43,6 +43,7 @@ class EvalOptions:
         None, "label, f1, or module:function from an answer and its reference to a score from 0 to 1."
     )
     batch_size: int = option(16, "Questions per batch. Use 1 to time single answers.")
+    continuous_batching: bool | None = option(None, "By default where it is faster: on a CPU, for all but tiny models.")
     output_dir: str | None = option(None, "For predictions.jsonl and results.json; by default under outputs/eval.")
 
 
@@ -74,7 +75,10 @@ def _runs(model: Any, rows: list[Any], options: EvalOptions, generation: dict[st
     has_both = model.thinker is not None and not options.reasoning
     own = "mixed" if model.config.reasoning == "mixed" else "latent"
     modes = [own, "explicit"] if has_both else [options.reasoning or model.config.reasoning]
+    if has_both and own == "latent" and model.config.latent_iterations is None:
+        modes.append("auto")
     controls = predict_controls(model, rows, options.batch_size, **generation) if options.controls else {}
+    generation = generation | options_set(options, "continuous_batching")
     runs = {
         mode: predict(model, rows, options.batch_size, progress=mode, reasoning=mode, **generation) for mode in modes
     }
@@ -165,7 +169,19 @@ def run(argv: list[str]) -> None:
 
 
 def _show(results: dict[str, dict[str, Any]]) -> None:
-    columns = ["set", "mode", "rows", "accuracy", "95% interval", "latents", "tokens", "depth", "ms", "cut off"]
+    columns = [
+        "set",
+        "mode",
+        "rows",
+        "accuracy",
+        "95% interval",
+        "latents",
+        "tokens",
+        "depth",
+        "ms",
+        "chains",
+        "cut off",
+    ]
     rows = [
         [
             Path(name).name if Path(name).exists() else name,
@@ -175,6 +191,7 @@ def _show(results: dict[str, dict[str, Any]]) -> None:
             "{:.1%}–{:.1%}".format(*result["interval"]),
             *(f"{result[key]:.1f}" for key in ("latents", "written_tokens", "depth")),
             f"{1000 * result['seconds']:.1f}",
+            f"{result['used_chain']:.0%}" if "used_chain" in result else "",
             result["cut_off"],
         ]
         for name, modes in results.items()

@@ -18,7 +18,9 @@ from .terminal import say
 
 @dataclass
 class AnswerOptions:
-    reasoning: str | None = option(None, "explicit writes the steps out.", choices=CHOICES["reasoning"])
+    reasoning: str | None = option(
+        None, "explicit writes the steps out, and auto does where it is unsure.", choices=CHOICES["reasoning"]
+    )
     temperature: float | None = option(None, "Sample at this temperature. By default the likeliest token is taken.")
     system: str | None = option(None, "A system message to put before each question.")
     batch_size: int = option(1, "Questions per batch. A batch's answers are printed when it is full.")

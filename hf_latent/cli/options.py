@@ -95,6 +95,7 @@ class LoadOptions:
 @dataclass
 class GenerateOptions:
     max_new_tokens: int | None = option(None, "The most tokens to write. By default the checkpoint's own limit.")
+    min_confidence: float | None = option(None, "With auto, a row that is less sure than this writes its chain.")
     num_latent_steps: int | None = option(None, "How many latents to use. By default as many as were trained.")
     early_exit: str | None = option(None, "By default as calibrated, or off.", choices=["off", "skip", "verified"])
     exit_threshold: float | None = option(None, "A token exits when a gate's confidence is above this.")

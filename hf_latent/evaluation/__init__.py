@@ -1,5 +1,6 @@
 """Scoring answers, calibrating exits, and showing what the latents do."""
 
+from .auto_calibration import calibrate_auto
 from .calibration import calibrate
 from .choices import predict_choices
 from .controls import predict_controls
@@ -7,4 +8,13 @@ from .predicting import Prediction, predict
 from .scoring import is_correct
 from .summary import summarize
 
-__all__ = ["Prediction", "calibrate", "is_correct", "predict", "predict_choices", "predict_controls", "summarize"]
+__all__ = [
+    "Prediction",
+    "calibrate",
+    "calibrate_auto",
+    "is_correct",
+    "predict",
+    "predict_choices",
+    "predict_controls",
+    "summarize",
+]

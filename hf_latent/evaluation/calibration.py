@@ -19,7 +19,7 @@ THRESHOLDS = (0.99, 0.97, 0.95, 0.9, 0.85, 0.8, 0.7, 0.6, 0.5)
 VERIFIED_THRESHOLDS = (0.7, 0.5, 0.3)
 # A setting must beat the simpler one by this factor, so that the clock's noise cannot turn exits on.
 MIN_SPEEDUP = 1.03
-TIMED_ROWS, TIMED_REPEATS = 8, 3
+TIMED_ROWS, TIMED_REPEATS, TIMED_TOKENS = 8, 3, 32
 
 
 class Setting(NamedTuple):
@@ -51,6 +51,8 @@ class Calibration:
 
     def apply(self, config: Any) -> None:
         """Make the choice the default of a `LatentConfig`."""
+        # This bound is on the latent answers alone.
+        config.reasoning = config.reasoning.replace("auto", "latent")
         config.early_exit, threshold, config.halt_threshold = self.chosen.setting
         config.exit_threshold = threshold or config.exit_threshold
         config.skip_min_probability = self.skip_min_probability
@@ -59,6 +61,19 @@ class Calibration:
             **self.chosen.setting._asdict(),
             **{name: getattr(self.chosen, name) for name in ("changed", "speedup")},
         }
+
+
+def check_options(options: Mapping[str, Any]) -> None:
+    if unstored := sorted(options.keys() & set(SETTINGS)):
+        raise ValueError(f"the bound is for the model as its config has it; set {', '.join(unstored)} in model.config")
+
+
+def check_rows(count: int, tolerance: float, confidence: float, sequences: int) -> None:
+    if count < (needed := rows_needed(tolerance, confidence, sequences)):
+        raise ValueError(
+            f"a tolerance of {tolerance:.3g} with confidence {confidence:.3g} needs at least {needed} rows, but there "
+            f"are {count}; give more rows, a higher tolerance or a lower confidence"
+        )
 
 
 def calibrate(
@@ -84,8 +99,9 @@ def calibrate(
         A `Calibration`, whose `apply(config)` stores the choice.
     """
     rows, config, options = list(rows), model.config, {**options, "do_sample": False}
-    if unstored := sorted(options.keys() & set(SETTINGS)):
-        raise ValueError(f"the bound is for the model as its config has it; set {', '.join(unstored)} in model.config")
+    check_options(options)
+    if config.reasoning == "auto":
+        raise ValueError("this model's reasoning is 'auto'; use calibrate_auto, or set config.reasoning to 'latent'")
     can_exit = bool(config.exit_layers) and supports_exits(config)
     can_halt = config.reasoning != "explicit" and config.num_latent_steps > 1 and config.latent_iterations is None
     sequences = [
@@ -98,22 +114,28 @@ def calibrate(
     ]
     if not sequences:
         raise ValueError("this model has neither exit layers nor sequential latents, so there is nothing to calibrate")
-    if len(rows) < (needed := rows_needed(tolerance, confidence, len(sequences))):
-        raise ValueError(
-            f"a tolerance of {tolerance:.3g} with confidence {confidence:.3g} needs at least {needed} rows, but there "
-            f"are {len(rows)}; give more rows, a higher tolerance or a lower confidence"
-        )
+    check_rows(len(rows), tolerance, confidence, len(sequences))
     answers: dict[Setting, list[Prediction]] = {}
 
+    def answer(setting: Setting) -> list[Prediction]:
+        if setting not in answers:
+            answers[setting] = predict(
+                model, rows, batch_size, progress=describe(setting), **setting._asdict(), **options
+            )
+        return answers[setting]
+
     def changes(setting: Setting) -> list[float]:
-        answers[setting] = predict(model, rows, batch_size, progress=describe(setting), **setting._asdict(), **options)
+        # If nothing fires at a sequence's lowest threshold, nothing does at any other.
+        lowest = next(sequence[-1] for sequence in sequences if setting in sequence)
+        if _work(answer(lowest)) == _work(answers[Setting()]):
+            answers[setting] = answers[lowest]
         return [
             # Two texts that never reached their cue have no answers to agree on.
             0.0 if new.text == old.text else 1 - scorer(new.answer, old.answer) if old.answer else 1.0
-            for new, old in zip(answers[setting], answers[Setting()], strict=True)
+            for new, old in zip(answer(setting), answers[Setting()], strict=True)
         ]
 
-    changes(Setting())
+    answer(Setting())
     verdicts = {Setting(): Verdict(0.0, 0.0, True)} | learn_then_test(sequences, changes, tolerance, confidence)
     trials = [
         Trial(setting, verdict.risk, verdict.holds, *(costs(answers[setting])[name] for name in ("latents", "depth")))
@@ -139,12 +161,16 @@ def calibrate(
     distinct: dict[Any, Trial] = {}
     for trial in trials:
         if trial.holds:
-            work = tuple((one.latents, *one.exit_depths) for one in answers.get(trial.setting, ()))
-            distinct.setdefault(work or trial.setting, trial)
-    _time(model, rows[:: len(rows) // TIMED_ROWS or 1][:TIMED_ROWS], list(distinct.values()), options)
-    name, chosen = getattr(scorer, "__name__", type(scorer).__name__), _fastest(trials, halting, len(model.exit_gates))
+            distinct.setdefault(_work(answers.get(trial.setting, [])) or trial.setting, trial)
     limit = options.get("max_new_tokens") or model.generation_config.max_new_tokens
+    timing = options | {"max_new_tokens": min(limit or TIMED_TOKENS, TIMED_TOKENS), "continuous_batching": False}
+    _time(model, rows[:: len(rows) // TIMED_ROWS or 1][:TIMED_ROWS], list(distinct.values()), timing)
+    name, chosen = getattr(scorer, "__name__", type(scorer).__name__), _fastest(trials, halting, len(model.exit_gates))
     return Calibration(tolerance, confidence, len(rows), name, limit, config.skip_min_probability, trials, chosen)
+
+
+def _work(predictions: list[Prediction]) -> tuple[tuple[int, ...], ...]:
+    return tuple((one.latents, *one.exit_depths) for one in predictions)
 
 
 def _time(model: LatentForCausalLM, rows: Sequence[Any], trials: list[Trial], options: dict[str, Any]) -> None:

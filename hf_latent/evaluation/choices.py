@@ -51,7 +51,7 @@ def predict_choices(
     Returns:
         A `Prediction` for each row, whose `answer` is the chosen text.
     """
-    if (settings.get("reasoning") or model.config.reasoning) != "latent":
+    if (settings.get("reasoning") or model.config.reasoning) not in ("latent", "auto"):
         raise ValueError("choices are scored right after the cue, which needs reasoning='latent'")
     if batch_size < 1 or not all(choices):
         raise ValueError("batch_size must be 1 or more, and every row needs at least one choice")

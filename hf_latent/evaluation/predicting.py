@@ -11,6 +11,7 @@ from transformers.utils.logging import tqdm
 from ..data.encoding import Encoder
 from ..model import LatentForCausalLM
 from ..model.latent_pass import Settings
+from .continuous import CONTINUOUS_BATCHES, Written, uses_continuous_batching, write_continuously
 
 
 @dataclass
@@ -24,6 +25,7 @@ class Prediction:
         latents: How many latents it used.
         cut_off: Whether it reached `max_new_tokens` or the position limit before an EOS.
         seconds: Its share of the batch's time.
+        used_chain, confidence: With `reasoning="auto"`, whether it fell back on the chain, and the halting head's word.
     """
 
     answer: str
@@ -33,6 +35,8 @@ class Prediction:
     latents: int
     cut_off: bool
     seconds: float
+    used_chain: bool | None = None
+    confidence: float | None = None
 
 
 def predict(
@@ -50,7 +54,7 @@ def predict(
         rows: Questions, or rows with a `prompt`.
         batch_size: Rows per batch.
         progress: The label of a progress bar.
-        **options: Those of `generate`.
+        **options: Those of `generate`, and `continuous_batching`, which by default is used where it is faster.
 
     Returns:
         A `Prediction` for each row, in their order.
@@ -64,10 +68,13 @@ def predict(
     prompts = Encoder(model.tokenizer, model.config).prompt_ids(
         [{"prompt": row} if isinstance(row, str) else row for row in rows]
     )
-    predictions = []
-    starts = range(0, len(prompts), batch_size)
+    is_continuous = uses_continuous_batching(model, min(len(prompts), batch_size), options)
+    # The engine keeps its batch full, and reports no progress until it has done them all.
+    size = batch_size * (CONTINUOUS_BATCHES if is_continuous else 1)
+    predictions, starts = [], range(0, len(prompts), size)
+    options |= {"continuous_batching": is_continuous, "batch_size": batch_size}
     for start in tqdm(starts, desc=progress, leave=False, disable=None) if progress else starts:
-        predictions += predict_ids(model, model.tokenizer, prompts[start : start + batch_size], **options)
+        predictions += predict_ids(model, model.tokenizer, prompts[start : start + size], **options)
     return predictions
 
 
@@ -82,11 +89,36 @@ def record_latents(model: LatentForCausalLM, rows: Sequence[Any], options: dict[
 def predict_ids(
     model: LatentForCausalLM, tokenizer: Any, prompts: Sequence[list[int]], **options: Any
 ) -> list[Prediction]:
-    """One batch of encoded prompts."""
+    """One batch of encoded prompts, or with continuous batching any number, `batch_size` at a time."""
+    batch_size = options.pop("batch_size", len(prompts))
+    is_continuous = uses_continuous_batching(model, batch_size, options)
+    options.pop("continuous_batching", None)
+    options["max_new_tokens"] = options.get("max_new_tokens") or model.generation_config.max_new_tokens or 256
+    start = time.perf_counter()
+    written = (
+        write_continuously(model, prompts, batch_size, options)
+        if is_continuous
+        else _write(model, tokenizer, prompts, options)
+    )
+    seconds, config = (time.perf_counter() - start) / len(prompts), model.config
+    eos = torch.tensor(model.generation_config.eos_token_id).view(-1).tolist()
+    skips_chain = (options.get("reasoning") or config.reasoning) in ("latent", "auto")
+    predictions = []
+    for tokens, depths, latents, used_chain, confidence in written:
+        end = next((index for index, token in enumerate(tokens) if token in eos), len(tokens))
+        text = tokenizer.decode(tokens[:end])
+        has_cue = config.cue_ids and (used_chain or not skips_chain or config.think_close_ids)
+        answer = (_after_cue(tokenizer, tokens[:end], config) if has_cue else text).strip()
+        costs = tokens[: end + 1], depths[: end + 1], latents, end == len(tokens), seconds
+        predictions.append(Prediction(answer, text, *costs, used_chain, confidence))
+    return predictions
+
+
+def _write(
+    model: LatentForCausalLM, tokenizer: Any, prompts: Sequence[list[int]], options: dict[str, Any]
+) -> list[Written]:
     config, width = model.config, max(map(len, prompts))
     settings = Settings.pop_from(dict(options), config)
-    is_latent = settings.reasoning == "latent"
-    options["max_new_tokens"] = options.get("max_new_tokens") or model.generation_config.max_new_tokens or 256
     if config.position_limit is not None:
         opener = len(config.think_open_ids or ()) * (settings.reasoning != "explicit")
         room = config.position_limit + 1 - width - opener - settings.hidden_positions(config)
@@ -101,30 +133,21 @@ def predict_ids(
             and "latent_hook" not in options
         ):
             # A long prompt must not cut short the answers of its neighbours.
-            return [one for prompt in prompts for one in predict_ids(model, tokenizer, [prompt], **options)]
-        options["max_new_tokens"] = min(options["max_new_tokens"], room)
+            return [one for prompt in prompts for one in _write(model, tokenizer, [prompt], options)]
+        options = options | {"max_new_tokens": min(options["max_new_tokens"], room)}
     ids = torch.tensor(
         [[tokenizer.pad_token_id] * (width - len(prompt)) + prompt for prompt in prompts], device=model.device
     )
     mask = torch.tensor([[0] * (width - len(prompt)) + [1] * len(prompt) for prompt in prompts], device=model.device)
-    start = time.perf_counter()
     output = model.generate(input_ids=ids, attention_mask=mask, return_dict_in_generate=True, **options)
-    rows = zip(
-        output.sequences[:, width:].tolist(), output.exit_depths.tolist(), output.latent_counts.tolist(), strict=True
-    )
-    seconds = (time.perf_counter() - start) / len(prompts)
-
-    eos = torch.tensor(model.generation_config.eos_token_id).view(-1).tolist()
-    has_cue = bool(config.cue_ids) and (not is_latent or bool(config.think_close_ids))
-    predictions = []
-    for tokens, depths, latents in rows:
-        end = next((index for index, token in enumerate(tokens) if token in eos), len(tokens))
-        text = tokenizer.decode(tokens[:end])
-        answer = _after_cue(tokenizer, tokens[:end], config) if has_cue else text
-        predictions.append(
-            Prediction(answer.strip(), text, tokens[: end + 1], depths[: end + 1], latents, end == len(tokens), seconds)
-        )
-    return predictions
+    columns = [output.sequences[:, width:], output.exit_depths, output.latent_counts]
+    columns += [output.used_chain, output.confidence] if output.used_chain is not None else []
+    rows = [Written(*row) for row in zip(*(column.tolist() for column in columns), strict=True)]
+    # Beside rows that were given a thinking model's closer, a chain is padded past its limit.
+    limit = len(config.think_open_ids or ()) + options["max_new_tokens"]
+    return [
+        row._replace(tokens=row.tokens[:limit], depths=row.depths[:limit]) if row.used_chain else row for row in rows
+    ]
 
 
 def _after_cue(tokenizer: Any, tokens: list[int], config: Any) -> str:

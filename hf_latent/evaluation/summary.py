@@ -35,7 +35,8 @@ def summarize(predictions: Sequence[Prediction], scores: Sequence[float]) -> dic
         scores: Each one's score, from 0 to 1.
 
     Returns:
-        The rows, the accuracy with its 95% interval, the mean costs, and how many answers were cut off.
+        The rows, the accuracy with its 95% interval, the mean costs, and how many answers were cut off. With
+        `reasoning="auto"`, also the share that wrote a chain.
     """
     accuracy = fmean(scores)
     return {
@@ -44,6 +45,11 @@ def summarize(predictions: Sequence[Prediction], scores: Sequence[float]) -> dic
         "interval": interval(accuracy, len(scores)),
         **costs(predictions),
         "cut_off": sum(one.cut_off for one in predictions),
+        **(
+            {}
+            if predictions[0].used_chain is None
+            else {"used_chain": fmean(bool(one.used_chain) for one in predictions)}
+        ),
     }
 
 

@@ -89,6 +89,7 @@ def store_calibration(folder: Path, calibration: Any) -> None:
     """Put a `Calibration` in a local checkpoint's config and card. The weights are not touched."""
     config = LatentConfig.from_pretrained(folder)
     calibration.apply(config)
+    config.format_version = config.oldest_format
     with staged(folder) as scratch:
         config.to_json_file(scratch / "config.json")
     if (folder / RESULTS).exists():

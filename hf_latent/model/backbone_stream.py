@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers import Cache, DynamicCache, PreTrainedModel
+from transformers import Cache, PreTrainedModel
 
 from .backbone import decoder_of, embedding_arguments
 from .backbone_layers import Plan, Recorder, use_layer_plan
@@ -34,8 +34,22 @@ def _own(value: Any) -> Any:
     return value.clone() if isinstance(value, Tensor) else value
 
 
+def _with_rows(current: Any, earlier: Any, rows: Tensor) -> Any:
+    """A cached value, with `rows` `[B]` from an earlier one. Where that is shorter, it is padded on the left."""
+    if isinstance(current, dict):
+        return current | {key: _with_rows(current[key], earlier[key], rows) for key in current.keys() & earlier.keys()}
+    if not isinstance(current, Tensor) or current.ndim < 2:
+        return current
+    gaps = [side for now, then in zip(current.shape, earlier.shape, strict=True) for side in (0, now - then)]
+    chosen = rows.to(current.device).view(-1, *[1] * (current.ndim - 1))
+    return torch.where(chosen, nn.functional.pad(earlier, gaps[::-1]), current)
+
+
 class Stream:
     """A batch of sequences that grow in a cache. Only its first piece may be padded on the left."""
+
+    # Whether its steps must not wait for a value from the device.
+    is_static = False
 
     def __init__(self, backbone: PreTrainedModel, cache: Any) -> None:
         self.backbone, self.cache = backbone, cache
@@ -46,6 +60,8 @@ class Stream:
         self.padding: Tensor | int = 0
         # A row that has ended is still fed padding while its batch goes on, and then stays at the last position.
         self.position_limit: int | None = None
+        # An empty tensor with the dtype and device of the embeddings, once some have been fed.
+        self.like = torch.empty(0)
 
     def advance(self, length: int, device: torch.device, valid: Tensor | None = None) -> dict[str, Any]:
         """Claim the next `length` positions, and return the backbone's arguments for them."""
@@ -72,20 +88,45 @@ class Stream:
 
     def feed(self, embeds: Tensor, valid: Tensor | None = None, plan: Plan | None = None) -> Tensor:
         """Append `embeds` `[B, T, D]`, of which `valid` `[B, T]` are real, and return their final hidden states."""
+        self.like = embeds.new_empty(0)
         with use_layer_plan(plan):
             inputs = self.advance(embeds.shape[1], embeds.device, valid)
             return self.decoder(**embedding_arguments(self.backbone, embeds), **inputs).last_hidden_state
+
+    def feed_latent(self, thinker: nn.Module, state: Tensor, plan: Plan | None = None) -> tuple[Tensor, Tensor]:
+        """Make a latent `[B, 1, D]` from `state` and feed it. Return it, and the state at it."""
+        latent = thinker(state).to(self.like)
+        return latent, self.feed(latent, plan=plan)
+
+    def feed_token(self, ids: Tensor) -> Tensor:
+        """The logits `[B, 1, V]` after `ids` `[B, 1]`."""
+        return self.backbone(input_ids=ids, **self.advance(1, ids.device)).logits
 
     def fork(self) -> "Stream":
         fork = copy.copy(self)
         fork.cache = fork_cache(self.cache)
         return fork
 
-    def emptied(self) -> "Stream":
-        """A new stream of the same kind."""
-        empty = Stream(self.backbone, DynamicCache(config=self.backbone.config))
-        empty.position_limit = self.position_limit
-        return empty
+    def restore_rows(self, earlier: "Stream", rows: Tensor) -> None:
+        """Put `rows` `[B]` back to where they were in an `earlier` fork.
+
+        They gain padding on the left, since a gap in the middle would break a sliding window.
+        """
+        rows = rows.to(self.like.device)
+        self._restore_past(earlier, rows)
+        padding = earlier.padding + self.length - earlier.length
+        self.padding = torch.where(rows[:, None], padding, self.padding)
+        self.mask = (torch.arange(self.length, device=rows.device) >= self.padding).long()
+
+    def _restore_past(self, earlier: Any, rows: Tensor) -> None:
+        for layer, old in zip(self.cache.layers, earlier.cache.layers, strict=True):
+            vars(layer).update(_with_rows(vars(layer), vars(old), rows))
+
+    def keep_rows(self, indices: Tensor) -> None:
+        """Go on with only these rows, which may repeat."""
+        self.cache.reorder_cache(indices)
+        if isinstance(self.padding, Tensor) and self.mask is not None:
+            self.mask, self.padding = self.mask[indices], self.padding[indices]
 
 
 class UncachedStream(Stream):
@@ -93,17 +134,18 @@ class UncachedStream(Stream):
 
     def __init__(self, backbone: PreTrainedModel) -> None:
         super().__init__(backbone, None)
-        self.pieces: list[tuple[Tensor, Tensor | None]] = []
+        self.fed: dict[str, Tensor] = {}
 
     def feed(self, embeds: Tensor, valid: Tensor | None = None, plan: Plan | None = None) -> Tensor:
+        self.like = embeds.new_empty(0)
         inputs = self.advance(embeds.shape[1], embeds.device, valid) | {"use_cache": False}
-        positions: Any = inputs.get("position_ids")
-        self.pieces = [*self.pieces, (embeds, None if positions is None else positions.expand(len(embeds), -1))]
-        if positions is not None:
-            inputs["position_ids"] = torch.cat([piece for _, piece in self.pieces if piece is not None], dim=1)
-        everything = join(embeds, *(piece for piece, _ in self.pieces))
+        self.fed = self.fed | {"embeds": join(embeds, self.fed.get("embeds", embeds[:, :0]), embeds)}
+        if self.takes_positions:
+            positions = inputs["position_ids"].expand(len(embeds), -1)
+            everywhere = torch.cat([self.fed.get("positions", positions[:, :0]), positions], dim=1)
+            inputs["position_ids"] = self.fed["positions"] = everywhere
         with use_layer_plan(plan):
-            hidden = self.decoder(**embedding_arguments(self.backbone, everything), **inputs).last_hidden_state
+            hidden = self.decoder(**embedding_arguments(self.backbone, self.fed["embeds"]), **inputs).last_hidden_state
         if isinstance(plan, Recorder):
             plan.keep_last(embeds.shape[1])
         return hidden[:, -embeds.shape[1] :]
@@ -111,10 +153,8 @@ class UncachedStream(Stream):
     def fork(self) -> Stream:
         return copy.copy(self)
 
-    def emptied(self) -> Stream:
-        empty = UncachedStream(self.backbone)
-        empty.position_limit = self.position_limit
-        return empty
+    def _restore_past(self, earlier: Any, rows: Tensor) -> None:
+        self.fed = _with_rows(self.fed, earlier.fed, rows)
 
 
 def join(like: Tensor, *pieces: Tensor) -> Tensor:

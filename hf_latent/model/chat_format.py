@@ -91,3 +91,24 @@ def generation_prompt_ids(tokenizer: PreTrainedTokenizerBase) -> list[int] | Non
     closed, opened = (encode(tokenizer, render(tokenizer, USER, add_generation_prompt=add)) for add in (False, True))
     added = opened[len(closed) :]
     return added if opened[: len(closed)] == closed and added and added[0] in tokenizer.added_tokens_decoder else None
+
+
+def response_template(tokenizer: PreTrainedTokenizerBase, ends: list[int]) -> dict[str, Any] | None:
+    """How `parse_response` and `transformers serve` split a thinking model's reply into reasoning and content."""
+    opener, closer, thinks = reply_format(tokenizer)
+    closed, opened = (render(tokenizer, USER, add_generation_prompt=add) for add in (False, True))
+    anchor = opened.removeprefix(closed)
+    if not opener:
+        # The template opens the block itself, and the parser must see that.
+        opener = next((tag for tag, _ in KNOWN_TAGS if anchor.rstrip().endswith(tag.strip())), "")
+        anchor = anchor.rstrip().removesuffix(opener.strip())
+    if not (thinks and opener.strip() and anchor and opened.startswith(closed)):
+        return None
+    return {
+        "defaults": {"role": "assistant"},
+        "start_anchor": anchor,
+        "fields": {
+            "reasoning_content": {"open": opener.strip(), "close": closer.strip(), "content": "text"},
+            "content": {"close": [tokenizer.decode(end) for end in ends], "content": "text"},
+        },
+    }

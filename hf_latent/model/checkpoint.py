@@ -22,7 +22,7 @@ logger = logging.get_logger("transformers.hf_latent")
 
 OWN_MODULES = ("backbone", "exit_gates", "exit_maps", "exit_vocab", "thinker", "halt_head", "pmps")
 ADAPTER_PREFIX = "adapters."
-CALIBRATED = ("early_exit", "exit_threshold", "skip_min_probability", "halt_threshold")
+CALIBRATED = ("early_exit", "exit_threshold", "skip_min_probability", "halt_threshold", "min_confidence")
 CALIBRATED_ON = ("num_latent_steps", "latent_iterations", "reasoning", "cue", "exit_layers", "exit_vocab_size")
 # The Auto classes and `pipeline` pass these along, and nothing here needs them.
 PASSED_ALONG = ("trust_remote_code", "adapter_kwargs", "code_revision", "name_or_path", "_from_auto", "_from_pipeline")

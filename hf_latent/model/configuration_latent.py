@@ -17,8 +17,9 @@ from transformers.configuration_utils import SubConfigSpec
 FORMAT_VERSION = 2
 DEFAULT_CUE = "The answer is:"
 DEFAULT_EXIT_THRESHOLD = 0.85
+DEFAULT_MIN_CONFIDENCE = 0.9
 CHOICES = {
-    "reasoning": ("latent", "explicit", "mixed"),
+    "reasoning": ("latent", "explicit", "mixed", "auto"),
     "early_exit": ("off", "skip", "verified"),
     "step_joiner": ("line", "space"),
     "prompt_format": (None, "text", "chat"),
@@ -31,7 +32,7 @@ def check_settings(**settings: Any) -> None:
         if name in CHOICES and value not in CHOICES[name]:
             raise ValueError(f"{name} is {value!r}, but must be one of {CHOICES[name]}")
         if (
-            name.endswith(("_threshold", "_probability"))
+            name.endswith(("_threshold", "_probability", "_confidence"))
             and value is not None
             and not (isinstance(value, int | float) and 0 <= value <= 1)
         ):
@@ -43,6 +44,10 @@ def check_settings(**settings: Any) -> None:
         raise ValueError(f"latent_iterations is {iterations!r}, but must be 1 or more, or None for sequential latents")
     if iterations is not None and settings["halt_threshold"] is not None:
         raise ValueError("halting needs sequential latents; set halt_threshold or latent_iterations to None")
+    if iterations is not None and settings["reasoning"] == "auto":
+        raise ValueError(
+            "reasoning='auto' asks the halting head, which needs sequential latents; unset latent_iterations"
+        )
 
 
 def _of_backbone(name: str) -> property:
@@ -61,7 +66,8 @@ class LatentConfig(PreTrainedConfig):
         num_latent_steps: How many latents; 0 gives a plain LM with exits.
         latent_iterations: Refine all latents together this many times. None takes them one by one.
         reasoning: "latent" answers after the latents, "explicit" writes the chain, and "mixed" writes what is left
-            of the chain after the latents.
+            of the chain after the latents. "auto" is "latent" where the model is sure, and else "explicit".
+        min_confidence: How sure the halting head must be for that. 0 never writes a chain, and 1 always does.
         latent_projection: If false, a latent is the last hidden state itself, as in Coconut.
         projection_gain: The first scale of the projection's output. By default that of the embeddings.
         pmps_options: The options of `PMPSLatentSupervisor`.
@@ -83,6 +89,7 @@ class LatentConfig(PreTrainedConfig):
     num_latent_steps: int = 6
     latent_iterations: int | None = None
     reasoning: str = "latent"
+    min_confidence: float = DEFAULT_MIN_CONFIDENCE
     latent_projection: bool = True
     projection_gain: float | None = None
     pmps_options: dict[str, Any] | None = None
@@ -137,7 +144,7 @@ class LatentConfig(PreTrainedConfig):
         self.check()
 
     def check(self) -> None:
-        thresholds = ("exit_threshold", "skip_min_probability", "halt_threshold")
+        thresholds = ("exit_threshold", "skip_min_probability", "halt_threshold", "min_confidence")
         names = (*CHOICES, "num_latent_steps", "latent_iterations", *thresholds)
         check_settings(**{name: getattr(self, name) for name in names})
         last = self.get_text_config().num_hidden_layers - 1
@@ -152,7 +159,7 @@ class LatentConfig(PreTrainedConfig):
 
     def forget_calibration(self) -> None:
         self.calibration, self.early_exit, self.halt_threshold = None, "off", None
-        self.exit_threshold = DEFAULT_EXIT_THRESHOLD
+        self.exit_threshold, self.min_confidence = DEFAULT_EXIT_THRESHOLD, DEFAULT_MIN_CONFIDENCE
 
     def get_text_config(self, decoder: bool | None = None, encoder: bool | None = None) -> PreTrainedConfig:
         return self.text_config.get_text_config(decoder=decoder, encoder=encoder)
@@ -163,7 +170,7 @@ class LatentConfig(PreTrainedConfig):
     @property
     def oldest_format(self) -> int:
         """The lowest `format_version` that holds this model, so that older releases open what they can."""
-        return 1 if self.latent_projection and self.reasoning != "mixed" else 2
+        return 1 if self.latent_projection and self.reasoning in ("latent", "explicit") else 2
 
     @property
     def position_limit(self) -> int | None:

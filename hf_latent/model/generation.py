@@ -1,46 +1,28 @@
-"""Stock `generate`, with latents and exits. Every option either works or is refused here by name."""
+"""Stock `generate`, with latents and exits."""
 
 import inspect
-from collections.abc import Sized
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from transformers import GenerationConfig, GenerationMixin, StoppingCriteriaList
-from transformers.utils import ModelOutput, logging
+from transformers.utils import ModelOutput
 
-from .backbone import supports_exits
-from .generation_prompts import check_cue, check_left_padding, prepare_reply
+from .generation_checks import NO_PROMPT, check_request, refused_options
+from .generation_prefix import check_reusable, mark_as_spent, read_prefix
+from .generation_prompts import check_left_padding, prepare_reply
 from .generation_state import Decoding
+from .generation_tags import TagStreamer, append_tags, insert_in_rows
 from .latent_pass import SETTINGS, Settings
-
-logger = logging.get_logger("transformers.hf_latent")
-
-# Each of these would bypass the latents or the gates, or report on only some of the passes.
-REFUSED_ARGUMENTS = ("inputs_embeds", "position_ids", "cache", "past_key_values", "assistant_model", "custom_generate")
-REFUSED_OPTIONS = (
-    "assistant_early_exit",
-    "constraints",
-    "dola_layers",
-    "force_words_ids",
-    "output_attentions",
-    "output_hidden_states",
-    "penalty_alpha",
-    "prefill_chunk_size",
-    "prompt_lookup_num_tokens",
-    "token_healing",
-    "use_mtp",
-)
-NO_PROMPT = "generate needs a prompt: input_ids of shape [batch, tokens], with at least one token"
-ONLY_VALUES = {"use_cache": True, "cache_implementation": "dynamic", "guidance_scale": 1, "num_beam_groups": 1}
-# These can ask for any token, or ban every other, but one that skips has only the exit vocabulary to choose from.
-STEERING = ("logits_processor", "prefix_allowed_tokens_fn", "sequence_bias", "suppress_tokens", "bad_words_ids")
 
 
 @dataclass
 class LatentGenerateOutput(ModelOutput):
-    """The stock outputs, plus `latent_states` `[B, N, D]`, `latent_counts` `[B]` and `exit_depths` `[B, new]`."""
+    """The stock outputs, plus `latent_states` `[B, N, D]`, `latent_counts` `[B]` and `exit_depths` `[B, new]`.
+
+    With `reasoning="auto"`, `used_chain` `[B]` says which rows wrote a chain, and `confidence` `[B]` why.
+    """
 
     sequences: Tensor | None = None
     sequences_scores: Tensor | None = None
@@ -53,6 +35,8 @@ class LatentGenerateOutput(ModelOutput):
     latent_states: Tensor | None = None
     latent_counts: Tensor | None = None
     exit_depths: Tensor | None = None
+    used_chain: Tensor | None = None
+    confidence: Tensor | None = None
 
 
 class LatentGenerationMixin(GenerationMixin):
@@ -66,8 +50,9 @@ class LatentGenerationMixin(GenerationMixin):
             inputs: `[B, P]`, the prompts, padded on the left. Also taken as `input_ids`.
             generation_config: As in Transformers.
             **kwargs: The stock options, and these, whose defaults come from the config: `reasoning`,
-                `num_latent_steps`, `latent_iterations`, `halt_threshold`, `early_exit`, `exit_threshold` and
-                `skip_min_probability`. `latent_hook(step, z)` may return a replacement for latent `z` `[B, D]`.
+                `min_confidence`, `num_latent_steps`, `latent_iterations`, `halt_threshold`, `early_exit`,
+                `exit_threshold` and `skip_min_probability`. `latent_hook(step, z)` may return a replacement for latent
+                `z` `[B, D]`. A `cache` may hold a prefix of the prompt, and is left holding the prompt alone.
 
         Returns:
             The prompts and the new tokens `[B, P + new]`, or with `return_dict_in_generate` a `LatentGenerateOutput`.
@@ -91,24 +76,57 @@ class LatentGenerationMixin(GenerationMixin):
         is_plain = self.thinker is None and not self.config.cue
         options = self._options(generation_config, kwargs)
         is_stock = (settings.reasoning == "explicit" or is_plain) and settings.early_exit == "off"
-        if is_stock and (_refused(options, kwargs) or not self._may_run_out_of_positions(ids, options)):
+        check_reusable(kwargs.get("cache"))
+        is_custom = kwargs.get("cache") is not None or options.cache_implementation or refused_options(options, kwargs)
+        if is_stock and (is_custom or not self._may_run_out_of_positions(ids, options)):
             output = self.backbone.generate(ids, generation_config, **kwargs)
             return output if isinstance(output, Tensor) else self._without_latents(output, ids)
+        check_request(self, ids, settings, options, kwargs)
+        return self._generate_with_latents(ids, opener, generation_config, settings, options, kwargs)
 
-        self._check_request(ids, settings, options, kwargs)
-        prompt_length, visible_cue = ids.shape[1], settings.cue_ids(self.config) if self.config.think_close_ids else []
-        if opener or visible_cue:
-            ids = _with_thinking_tags(ids, opener + visible_cue, kwargs)
-        eos_ids = [] if options.eos_token_id is None else torch.tensor(options.eos_token_id).view(-1).tolist()
-        decoding = Decoding(self, settings, len(visible_cue), options.max_new_tokens or options.max_length, eos_ids)
-        pad_ids = [] if options.pad_token_id is None else [options.pad_token_id]
-        limit = decoding.limit_criterion(ids, kwargs.get("attention_mask"), can_pad=bool(eos_ids + pad_ids))
+    def _generate_with_latents(
+        self,
+        ids: Tensor,
+        opener: list[int],
+        generation_config: GenerationConfig | None,
+        settings: Settings,
+        options: GenerationConfig,
+        kwargs: dict[str, Any],
+    ) -> Any:
+        prompt_length, closer = ids.shape[1], settings.cue_ids(self.config) if self.config.think_close_ids else []
+        # Under "auto", only the first step shows which rows get the closer.
+        visible_cue, late_cue = ([], closer) if settings.reasoning == "auto" else (closer, [])
+        decoding, given_cache = Decoding(self, settings, options, len(visible_cue)), kwargs.pop("cache", None)
+        prompt_mask, ids = kwargs.get("attention_mask"), append_tags(ids, opener + visible_cue, kwargs)
+        if kwargs.get("streamer") is not None and (opener or closer):
+            if late_cue and max(len(ids), options.num_return_sequences) > 1:
+                raise ValueError("with reasoning='auto', a thinking model streams only one sequence at a time")
+            kwargs["streamer"] = TagStreamer(
+                kwargs["streamer"], prompt_length, lambda: [] if decoding.some_used_chain else late_cue
+            )
+        end_ids = ([] if options.pad_token_id is None else [options.pad_token_id]) + decoding.eos_ids
+        limit = decoding.limit_criterion(ids, kwargs.get("attention_mask"), can_pad=bool(end_ids))
         if limit is not None:
             kwargs["stopping_criteria"] = StoppingCriteriaList([*(kwargs.get("stopping_criteria") or ()), limit])
+        if given_cache is not None:
+            decoding.prefix = read_prefix(self, given_cache, ids[:, :prompt_length], prompt_mask, options)
+        if options.cache_implementation == "static":
+            # The step owns the static cache, and compiles itself.
+            kwargs |= {"cache_implementation": "dynamic", "disable_compile": True}
         output = super().generate(ids, generation_config, decoding=decoding, **kwargs)
+        sequences = output if isinstance(output, Tensor) else output.sequences
         if limit is not None:
-            limit.warn_if_cut(output if isinstance(output, Tensor) else output.sequences, eos_ids + pad_ids)
-        return output if isinstance(output, Tensor) else _with_latents(output, decoding, prompt_length, ids.shape[1])
+            limit.warn_if_cut(sequences, end_ids)
+        answered = ~decoding.used_chain[:: len(decoding.used_chain) // len(ids)]
+        answered = answered.repeat_interleave(len(sequences) // len(ids))
+        sequences = insert_in_rows(sequences, ids.shape[1], late_cue, answered, (end_ids or [0])[0])
+        if isinstance(output, Tensor):
+            return sequences
+        added = decoding.outputs(output.sequences[:, ids.shape[1] :], output.get("beam_indices"))
+        depths = insert_in_rows(added["exit_depths"], 0, [decoding.depth] * len(late_cue), answered, decoding.depth)
+        added["exit_depths"] = nn.functional.pad(depths, (ids.shape[1] - prompt_length, 0), value=decoding.depth)
+        cache = mark_as_spent(decoding.stream.cache, settings, self.config) if given_cache is None else given_cache
+        return LatentGenerateOutput(**{**output, **added, "sequences": sequences, "cache": cache})
 
     def _may_run_out_of_positions(self, ids: Tensor | None, options: GenerationConfig) -> bool:
         """Past its limit, a backbone with a table of positions would crash. One that rotates just goes on."""
@@ -124,42 +142,6 @@ class LatentGenerationMixin(GenerationMixin):
                 setattr(options, name, value)
         return options
 
-    def _check_request(
-        self, ids: Tensor | None, settings: Settings, options: GenerationConfig, kwargs: dict[str, Any]
-    ) -> None:
-        if refused := _refused(options, kwargs):
-            raise ValueError(
-                f"{', '.join(refused)} cannot be used with latents or exits; leave it out, or pass "
-                "reasoning='explicit' and early_exit='off'"
-            )
-        if ids is None or ids.ndim != 2 or not ids.numel():
-            raise ValueError(NO_PROMPT)
-        check_left_padding(ids, kwargs.get("attention_mask"), options.pad_token_id)
-        check_cue(self.config, settings)
-        if self.is_sharded and (settings.early_exit != "off" or settings.halt_threshold is not None):
-            raise ValueError(
-                "early_exit and halt_threshold cannot be used while the model is sharded, because every rank must "
-                "run the same layers; save the model and load it in one process"
-            )
-        if settings.early_exit != "off" and not supports_exits(self.config):
-            raise ValueError(
-                "early_exit needs attention in every layer, with keys and values of its own and no per-layer inputs, "
-                f"which {self.backbone.config.model_type} lacks"
-            )
-        if settings.early_exit == "verified" and max(len(ids), options.num_beams, options.num_return_sequences) > 1:
-            logger.warning_once("early_exit='verified' gains only on one sequence at a time; decoding at full depth")
-            settings.early_exit = "off"
-        if settings.early_exit != "off" and self.config.exit_vocab_size is not None:
-            self._check_exit_vocab(settings, options, kwargs)
-
-    def _check_exit_vocab(self, settings: Settings, options: GenerationConfig, kwargs: dict[str, Any]) -> None:
-        steering = [name for name in STEERING if _is_set(kwargs.get(name, getattr(options, name, None)))]
-        if self.exit_vocab.ranking is None:
-            logger.warning_once("exit_vocab_size has no effect until the exits are trained with it")
-        elif steering and settings.early_exit == "skip":
-            logger.warning_once(f"{steering[0]} may need tokens outside the exit vocabulary; decoding at full depth")
-            settings.early_exit = "off"
-
     def _without_latents(self, output: ModelOutput, ids: Tensor | None) -> LatentGenerateOutput:
         tokens = output.sequences[:, 0 if ids is None else ids.shape[1] :]
         return LatentGenerateOutput(
@@ -168,62 +150,3 @@ class LatentGenerationMixin(GenerationMixin):
             latent_counts=tokens.new_zeros(len(tokens)),
             exit_depths=torch.full_like(tokens, len(self.exit_gates)),
         )
-
-    def init_continuous_batching(self, *args: Any, **kwargs: Any) -> Any:
-        raise ValueError("continuous batching bypasses generate and would skip the latents; turn it off")
-
-    generate_batch = continuous_batching_context_manager = init_continuous_batching
-
-
-def _refused(options: GenerationConfig, kwargs: dict[str, Any]) -> list[str]:
-    refused = [name for name in REFUSED_ARGUMENTS if kwargs.get(name) is not None]
-    refused += [name for name in REFUSED_OPTIONS if getattr(options, name, None)]
-    for name, allowed in ONLY_VALUES.items():
-        if (value := getattr(options, name, None)) not in (None, allowed):
-            refused.append(f"{name}={value!r}")
-    return refused
-
-
-def _is_set(value: Any) -> bool:
-    return len(value) > 0 if isinstance(value, Sized) else value is not None
-
-
-def _with_thinking_tags(ids: Tensor, tag_ids: list[int], kwargs: dict[str, Any]) -> Tensor:
-    """Append the opener and the cue, and update the mask and streamer in `kwargs`, so that parsers see the tags."""
-    tags = ids.new_tensor(tag_ids)
-    if kwargs.get("attention_mask") is not None:
-        kwargs["attention_mask"] = nn.functional.pad(kwargs["attention_mask"], (0, len(tags)), value=1)
-    if kwargs.get("streamer") is not None:
-        kwargs["streamer"] = _TagStreamer(kwargs["streamer"], ids.shape[1])
-    return torch.cat([ids, tags.expand(len(ids), -1)], dim=1)
-
-
-class _TagStreamer:
-    """Streams the tags as new tokens, although the stock loop takes them for part of the prompt."""
-
-    def __init__(self, streamer: Any, prompt_length: int) -> None:
-        self.streamer, self.prompt_length, self.end = streamer, prompt_length, streamer.end
-
-    def put(self, value: Tensor) -> None:
-        pieces = (
-            [value[:, : self.prompt_length], *value[:, self.prompt_length :].unbind(1)] if value.ndim == 2 else [value]
-        )
-        for piece in pieces:
-            self.streamer.put(piece)
-
-
-def _with_latents(output: ModelOutput, decoding: Decoding, prompt_length: int, fed_length: int) -> LatentGenerateOutput:
-    if decoding.verifier is not None:
-        decoding.verifier.roll_back()
-    tokens = output.sequences[:, fed_length:]
-    sources = torch.arange(len(tokens), device=tokens.device)[:, None].expand_as(tokens)
-    if "beam_indices" in output:
-        sources = output.beam_indices[:, : tokens.shape[1]].long().clamp(min=0)
-    depths = decoding.exit_depths(tokens, sources)
-    rows = sources[:, 0].to(decoding.latent_counts.device)
-    return LatentGenerateOutput(
-        **output,
-        latent_states=decoding.latent_states[rows],
-        latent_counts=decoding.latent_counts[rows],
-        exit_depths=nn.functional.pad(depths, (fed_length - prompt_length, 0), value=decoding.depth),
-    )

@@ -15,7 +15,7 @@ def check_left_padding(ids: Tensor | None, mask: Tensor | None, pad_id: int | No
 
 
 def check_cue(config: LatentConfig, settings: Settings) -> None:
-    if settings.reasoning == "latent" and config.cue and config.cue_ids is None:
+    if settings.reasoning in ("latent", "auto") and config.cue and config.cue_ids is None:
         raise ValueError("config.cue_ids is not set; pass a tokenizer to from_backbone, or train the model first")
 
 

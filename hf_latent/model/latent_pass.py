@@ -12,7 +12,7 @@ from transformers import PreTrainedModel
 from .backbone_layers import Plan
 from .backbone_stream import Stream, join
 from .configuration_latent import LatentConfig, check_settings
-from .latent_steps import LatentHook, think
+from .latent_steps import Halting, LatentHook, think
 
 
 @dataclass
@@ -26,6 +26,7 @@ class Settings:
     exit_threshold: float
     skip_min_probability: float
     halt_threshold: float | None
+    min_confidence: float
     latent_hook: LatentHook | None = None
 
     @classmethod
@@ -40,14 +41,24 @@ class Settings:
         check_settings(**values)
         if values["num_latent_steps"] and not config.num_latent_steps:
             raise ValueError("num_latent_steps must be 0: this model was built with none, so it has no projection")
+        if values["reasoning"] == "auto":
+            if not config.num_latent_steps:
+                raise ValueError("reasoning='auto' chooses between latents and a chain, but this model has no latents")
+            if values["halt_threshold"] is not None:
+                # A row that halted before it was sure enough would write a chain that it may not need.
+                values["halt_threshold"] = max(values["halt_threshold"], values["min_confidence"])
         return cls(**values)
+
+    def writes_chain(self, confidence: Any) -> Any:
+        """Whether a row with this confidence falls back on the chain. A sigmoid can round to 1."""
+        return (confidence < self.min_confidence) | (self.min_confidence == 1)
 
     def thinks(self, config: LatentConfig) -> bool:
         return self.reasoning != "explicit" and config.num_latent_steps > 0
 
     def cue_ids(self, config: LatentConfig) -> list[int]:
         """The cue, where it is fed. Otherwise the model writes it itself."""
-        return list(config.cue_ids or ()) if self.reasoning == "latent" else []
+        return list(config.cue_ids or ()) if self.reasoning in ("latent", "auto") else []
 
     def hidden_positions(self, config: LatentConfig) -> int:
         """How many positions lie between the prompt and the first generated token."""
@@ -76,25 +87,25 @@ class LatentPass:
     ) -> "LatentPass":
         """Feed `prompt` `[B, T, D]`, padded on the left, and take the latent steps. Each gets a new `plan`."""
         steps, threshold = self.settings.num_latent_steps, self.settings.halt_threshold
-        self.prompt, self.mask = prompt, mask
-        counts = self.counts = torch.full((len(prompt),), steps, device=prompt.device)
+        self.prompt, self.counts = prompt, torch.full((len(prompt),), steps, device=prompt.device)
         # Until the steps are over, a fork has fed every latent that it has.
         self.latents = self.states = self.pending = prompt[:, :0, : len(self.model.thinker.start)]
-
-        def all_halted(count: int, state: Tensor) -> bool:
-            after_latent(count)
-            if threshold is None:
-                return False
-            ready = (self.model.halt_head(state).sigmoid() > threshold).to(counts.device)
-            counts.masked_fill_(ready & (counts == steps), count)
-            return bool((counts < steps).all())
-
-        options: dict[str, Any] = {"valid": mask, "hook": self.settings.latent_hook, "should_stop": all_halted}
+        halting = None if threshold is None else Halting(self.model.halt_head, threshold, self.counts)
+        options: dict[str, Any] = {"valid": mask, "hook": self.settings.latent_hook, "after_latent": after_latent}
+        iterations = self.settings.latent_iterations
         thought = think(
-            self.model.thinker, self.stream, prompt, steps, self.settings.latent_iterations, **options, plan=plan
+            self.model.thinker, self.stream, prompt, steps, iterations, **options, halting=halting, plan=plan
         )
         self.latents, self.states, self.pending = thought.latents, thought.states, thought.pending
+        self.counts = self.counts if halting is None else halting.counts
         return self
+
+    @property
+    def confidence(self) -> Tensor:
+        """`[B]`, the halting head's highest value over each row's latents, once the pass is closed."""
+        ready = self.model.halt_head(self.states).sigmoid().to(self.counts.device)
+        used = torch.arange(ready.shape[1], device=ready.device) < self.counts[:, None]
+        return nn.functional.pad(ready * used, (1, 0)).amax(1)
 
     def fork(self) -> "LatentPass":
         fork = copy.copy(self)
@@ -111,29 +122,12 @@ class LatentPass:
         In those, and in what `plan` sees, the tail's positions come last.
         """
         steps, counts = self.settings.num_latent_steps, self.counts
-        if self.settings.halt_threshold is not None and bool((counts != counts[0]).any()):
-            hidden = self._start_again(tail, plan)
-        else:
-            embeds = join(self.prompt, self.pending, self.model.thinker.end, tail)
-            hidden = self.stream.feed(embeds, None if tail_mask is None else self.closing_mask(tail_mask), plan)
-            self.states = torch.cat([self.states, hidden[:, : self.pending.shape[1]]], dim=1)
+        embeds = join(self.prompt, self.pending, self.model.thinker.end, tail)
+        hidden = self.stream.feed(embeds, None if tail_mask is None else self.closing_mask(tail_mask), plan)
+        self.states = torch.cat([self.states, hidden[:, : self.pending.shape[1]]], dim=1)
         if self.settings.halt_threshold is not None:
             states = nn.functional.pad(self.states, (0, 0, 0, steps - self.states.shape[1])).to(counts.device)
             self.states = states * (torch.arange(steps, device=counts.device) < counts[:, None])[..., None]
-        return hidden
-
-    def _start_again(self, tail: Tensor, plan: Plan | None) -> Tensor:
-        """Read each row again with only its own latents: a gap in the cache would break a sliding window."""
-        thinker, prompt = self.model.thinker, self.prompt
-        embeds = join(prompt, prompt, thinker.start, self.latents, thinker.end, tail)
-        latents = slice(prompt.shape[1] + 1, prompt.shape[1] + 1 + self.latents.shape[1])
-        valid = torch.ones(embeds.shape[:2], dtype=torch.long, device=embeds.device)
-        valid[:, : prompt.shape[1]] = 1 if self.mask is None else self.mask
-        valid[:, latents] = torch.arange(self.latents.shape[1], device=embeds.device) < self.counts[:, None]
-        valid, order = valid.sort(dim=1, stable=True)
-        self.stream = self.stream.emptied()
-        hidden = self.stream.feed(embeds.take_along_dim(order[..., None], dim=1), valid, plan)
-        self.states = hidden.take_along_dim(order.argsort(dim=1)[:, latents, None].to(hidden.device), dim=1)
         return hidden
 
 

@@ -52,13 +52,17 @@ class ScoreMixin(PreTrainedModel):
             attention_mask: `[B, P]`, 0 on the prompts' padding.
             completion_mask: `[B, T]`, 0 on the completions' padding.
             **settings: `reasoning`, `num_latent_steps`, `latent_iterations`, `halt_threshold` and `latent_hook`, as
-                for `generate`. Their defaults come from the config.
+                for `generate`. Their defaults come from the config, whose "auto" counts as "latent".
 
         Returns:
             A `ScoreOutput`, whose `logprobs` are those of `generate`'s logits.
         """
         if settings.get("early_exit") == "skip":
             raise ValueError("score runs at full depth, so it cannot take early_exit='skip'; leave it out")
+        if settings.get("reasoning") == "auto":
+            raise ValueError("score cannot take reasoning='auto', as no chain is given; choose 'latent' or 'explicit'")
+        if self.config.reasoning == "auto":
+            settings["reasoning"] = settings.get("reasoning") or "latent"
         chosen = Settings.pop_from(settings, self.config)
         if settings:
             raise TypeError(f"score got {', '.join(settings)}, which is not a setting of the reasoning or the latents")

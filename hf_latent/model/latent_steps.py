@@ -47,6 +47,21 @@ class HaltHead(nn.Module):
         return self.ready(nn.functional.gelu(self.hidden(rms_norm(states)))).squeeze(-1)
 
 
+class Halting:
+    """Which rows have stopped thinking. `counts` `[B]` are the latents that each row keeps."""
+
+    def __init__(self, head: HaltHead, threshold: float, counts: Tensor) -> None:
+        self.head, self.threshold, self.counts = head, threshold, counts
+        self.some_halted = self.all_halted = False
+
+    def update(self, count: int, state: Tensor, may_wait: bool) -> None:
+        """Ask the head after latent `count`. Unless it `may_wait` for the device, the steps run to their end."""
+        ready = (self.head(state).sigmoid() > self.threshold).to(self.counts.device)
+        self.counts = self.counts.masked_fill(ready & (self.counts > count), count)
+        halted = (self.counts <= count).tolist() if may_wait else [True, False]
+        self.some_halted, self.all_halted = any(halted), all(halted)
+
+
 class Thought(NamedTuple):
     """Latents `[B, n, D]`, and the states `[B, m, D]` of the first m. The rest have not been fed yet.
 
@@ -70,10 +85,11 @@ def think(
     *,
     valid: Tensor | None = None,
     hook: LatentHook | None = None,
-    should_stop: Callable[[int, Tensor], bool] | None = None,
+    halting: Halting | None = None,
+    after_latent: Callable[[int], None] = lambda count: None,
     plan: Callable[[], Plan | None] = lambda: None,
 ) -> Thought:
-    """Feed `opening` `[B, T, D]` and `start`, then take latent steps. `should_stop(count, state)` may end them."""
+    """Feed `opening` `[B, T, D]` and `start`, then take latent steps. A row that has halted keeps no later one."""
     valid = None if valid is None else nn.functional.pad(valid, (0, 1), value=1)
     state = stream.feed(join(opening, opening, thinker.start), valid, plan())[:, -1:]
     nothing = state[:, :0].to(opening)
@@ -92,13 +108,23 @@ def think(
 
     latents, states = [nothing], [state[:, :0]]
     for step in range(steps):
-        latents.append(latents_from(state, step))
-        if step == steps - 1:
+        before = stream.fork() if halting is not None and halting.some_halted else None
+        if step == steps - 1 and before is None:
+            latents.append(latents_from(state, step))
             break
-        state = stream.feed(latents[-1], plan=plan())
+        if hook is None:
+            latent, state = stream.feed_latent(thinker, state, plan())
+        else:
+            state = stream.feed(latent := latents_from(state, step), plan=plan())
+        latents.append(latent)
         states.append(state)
-        if should_stop is not None and should_stop(step + 1, state[:, 0]):
-            break
+        after_latent(step + 1)
+        if halting is not None:
+            if before is not None:
+                stream.restore_rows(before, halting.counts <= step)
+            halting.update(step + 1, state[:, 0], may_wait=not stream.is_static)
+            if halting.all_halted:
+                break
     return Thought(torch.cat(latents, dim=1), torch.cat(states, dim=1))
 
 

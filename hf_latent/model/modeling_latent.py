@@ -16,6 +16,7 @@ from .backbone import backbone_class, decoder_layers, embed, input_device
 from .backbone_adapters import adapters_disabled, describe, inject, merge, without_unfit_targets
 from .backbone_check import hook_backbone
 from .backbone_layers import readout
+from .batching import BatchingMixin
 from .checkpoint import CheckpointMixin
 from .checkpoint_load import HUB_OPTIONS, LOAD_OPTIONS, load_base, pin_revision, pop_keys
 from .configuration_latent import LatentConfig
@@ -32,7 +33,7 @@ from .prompts import adopt_tokenizer
 logger = logging.get_logger("transformers.hf_latent")
 
 
-class LatentForCausalLM(CheckpointMixin, ScoreMixin, LatentGenerationMixin):
+class LatentForCausalLM(CheckpointMixin, ScoreMixin, BatchingMixin, LatentGenerationMixin):
     """A causal LM that can think in latents and exit early. Make one with `from_backbone` or `from_pretrained`.
 
     Args:
@@ -57,6 +58,8 @@ class LatentForCausalLM(CheckpointMixin, ScoreMixin, LatentGenerationMixin):
         self.base_is_on_hub = self.is_sharded = self.checkpoints_layers = False
         # The settings that `from_backbone` was not given, with their defaults. A trainer may fit them to its rows.
         self.open_settings: dict[str, Any] = {}
+        # What went wrong, if anything, when continuous batching was tried in each set-up.
+        self.batching_trials: dict[Any, str | None] = {}
         self.base_names = frozenset(self.state_dict())
 
         with torch.no_grad():

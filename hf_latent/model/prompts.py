@@ -15,6 +15,7 @@ from .chat_format import (
     generation_prompt_ids,
     render,
     reply_format,
+    response_template,
     turn_thinking_on,
 )
 from .configuration_latent import DEFAULT_CUE, LatentConfig
@@ -68,6 +69,9 @@ def adopt_tokenizer(
     others = [token for token in known if token != eos and token not in (config.cue_ids or ())]
     generation.eos_token_id = [eos, *others] if others else eos
     generation.pad_token_id = tokenizer.pad_token_id
+    if config.think_close_ids and config.prompt_format == "chat" and not tokenizer.response_template:
+        # A server would otherwise choose its parser by the model's type, which is ours.
+        tokenizer.response_template = response_template(tokenizer, [eos, *others])
     return tokenizer
 
 

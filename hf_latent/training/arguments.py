@@ -10,7 +10,7 @@ from .defaults import FORMER
 from .terms import TERMS
 
 DEFAULT_HALT_WEIGHT = 0.5
-PMPS_TARGETS = ("embeddings", "shared")
+TARGETS = {"pmps_target": ("embeddings", "shared"), "halt_target": ("correct", "steps")}
 # The options of `TrainingArguments` that would do nothing here, or the wrong thing, each with its reason or remedy.
 UNSUPPORTED = {
     "label_smoothing_factor": "the loss terms take no smoothing",
@@ -74,7 +74,13 @@ class LatentTrainingArguments(TrainingArguments):
         None,
         "Where PMPS gets the chain's codes. By default from its tokens' embeddings, which cannot collapse; "
         "`shared` is the paper's way, through the projector and prototypes that are being trained.",
-        choices=PMPS_TARGETS,
+        choices=TARGETS["pmps_target"],
+    )
+    halt_target: str = option(
+        None,
+        "When the halting head should say ready. By default once a row's steps are done and its answer is `correct`; "
+        "with `steps`, once they are done or the latents have run out.",
+        choices=TARGETS["halt_target"],
     )
     position_bias_start: float = option(50.0, "PMPS's position bias at the first update.")
     position_bias_ratio: float = option(1.0, "The share of the updates over which the position bias falls to 0.")
@@ -98,8 +104,9 @@ class LatentTrainingArguments(TrainingArguments):
     def __post_init__(self) -> None:
         self._chosen = {name: value for name, value in FORMER.items() if getattr(self, name) is None}
         self.__dict__.update(self._chosen)
-        if self.pmps_target not in PMPS_TARGETS:
-            raise ValueError(f"pmps_target is {self.pmps_target!r}, but must be one of {PMPS_TARGETS}")
+        for name, choices in TARGETS.items():
+            if getattr(self, name) not in choices:
+                raise ValueError(f"{name} is {getattr(self, name)!r}, but must be one of {choices}")
         for name in (*(f"{term}_weight" for term in TERMS), "position_bias_start", "eval_generation_rows"):
             if (value := getattr(self, name)) is not None and not 0 <= value < math.inf:
                 raise ValueError(f"{name} is {value}, but must be 0 or more")

@@ -19,8 +19,9 @@ FORMER = {
     "disable_dropout": False,
     "pmps_target": "shared",
     "decisiveness_weight": 0.01,
+    "halt_target": "steps",
 }
-OBJECTIVE = {"pmps_target": "embeddings", "decisiveness_weight": 0.0}
+OBJECTIVE = {"pmps_target": "embeddings", "decisiveness_weight": 0.0, "halt_target": "correct"}
 LORA = {"warmup_steps": 0.03, "adam_beta2": 0.98, "disable_dropout": True}
 # The rates are for models up to this width. A wider one gets them in inverse proportion, as its layers sum more terms.
 TUNED_WIDTH = 768

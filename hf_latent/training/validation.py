@@ -40,7 +40,7 @@ def _over_ranks(trainer: Any, rows: Rows, work: Callable[[LatentForCausalLM, Row
 
 def _answer_loss(trainer: Any, model: LatentForCausalLM, rows: Rows) -> list[tuple[float, int]]:
     """The loss of the tokens that the model generates in its own way of reasoning, and how many there are."""
-    encoder, reasoning = trainer.encoder, model.config.reasoning
+    encoder, reasoning = trainer.encoder, model.config.reasoning.replace("auto", "latent")
     eos = torch.tensor(model.generation_config.eos_token_id).view(-1)[0].item()
     prompts, texts = [row["prompt_ids"] for row in rows], []
     for row in rows:
@@ -57,6 +57,8 @@ def _answer_loss(trainer: Any, model: LatentForCausalLM, rows: Rows) -> list[tup
 def generate_answers(trainer: Any, prompts: list[list[int]], **options: Any) -> list[Prediction]:
     """A prediction for each of `prompts`, in their order, with exits and halting off."""
     options |= {"early_exit": "off", "halt_threshold": None, "synced_gpus": trainer.model.is_sharded}
+    # The engine's thread would run outside the trainer's autocast.
+    options["continuous_batching"] = False
 
     def answer(model: LatentForCausalLM, rows: Rows) -> list[tuple[int, Prediction]]:
         predictions = predict_ids(model, trainer.processing_class, [row["ids"] for row in rows], **options)

@@ -75,6 +75,18 @@ def test_the_taught_turn_is_the_templates_own_and_stock_calls_reach_the_latents(
     assert original.decode(output.sequences[0, :-1]) == taught(trainer).replace("3 + 5\n= 1", "").rpartition("1")[0]
 
 
+@pytest.mark.parametrize("kind", TEMPLATES)
+def test_a_server_reads_the_answer_as_content_with_or_without_a_chain(kind, tmp_path):
+    model, original = chat_model(TEMPLATES[kind])
+    (trainer := trainer_for(model, tmp_path, [ROW], drop_last_step=False)).save_model()
+    saved, prompt = AutoTokenizer.from_pretrained(tmp_path), trainer.train_dataset[0]["prompt_ids"]
+    written = taught(trainer).removeprefix(original.decode(prompt))
+    for chain in ("3 + 5\n= 1", ""):
+        reply = original(written.replace("3 + 5\n= 1", chain), add_special_tokens=False).input_ids
+        message = saved.parse_response(reply, prefix=prompt)
+        assert (message["content"], message.get("reasoning_content", "")) == ("1", chain)
+
+
 def test_a_template_without_reasoning_gets_its_own_turn_as_the_latent_answer():
     model, original = chat_model(template())
     trainer = trainer_for(model, rows=[ROW])

@@ -3,7 +3,9 @@
 import json
 import subprocess
 import sys
+import urllib.error
 import urllib.request
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -11,7 +13,8 @@ from hf_latent.cli import main
 from hf_latent.data.tasks import generate_rows
 from hf_latent.evaluation import predict
 
-from ..helpers import generate, latent_model, logits_of, run_outside, serving, trainer_for
+from ..data.test_chat_formats import TEMPLATES, chat_model
+from ..helpers import generate, latent_model, logits_of, run_outside, scramble, serving, trainer_for
 
 ROWS = generate_rows("chain", size=12)
 LM_EVAL = """
@@ -86,11 +89,12 @@ def test_lm_evals_multiple_choice_goes_through_the_latents(trained, tmp_path):
         assert [float(one[0]) for one in sample["filtered_resps"]] == pytest.approx(expected.tolist(), abs=1e-3)
 
 
-def test_transformers_serve_answers_with_the_tokens_of_generate(trained, tmp_path):
+@pytest.mark.parametrize("flags", [[], ["--continuous-batching"]], ids=["one by one", "batched"])
+def test_transformers_serve_answers_with_the_tokens_of_generate(trained, flags):
     model, folder = trained
     client = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
-    def ask(question, stream):
+    def ask(question, stream=False):
         body = {
             "model": str(folder),
             "messages": [{"role": "user", "content": question}],
@@ -108,7 +112,32 @@ def test_transformers_serve_answers_with_the_tokens_of_generate(trained, tmp_pat
         chunks = [json.loads(line[6:]) for line in text.splitlines() if line.startswith("data: {")]
         return "".join(choice["delta"].get("content") or "" for chunk in chunks for choice in chunk["choices"])
 
-    with serving(folder) as url:
-        for row, expected in zip(ROWS[:3], predict(model, ROWS[:3], max_new_tokens=8), strict=True):
-            whole, streamed = (ask(row["prompt"], stream).strip() for stream in (False, True))
-            assert whole == streamed == expected.answer == row["completion"]
+    with serving(folder, *flags) as url, ThreadPoolExecutor(6) as pool:
+        questions = [row["prompt"] for row in ROWS[:3]]
+        replies = [reply.strip() for reply in pool.map(ask, questions * 2, [False] * 3 + [True] * 3)]
+        expected = [one.answer for one in predict(model, questions, max_new_tokens=8)]
+        assert replies == expected * 2 == [row["completion"] for row in ROWS[:3]] * 2
+        with pytest.raises(urllib.error.HTTPError, match="400") as refusal:
+            ask(" ".join("3" * 120))
+        assert b"latents and cue need" in refusal.value.read()
+
+
+def test_serve_returns_a_thinking_models_answer_as_content_and_its_fallback_as_reasoning(tmp_path):
+    model, _ = chat_model(TEMPLATES["the model opens"])
+    rows = [{"prompt": f"{n} + 1 ?", "steps": [f"{n} + 1"] * n, "completion": f"{n + 1}"} for n in (1, 3)]
+    options = {"max_steps": 80, "drop_last_step": False, "halt_weight": 0}
+    (trainer := trainer_for(model, tmp_path / "model", rows, **options)).train()
+    scramble(model.halt_head, std=0.1)
+    confidences = [one.confidence for one in predict(model, rows, reasoning="auto")]
+    model.config.update({"reasoning": "auto", "min_confidence": sum(confidences) / 2})
+    trainer.save_model()
+    client = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+    with serving(tmp_path / "model", "--continuous-batching") as url:
+        for row, confidence in zip(rows, confidences, strict=True):
+            body = {"model": str(tmp_path / "model"), "messages": [{"role": "user", "content": row["prompt"]}]}
+            request = urllib.request.Request(
+                f"{url}/chat/completions", json.dumps(body).encode(), {"Content-Type": "application/json"}
+            )
+            message = json.load(client.open(request, timeout=60))["choices"][0]["message"]
+            chain = "\n".join(row["steps"]) * (confidence == min(confidences))
+            assert (message["content"], message.get("reasoning_content", "")) == (row["completion"], chain)

@@ -8,6 +8,7 @@ from transformers import (
     DynamicCache,
     GenerationConfig,
     LogitsProcessorList,
+    StaticCache,
     T5Config,
     T5ForConditionalGeneration,
     TextIteratorStreamer,
@@ -143,9 +144,11 @@ def test_as_many_parallel_iterations_as_latents_equal_sequential_latents(family)
         {"assistant_model": "a model"},
         {"prompt_lookup_num_tokens": 2},
         {"assistant_early_exit": 1},
-        {"cache_implementation": "static"},
+        {"cache_implementation": "static", "num_beams": 2},
         {"cache_implementation": "paged"},
-        {"cache": DynamicCache()},
+        {"cache": StaticCache(backbone().config, 8)},
+        {"min_confidence": 2},
+        {"reasoning": "auto", "latent_iterations": 2},
         {"past_key_values": DynamicCache()},
         {"guidance_scale": 2.0},
         {"output_hidden_states": True},
@@ -168,11 +171,6 @@ def test_an_option_that_cannot_work_is_refused_by_name(model, options):
 def test_an_option_in_a_generation_config_is_refused_too(model):
     with pytest.raises(ValueError, match="use_cache=False"):
         model.generate(**encode(model), generation_config=GenerationConfig(use_cache=False))
-
-
-def test_continuous_batching_is_refused(model):
-    with pytest.raises(ValueError, match="continuous batching"):
-        model.generate_batch([[3, 4]])
 
 
 def test_right_padding_is_refused(model):

@@ -94,7 +94,8 @@ def reference_terms(model, rows, early):
             parts["step_target"].append(
                 -(logits[len(prompt) + 1 + i].log_softmax(-1)[bag] * shares / shares.sum()).sum()[None]
             )
-        ready = torch.tensor([float(i + 1 >= min(len(steps), latents)) for i in range(latents)])
+        is_right = logits[-len(answer) :].argmax(-1).tolist() == answer
+        ready = torch.tensor([float(is_right and i + 1 >= min(len(steps), latents)) for i in range(latents)])
         parts["halt"].append(
             F.binary_cross_entropy(model.halt_head(torch.stack(states).detach()).sigmoid(), ready, reduction="none")
         )
@@ -272,3 +273,18 @@ def test_distillation_is_at_the_position_that_predicts_the_first_real_token(spli
     )
     assert_close(states.teacher_states[0], plain_pass(model, model.embed(written))[1][:, -1])
     assert_close(states.student_states[0], plain_pass(model, thought)[1][:, -1])
+
+
+@pytest.mark.parametrize("target", ["correct", "steps"])
+def test_a_row_that_its_latents_get_wrong_is_never_ready(target):
+    rows = [{"prompt": f"{n} ?", "steps": ["1 + 1"] * 5, "completion": str(n)} for n in (1, 2)]
+    model = latent_model()
+    trainer_for(model, rows=rows, max_steps=40).train()
+    model.halt_head.ready.weight.data.zero_()
+    pushes = []
+    for batch in ([rows[0]], [rows[1] | {"completion": "6"}]):
+        # At a bias of 0, each latent's gradient is 0.5 minus its label.
+        model.halt_head.ready.bias.data.zero_()
+        trainer = trainer_for(model, rows=batch, halt_target=target, halt_weight=3)
+        pushes.append(loss_and_gradients(trainer)[1]["halt_head.ready.bias"].item())
+    assert pushes == pytest.approx([0.5, 1.5 if target == "correct" else 0.5])

@@ -42,6 +42,11 @@ def _head_parameters(module: nn.Module, layers: nn.Module) -> Iterator[nn.Parame
             yield from _head_parameters(child, layers)
 
 
+def _chunk_size(backbone: PreTrainedModel, states: Tensor) -> int:
+    budget = CHUNK_LOGITS.get(states.device.type, CHUNK_LOGITS["other"])
+    return max(1, budget // (backbone.config.get_text_config().vocab_size * states.shape[1:-1].numel()))
+
+
 def chunked_loss(
     backbone: PreTrainedModel,
     states: Tensor,
@@ -50,8 +55,7 @@ def chunked_loss(
     head: Callable[[Tensor], Tensor] | None = None,
 ) -> tuple[Tensor, list[Any]]:
     """The loss summed over `states` `[n, ..., D]`, and its gradients by the states and then by each of `weights`."""
-    budget = CHUNK_LOGITS.get(states.device.type, CHUNK_LOGITS["other"])
-    size = max(1, budget // (backbone.config.get_text_config().vocab_size * states.shape[1:-1].numel()))
+    size = _chunk_size(backbone, states)
     total, state_grads = states.new_zeros((), dtype=torch.float32), torch.zeros_like(states)
     weight_grads: list[Any] = [None] * len(weights)
     for start in range(0, len(states), size):
@@ -92,3 +96,11 @@ def token_loss(backbone: PreTrainedModel, outputs: Tensor, labels: Tensor, share
     ids = labels[labelled][:, None]
     weights = torch.ones_like(ids, dtype=torch.float32) if shares is None else shares[labelled][:, None]
     return cross_entropy(backbone, outputs[labelled], ids, weights)
+
+
+@torch.no_grad()
+def is_greedy(backbone: PreTrainedModel, outputs: Tensor, labels: Tensor) -> Tensor:
+    """Whether each of `labels` `[B, T]` is the top choice of its raw output `[B, T, D]`; true where there is none."""
+    size = _chunk_size(backbone, outputs[0])
+    choices = torch.cat([readout(backbone, chunk).argmax(-1) for chunk in outputs.flatten(0, 1).split(size)])
+    return (choices.view_as(labels).to(labels.device) == labels) | (labels == IGNORED)

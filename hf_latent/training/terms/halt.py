@@ -1,4 +1,7 @@
-"""Halting: the head should say "ready" from latent min(steps, N) on, and the model should answer after that many."""
+"""Halting: the head should say "ready" from latent min(steps, N) on, and the model should answer after that many.
+
+A row whose latent answer is wrong is never ready, which is how the head learns that N latents are too few for it.
+"""
 
 from typing import Any
 
@@ -7,7 +10,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from ..collator import IGNORED
-from ..fast_pass.head import token_loss
+from ..fast_pass.head import is_greedy, token_loss
 from ..passes import LatentStates, Update, early_labels
 from .base import LossTerm, Result
 
@@ -28,6 +31,9 @@ class Halt(LossTerm):
         assert states.latent_states is not None
         logits, steps = states.model.halt_head(states.latent_states.detach()), states.batch["step_counts"][:, None]
         ready = torch.arange(1, self.latents + 1, device=steps.device) >= steps.clamp(max=self.latents)
+        if self.args.halt_target == "correct":
+            branch = states.branches["answer"]
+            ready &= is_greedy(states.model.backbone, branch.layers[-1], branch.labels).all(1, keepdim=True)
         head = (F.binary_cross_entropy_with_logits(logits, ready.float(), reduction="none") * (steps > 0)).sum()
         early = states.branches.get("early")
         answer = token_loss(states.model.backbone, early.layers[-1], early.labels) if early else head.new_zeros(())
