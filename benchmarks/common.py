@@ -3,6 +3,7 @@
 import argparse
 import copy
 import json
+import random
 import time
 from collections import defaultdict
 from collections.abc import Callable
@@ -12,19 +13,26 @@ from typing import Any
 
 import torch
 import transformers
+from shapes import SHAPES
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 from hf_latent import LatentForCausalLM, load_examples
 from hf_latent.cli.options import DTYPES
 from hf_latent.data.encoding import Encoder
+from hf_latent.data.tiny import tiny_tokenizer
 from hf_latent.hub.cards import hardware
 from hf_latent.model.backbone_layers import LayerHook
 from hf_latent.model.backbone_linears import LinearHook
 
+# glibc then keeps freed memory. Otherwise large allocations are slow, which flatters whoever makes the fewest.
+ALLOCATOR = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": "30000000000"}
+GENERATED = "generated"
+
 
 def make_parser(description: str | None, name: str, model: str) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(description=description, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--model", default=model)
-    parser.add_argument("--data", default="openai/gsm8k", help="GSM8K, as its Hub id or a local folder.")
+    parser.add_argument("--model", default=model, help=f"A model, or a shape with random weights: {', '.join(SHAPES)}.")
+    parser.add_argument("--data", default="openai/gsm8k", help=f"GSM8K, as its Hub id or a folder; or {GENERATED}.")
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--dtype", default="float32", choices=DTYPES)
     parser.add_argument("--repeats", type=int, default=3)
@@ -32,8 +40,35 @@ def make_parser(description: str | None, name: str, model: str) -> argparse.Argu
     return parser
 
 
-def gsm8k(source: str, split: str, **options: Any) -> list[dict[str, Any]]:
-    return list(load_examples(source, split, config=None if Path(source).exists() else "main", **options))
+def benchmark_rows(source: str, split: str, count: int, **options: Any) -> list[dict[str, Any]]:
+    """The first rows of GSM8K, or rows of digits with about the lengths of its questions, steps and answers."""
+    if source != GENERATED:
+        return list(
+            load_examples(source, f"{split}[:{count}]", config=None if Path(source).exists() else "main", **options)
+        )
+    rng = random.Random(split)
+
+    def digits(fewest: int, most: int) -> str:
+        return " ".join(rng.choices("0123456", k=rng.randint(fewest, most)))
+
+    return [
+        {
+            "prompt": digits(25, 90),
+            "steps": [digits(12, 32) for _ in range(rng.randint(2, 5))],
+            "completion": digits(1, 2),
+        }
+        for _ in range(count)
+    ]
+
+
+def open_backbone(args: argparse.Namespace) -> tuple[Any, Any]:
+    """The causal LM that `--model` names, and its tokenizer."""
+    if args.model not in SHAPES:
+        backbone = AutoModelForCausalLM.from_pretrained(args.model, dtype=args.dtype, device_map=args.device)
+        return backbone, AutoTokenizer.from_pretrained(args.model)
+    config = AutoConfig.for_model(**SHAPES[args.model], bos_token_id=0, eos_token_id=1, pad_token_id=None)
+    with torch.device(args.device):
+        return AutoModelForCausalLM.from_config(config, dtype=getattr(torch, args.dtype)).eval(), tiny_tokenizer()
 
 
 def written_ids(model: LatentForCausalLM, rows: list[dict[str, Any]]) -> list[dict[str, list[int]]]:

@@ -15,7 +15,7 @@ from statistics import fmean, median_low
 from typing import Any
 
 import torch
-from common import bare_backbone, gsm8k, interleaved, make_parser, merged_model, ratio, report, spread
+from common import bare_backbone, benchmark_rows, interleaved, make_parser, merged_model, ratio, report, spread
 
 from hf_latent import LatentForCausalLM
 from hf_latent.evaluation import predict
@@ -110,7 +110,9 @@ def main() -> None:
     model.config.exit_layers = args.exit_layers or model.config.exit_layers
     if args.assistant_layers is None:
         args.assistant_layers = [median_low(model.config.exit_layers) + 1]
-    questions = [row["prompt"] for row in gsm8k(args.data, f"test[:{max(args.questions, args.agreement_questions)}]")]
+    questions = [
+        row["prompt"] for row in benchmark_rows(args.data, "test", max(args.questions, args.agreement_questions))
+    ]
     thresholds = {"off": None, "skip": args.skip_threshold, "verified": args.draft_threshold}
     modes = {
         name: {"reasoning": "explicit", "early_exit": name, "exit_threshold": value}

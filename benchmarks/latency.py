@@ -10,7 +10,17 @@ from statistics import fmean
 from typing import Any
 
 import torch
-from common import bare_backbone, gsm8k, interleaved, make_parser, ratio, report, spread, written_ids
+from common import (
+    bare_backbone,
+    benchmark_rows,
+    interleaved,
+    make_parser,
+    open_backbone,
+    ratio,
+    report,
+    spread,
+    written_ids,
+)
 from transformers import DynamicCache
 
 from hf_latent import LatentForCausalLM
@@ -21,7 +31,7 @@ STEPS = 24
 
 
 def answers(model: LatentForCausalLM, args: Any) -> dict[str, Any]:
-    kinds = [gsm8k(args.data, f"test[:{args.questions}]", steps=kind) for kind in ("prose", "equations")]
+    kinds = [benchmark_rows(args.data, "test", args.questions, steps=kind) for kind in ("prose", "equations")]
     items = [
         {
             "ids": torch.tensor([prose["prompt"]], device=args.device),
@@ -87,7 +97,7 @@ def main() -> None:
     parser = make_parser(__doc__, "latency", "openai-community/gpt2")
     parser.add_argument("--questions", type=int, default=8)
     args = parser.parse_args()
-    model = LatentForCausalLM.from_backbone(args.model, dtype=args.dtype, device_map=args.device, num_latent_steps=6)
+    model = LatentForCausalLM.from_backbone(*open_backbone(args), num_latent_steps=6)
     report(args, answers(model, args) | steps(model, args))
 
 

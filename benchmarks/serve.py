@@ -22,7 +22,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from common import gsm8k, make_parser, report, written_ids
+from common import benchmark_rows, make_parser, open_backbone, report, written_ids
 
 from hf_latent import LatentForCausalLM
 
@@ -102,12 +102,12 @@ def main() -> None:
     parser.add_argument("--gguf", help="The same model for llama.cpp.")
     args = parser.parse_args()
     del args.repeats
-    model = LatentForCausalLM.from_backbone(args.model, dtype=args.dtype, num_latent_steps=6)
+    model = LatentForCausalLM.from_backbone(*open_backbone(args), num_latent_steps=6)
     # No token has this id, so every answer runs to its count.
     model.generation_config.eos_token_id = model.config.vocab_size
-    rows = gsm8k(args.data, f"test[:{sum(request_count(clients, args) for clients in args.concurrency)}]")
+    rows = benchmark_rows(args.data, "test", sum(request_count(clients, args) for clients in args.concurrency))
     ids = written_ids(model, rows)
-    examples = "\n".join(row["prompt"] for row in gsm8k(args.data, "train[:30]"))
+    examples = "\n".join(row["prompt"] for row in benchmark_rows(args.data, "train", 30))
     system = model.tokenizer.decode(model.tokenizer(examples).input_ids[: args.system_tokens]) + "\n\n"
     parts = {"latent": ["answer"], "explicit": ["chain", "cue", "answer"]}
     requests = {

@@ -1,31 +1,40 @@
-"""Seconds and peak memory of one training step, each contender in its own process, on the same GSM8K rows.
+"""Seconds, peak memory, passes, operations and device waits of one training step, on the same GSM8K rows.
 
   python benchmarks/train_step.py
+  python benchmarks/train_step.py --model llama-16-layers --only "ours, default" "stock LoRA" --count_only
 
-A step is forward, backward and AdamW, with LoRA of rank 128 on every linear layer and the model's own dropout.
-Every contender gets whole chains. Memory is the process's peak on a CPU, and the allocator's peak on a GPU.
+Each contender has its own process. A step is forward, backward and AdamW, with LoRA of rank 128 on every linear layer
+and the model's own dropout. Every contender gets whole chains. Memory is the process's peak on a CPU, and the
+allocator's peak on a GPU. The counts leave the optimizer out, and are of the step as a GPU takes it.
 """
 
+import dataclasses
 import json
+import os
 import resource
 import subprocess
 import sys
 import tempfile
 from collections.abc import Callable
 from typing import Any
+from unittest import mock
 
 import torch
 from codi_schedule import codi_loss, written_batch
-from common import gsm8k, make_parser, report, seconds, spread, written_ids
+from common import ALLOCATOR, benchmark_rows, make_parser, open_backbone, report, seconds, spread, written_ids
 from peft import LoraConfig, get_peft_model
-from transformers import AutoModelForCausalLM, Trainer, TrainingArguments
+from step_counts import count
+from transformers import Trainer, TrainingArguments
 
 from hf_latent import LatentForCausalLM, LatentTrainer, LatentTrainingArguments
 from hf_latent.data.tiny import tiny_backbone
+from hf_latent.model.backbone import decoder_layers
+from hf_latent.training.fast_pass.head import CHUNK_LOGITS
 
 FOUR_TERMS = dict.fromkeys(("step_target_weight", "gate_weight", "decisiveness_weight", "halt_weight"), 0)
 EVERY_TERM = {"exit_weight": 1}
-Step = tuple[torch.nn.Module, Callable[[], Any]]
+# What is trained, its causal LM, and a call that leaves the gradients.
+Step = tuple[torch.nn.Module, Any, Callable[[], Any]]
 
 
 def _lora() -> LoraConfig:
@@ -33,13 +42,11 @@ def _lora() -> LoraConfig:
 
 
 def _model(args: Any, latents: int = 6) -> LatentForCausalLM:
-    return LatentForCausalLM.from_backbone(
-        args.model, dtype=args.dtype, device_map=args.device, num_latent_steps=latents
-    )
+    return LatentForCausalLM.from_backbone(*open_backbone(args), num_latent_steps=latents)
 
 
 def _rows(args: Any) -> list[dict[str, Any]]:
-    return gsm8k(args.data, f"train[:{args.rows}]")
+    return benchmark_rows(args.data, "train", args.rows)
 
 
 def _settings(args: Any) -> dict[str, Any]:
@@ -47,11 +54,21 @@ def _settings(args: Any) -> dict[str, Any]:
     return {"output_dir": args.scratch, "use_cpu": args.device == "cpu", **precision}
 
 
-def _ours(args: Any, model: LatentForCausalLM, rows: list[dict[str, Any]], weights: dict[str, Any]) -> Step:
-    settings = LatentTrainingArguments(**_settings(args), drop_last_step=False, max_length=8192, **weights)
-    trainer = LatentTrainer(model, settings, train_dataset=rows, peft_config=_lora())
-    batch = trainer.data_collator(list(trainer.train_dataset))
-    return model, lambda: trainer.training_step(model, batch)
+def _ours(
+    args: Any, model: LatentForCausalLM, rows: list[dict[str, Any]], options: dict[str, Any], **shortcuts: bool
+) -> Step:
+    fixed = {"drop_last_step": False, "max_length": 8192, "disable_dropout": False}
+    trainer = LatentTrainer(
+        model, LatentTrainingArguments(**_settings(args), **fixed, **options), None, rows, peft_config=_lora()
+    )
+    shortcuts |= {"attend_by_row": False} if args.is_counting else {}
+    trainer.objective.shortcuts = dataclasses.replace(trainer.objective.shortcuts, **shortcuts)
+    batch = trainer._prepare_inputs(trainer.data_collator(list(trainer.train_dataset)))
+    return model, model.backbone, lambda: trainer.update_log.read_back(trainer.training_step(model, batch), 1, False)
+
+
+def _compiling(args: Any) -> dict[str, Any]:
+    return {"torch_compile": True, "torch_compile_mode": "reduce-overhead" if args.device != "cpu" else None}
 
 
 def _codi(args: Any) -> Step:
@@ -59,15 +76,15 @@ def _codi(args: Any) -> Step:
     model.add_adapters(_lora())
     rows, thinker = written_ids(model, _rows(args)), model.thinker
     assert thinker is not None
-    return model, lambda: codi_loss(model.backbone, thinker, 6, rows, args.device).backward()
+    return model, model.backbone, lambda: codi_loss(model.backbone, thinker, 6, rows, args.device).backward()
 
 
 def _stock(args: Any) -> Step:
-    batch = written_batch(written_ids(_model(args), _rows(args)), args.device)
-    model = get_peft_model(AutoModelForCausalLM.from_pretrained(args.model, dtype=args.dtype), _lora())
+    batch, backbone = written_batch(written_ids(_model(args), _rows(args)), args.device), open_backbone(args)[0]
+    model = get_peft_model(backbone, _lora())
     trainer = Trainer(model, TrainingArguments(**_settings(args)))
     trainer.current_gradient_accumulation_steps = 1
-    return model, lambda: trainer.training_step(model, batch)
+    return model, backbone, lambda: trainer.training_step(model, batch)
 
 
 def _long_chain(args: Any, tokens: int) -> Step:
@@ -81,6 +98,12 @@ def _long_chain(args: Any, tokens: int) -> Step:
 
 CONTENDERS: dict[str, Callable[[Any], Step]] = {
     "ours": lambda args: _ours(args, _model(args), _rows(args), FOUR_TERMS),
+    "ours, default": lambda args: _ours(args, _model(args), _rows(args), {}),
+    "ours, compiled": lambda args: _ours(args, _model(args), _rows(args), _compiling(args)),
+    "ours, padding in linear layers": lambda args: _ours(
+        args, _model(args), _rows(args), FOUR_TERMS, leave_out_padding=False
+    ),
+    "ours, padding in attention": lambda args: _ours(args, _model(args), _rows(args), FOUR_TERMS, attend_by_row=False),
     "ours, every term": lambda args: _ours(args, _model(args), _rows(args), EVERY_TERM),
     "ours, 24 latents": lambda args: _ours(args, _model(args, 24), _rows(args), FOUR_TERMS),
     "CODI's schedule": _codi,
@@ -91,7 +114,11 @@ CONTENDERS: dict[str, Callable[[Any], Step]] = {
 RATIOS = [
     ("CODI's schedule", "ours"),
     ("stock LoRA", "ours"),
-    ("stock LoRA", "ours, every term"),
+    ("stock LoRA", "ours, default"),
+    ("CODI's schedule", "ours, compiled"),
+    ("stock LoRA", "ours, compiled"),
+    ("ours, padding in linear layers", "ours"),
+    ("ours, padding in attention", "ours"),
     ("ours, 24 latents", "ours"),
     ("4,000-token chain", "400-token chain"),
 ]
@@ -104,7 +131,21 @@ def _peak_gb(device: str) -> float:
 
 
 def run_one(args: Any) -> dict[str, Any]:
-    model, backward = CONTENDERS[args.run](args)
+    args.is_counting = False
+    results = {} if args.count_only else _timed(args)
+    if args.count_only or args.run in ("ours, default", "stock LoRA"):
+        args.is_counting = True
+        model, backbone, backward = CONTENDERS[args.run](args)
+        with mock.patch.dict(CHUNK_LOGITS, cpu=CHUNK_LOGITS["other"]):
+            if is_compiled := args.run == "ours, compiled":
+                backward()
+                model.zero_grad()
+            results |= count(backward, next(decoder_layers(backbone)[0].children()), is_compiled)
+    return results
+
+
+def _timed(args: Any) -> dict[str, Any]:
+    model, _, backward = CONTENDERS[args.run](args)
     optimizer = torch.optim.AdamW(
         [weight for weight in model.train().parameters() if weight.requires_grad], lr=1e-5, fused=True
     )
@@ -118,7 +159,9 @@ def run_one(args: Any) -> dict[str, Any]:
         optimizer.step()
         optimizer.zero_grad()
 
-    times = [seconds(step, args.device) for _ in range(1 + args.repeats)][1:]
+    # CUDA graphs are recorded on a later call than the first.
+    warm_up = 3 if args.run == "ours, compiled" else 1
+    times = [seconds(step, args.device) for _ in range(warm_up + args.repeats)][warm_up:]
     return {"seconds": spread(times), "peak_gb": _peak_gb(args.device), "peak_gb_before_the_first_step": before}
 
 
@@ -126,6 +169,7 @@ def main() -> None:
     parser = make_parser(__doc__, "train_step", "openai-community/gpt2")
     parser.add_argument("--rows", type=int, default=16)
     parser.add_argument("--only", nargs="+", choices=list(CONTENDERS), default=list(CONTENDERS))
+    parser.add_argument("--count_only", action="store_true", help="Count, and time nothing.")
     parser.add_argument("--run", choices=list(CONTENDERS), help="Run one contender in this process.")
     args = parser.parse_args()
     if args.run:
@@ -134,7 +178,8 @@ def main() -> None:
         return
     results = {}
     for name in args.only:
-        done = subprocess.run([sys.executable, *sys.argv, "--run", name], stdout=subprocess.PIPE, text=True, check=True)
+        command = [sys.executable, *sys.argv, "--run", name]
+        done = subprocess.run(command, stdout=subprocess.PIPE, text=True, check=True, env=os.environ | ALLOCATOR)
         results[name] = json.loads(done.stdout.splitlines()[-1])
     ratios = {
         f"{a} / {b}": {
@@ -142,8 +187,12 @@ def main() -> None:
             "memory": results[a]["peak_gb"] / results[b]["peak_gb"],
         }
         for a, b in RATIOS
-        if a in results and b in results
+        if a in results and b in results and not args.count_only
     }
+    if stock := results.get("stock LoRA"):
+        ratios["operations / stock LoRA's"] = {
+            name: one["operations"] / stock["operations"] for name, one in results.items() if "operations" in one
+        }
     report(args, results | {"ratios": ratios})
 
 

@@ -192,10 +192,10 @@ def loss_and_gradients(trainer, batches=1):
     collated = [trainer.data_collator(rows[start : start + size]) for start in range(0, len(rows), size)]
     collated, update = trainer.get_batch_samples(iter(collated), batches, torch.device("cpu"))
     trainer.model.zero_grad()
-    trainer._logged.clear()
+    trainer.update_log.pending.clear()
     for batch in collated:
         trainer.training_step(trainer.model, batch, update)
-    return dict(trainer._logged), {
+    return {name: value.item() for name, value in trainer.update_log.pending.items()}, {
         name: w.grad.clone() for name, w in trainer.model.named_parameters() if w.requires_grad
     }
 

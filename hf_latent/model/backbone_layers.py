@@ -57,9 +57,8 @@ class LayerCall(NamedTuple):
 
 Plan = Callable[[LayerCall, Tensor], Tensor]
 _plan: ContextVar[Plan | None] = ContextVar("hf_latent_plan", default=None)
-# The plans in use, in any thread. The compiler can read a list, though not a `ContextVar`, so while this is empty a
-# hooked backbone compiles as if it had no hooks.
-_plans_in_use: list[None] = []
+# The compiler cannot read a `ContextVar`. A plan that is entered within compiled code stands here while it is traced.
+_traced_plans: list[Plan | None] = []
 
 
 class StopAtUpdate:
@@ -87,7 +86,7 @@ class LayerHook:
         self.spare_linears: set[nn.Linear] | None = None
 
     def __call__(self, hidden_states: Tensor, *args: Any, **kwargs: Any) -> Any:
-        plan = _plan.get() if _plans_in_use else None
+        plan = (_traced_plans or [None])[-1] if torch.compiler.is_dynamo_compiling() else _plan.get()
         if plan is None:
             return self.forward(hidden_states, *args, **kwargs)
         states = plan(LayerCall(self, args, kwargs), hidden_states)
@@ -102,12 +101,15 @@ def install_hooks(layers: nn.ModuleList) -> None:
 
 @contextmanager
 def use_layer_plan(plan: Plan | None) -> Iterator[None]:
+    if torch.compiler.is_dynamo_compiling():
+        _traced_plans.append(plan)
+        yield
+        _traced_plans.pop()
+        return
     token = _plan.set(plan)
-    _plans_in_use.append(None)
     try:
         yield
     finally:
-        _plans_in_use.pop()
         _plan.reset(token)
 
 
@@ -151,5 +153,6 @@ def readout(backbone: PreTrainedModel, states: Tensor) -> Tensor:
     tokens = states.reshape(-1, 1, states.shape[-1])
     with use_layer_plan(lambda call, _: tokens):
         inputs = embedding_arguments(backbone, torch.zeros_like(tokens))
-        logits = backbone(**inputs, use_cache=False, return_dict=True).logits
+        # Without a cache, the mask code would wait for the device to look for packed sequences.
+        logits = backbone(**inputs, use_cache=True, return_dict=True).logits
     return logits.view(*states.shape[:-1], logits.shape[-1])

@@ -4,6 +4,7 @@ Latents and chain tokens are each assigned to prototypes, matched through those 
 one another's. Everything runs in fp32, Sinkhorn in the log domain, and padding never enters a sum.
 """
 
+import functools
 import inspect
 from typing import Any
 
@@ -37,17 +38,26 @@ def _total(values: Tensor, across_ranks: bool) -> Tensor:
     return _SumOverRanks.apply(values) if across_ranks else values
 
 
+@functools.cache
+def _fixed_axes(width: int, count: int, device: torch.device) -> Tensor:
+    """Seeded, so that every rank and every resumed run has the same ones, with nothing to save."""
+    seeded = torch.Generator().manual_seed(0)
+    return torch.randn(width, count, generator=seeded, dtype=torch.float32, device="cpu").to(device)
+
+
 class TokenNorm(nn.BatchNorm1d):
     """BatchNorm over any number of tokens, also none or one, and optionally over all ranks."""
 
-    def forward(self, input: Tensor, across_ranks: bool = False) -> Tensor:
+    def forward(self, input: Tensor, across_ranks: bool = False, valid: Tensor | None = None) -> Tensor:
+        """Of `input` `[n, D]`, only the tokens that are `valid` `[n, 1]` count."""
         assert self.running_mean is not None and self.running_var is not None
         mean, variance = self.running_mean.float(), self.running_var.float()
         if self.training:
-            sums = _total(torch.cat([input.sum(0), input.new_full((1,), len(input))]), across_ranks)
+            valid = input.new_ones(len(input), 1) if valid is None else valid.to(input)
+            sums = _total(torch.cat([(input * valid).sum(0), valid.sum(0)]), across_ranks)
             count = sums[-1].detach()
             mean = sums[:-1] / count.clamp(min=1)
-            variance = _total((input - mean).square().sum(0), across_ranks) / count.clamp(min=1)
+            variance = _total(((input - mean) * valid).square().sum(0), across_ranks) / count.clamp(min=1)
             with torch.no_grad():
                 rate = ((count > 1) * (self.momentum or 0.0)).to(self.running_mean)
                 self.running_mean.lerp_(mean.to(rate), rate)
@@ -156,12 +166,13 @@ class PMPSLatentSupervisor(nn.Module):
 
     def scores(self, hidden: Tensor, mask: Tensor) -> Tensor:
         """Cosines `[B, T, K]` between the valid tokens and the prototypes; 0 elsewhere."""
-        tokens = hidden[mask].float()
+        valid = mask.reshape(-1, 1)
+        tokens = hidden.flatten(0, 1).float().where(valid, 0)
         if self.projector is not None:
             widen, norm, activation, narrow = self.projector
-            tokens = narrow(activation(norm(widen(tokens), self.across_ranks)))
+            tokens = narrow(activation(norm(widen(tokens), self.across_ranks, valid)))
         cosines = F.normalize(tokens, dim=-1) @ F.normalize(self.prototypes.weight.float(), dim=-1).T
-        return cosines.new_zeros(*mask.shape, cosines.shape[-1]).index_put((mask,), cosines)
+        return cosines.where(valid, 0).unflatten(0, mask.shape)
 
     @torch.no_grad()
     def fixed_scores(self, features: Tensor, mask: Tensor) -> Tensor:
@@ -173,9 +184,7 @@ class PMPSLatentSupervisor(nn.Module):
         count = _total(mask.sum().float(), self.across_ranks).clamp(min=1)
         centred = (features - _total(features.sum((0, 1)), self.across_ranks) / count) * valid
         spread = (_total(centred.square().sum((0, 1)), self.across_ranks) / count).sqrt()
-        # Seeded, so that every rank and every resumed run has the same axes, with nothing to save.
-        shape, seeded = (features.shape[-1], self.prototypes.out_features), torch.Generator().manual_seed(0)
-        axes = torch.randn(shape, generator=seeded, device="cpu").to(features)
+        axes = _fixed_axes(features.shape[-1], self.prototypes.out_features, features.device)
         return F.normalize(centred / (spread + 1e-6), dim=-1) @ axes * FIXED_SCORE_SPREAD
 
     @torch.no_grad()

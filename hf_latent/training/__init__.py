@@ -1,7 +1,7 @@
 """Training: a row goes through the collator and one forward into named loss terms, which the trainer weighs."""
 
 from .arguments import LatentTrainingArguments
-from .passes import LatentStates
+from .states import LatentStates
 from .terms import LossTerm
 from .trainer import LatentTrainer
 

@@ -17,9 +17,6 @@ UNSUPPORTED = {
     "deepspeed": "use DDP or FSDP2",
     "use_liger_kernel": "the loss already takes the logits a chunk at a time",
     "liger_kernel_config": "the loss already takes the logits a chunk at a time",
-    "torch_compile": "the latent passes run eagerly",
-    "torch_compile_backend": "the latent passes run eagerly",
-    "torch_compile_mode": "the latent passes run eagerly",
     "parallelism_config": "use DDP or FSDP2",
     "debug": "the trainer already stops at the first loss term or gradient that is not finite",
     "batch_eval_metrics": "compute_metrics gets all the answers at once, as text",
@@ -130,6 +127,8 @@ class LatentTrainingArguments(TrainingArguments):
         self._check_options_that_partly_work()
         # The collator reads the rows; and each rank pads its own batch, so none can be handed out by the first.
         self.remove_unused_columns = False
+        # The trainer stops at a loss that is not finite, and this filter would wait for the device to look for one.
+        self.logging_nan_inf_filter = False
         self.accelerator_config.dispatch_batches = False
         self.dataloader_pin_memory = self.dataloader_pin_memory and self.device.type != "cpu"
 

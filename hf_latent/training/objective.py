@@ -1,6 +1,7 @@
 """The training objective: the active terms, the passes and modules that they need, and their weighted total."""
 
 import random
+from itertools import islice
 from typing import Any
 
 import torch
@@ -9,11 +10,15 @@ from torch import Tensor, nn
 from ..model import LatentForCausalLM
 from ..model.backbone import supports_exits
 from .arguments import LatentTrainingArguments
+from .fast_pass.compiled import compile_step
 from .fast_pass.shortcuts import Shortcuts
-from .passes import Update, run_passes
+from .passes import count_padding, run_passes
+from .states import Update
 from .terms import TERMS, LossTerm
 from .terms.base import ModuleTerm
 
+# The key under which a planned batch holds its own counts as numbers: its padding's, and each term's.
+COUNTS = "counts_on_host"
 ExtraLosses = dict[str, tuple[nn.Module, float]]
 
 
@@ -45,6 +50,9 @@ class Objective:
         self.student = "student" in self.passes or (not self.teacher and "exits" in self.passes)
         self.thinks = config.num_latent_steps > 0 and (self.student or "prompt" in self.passes)
         self.shortcuts = Shortcuts()
+        self.compiled_step = (
+            compile_step(args.torch_compile_backend, args.torch_compile_mode) if args.torch_compile else None
+        )
 
     def prepare(self, model: LatentForCausalLM) -> None:
         """Freeze the modules that no term trains, and keep the rest in fp32, where small updates are not lost."""
@@ -70,32 +78,49 @@ class Objective:
             if weight.requires_grad and weight not in unmoved and weight.dtype in (torch.float16, torch.bfloat16):
                 weight.data = weight.data.float()
 
-    def plan_update(self, batches: list[dict[str, Tensor]], step: int = 0, total_steps: int = 1) -> Update:
+    def plan_update(self, batches: list[dict[str, Any]], step: int = 0, total_steps: int = 1) -> Update:
+        """Count the whole update. The counts are read back here, together, so that no pass has to wait for one."""
         update, latents = Update(step, max(total_steps, 1), len(batches)), self.config.num_latent_steps
         if "early" in self.passes and latents > 1:
             update.early = random.Random(f"{self.args.seed}/{step}").randrange(1, latents)
-        for name, term in self.terms.items():
-            if counts := [count for batch in batches if (count := term.count(batch, update)) is not None]:
-                update.counts[name] = torch.stack(counts).sum(0).float()
+        counts = [
+            {name: count for name, term in self.terms.items() if (count := term.count(batch, update)) is not None}
+            for batch in batches
+        ]
+        for name in self.terms:
+            if parts := [own[name] for own in counts if name in own]:
+                update.counts[name] = torch.stack(parts).sum(0).float()
+        counts = [own | {COUNTS: count_padding(batch)} for own, batch in zip(counts, batches, strict=True)]
+        device = batches[0]["prompt_ids"].device
+        numbers = iter(torch.cat([x.flatten().to(device, torch.long) for own in counts for x in own.values()]).tolist())
+        for batch, own in zip(batches, counts, strict=True):
+            batch[COUNTS] = {
+                name: list(islice(numbers, x.numel())) if x.ndim else next(numbers) for name, x in own.items()
+            }
         return update
 
     def __call__(
-        self, model: LatentForCausalLM, batch: dict[str, Tensor], update: Update
+        self, model: LatentForCausalLM, batch: dict[str, Any], update: Update
     ) -> tuple[Tensor, dict[str, Tensor]]:
         """This micro-batch's share of the update's loss, and of each logged term and statistic."""
         passes = {"student": self.student, "teacher": self.teacher, "skip": "skip" in self.passes}
-        states = run_passes(model, batch, update, self.shortcuts, **passes)
+        counts, batch = batch[COUNTS], {name: value for name, value in batch.items() if name != COUNTS}
+        compiled_step = self.compiled_step if torch.is_grad_enabled() else None
+        states = run_passes(
+            model, batch, update, self.shortcuts, **passes, padding=counts[COUNTS], compiled_step=compiled_step
+        )
         losses, statistics = {}, {}
         for name, term in self.terms.items():
-            result, count = term(states), update.counts.get(name, torch.tensor(update.micro_batches))
-            if not (
-                isinstance(result, tuple) and len(result) == 2 and getattr(result[0], "shape", None) == count.shape
-            ):
+            states.count, count = counts.get(name), update.counts.get(name)
+            result, shape = term(states), () if count is None else count.shape
+            if not (isinstance(result, tuple) and len(result) == 2 and getattr(result[0], "shape", None) == shape):
                 raise ValueError(f"extra_losses[{name!r}] must return (a scalar tensor, a dict of statistics)")
             # A count of 0 comes with a sum of 0.
-            loss = losses[name] = (result[0] / count.where(count > 0, 1).to(result[0].device)).sum()
+            divisor = update.micro_batches if count is None else count.where(count > 0, 1).to(result[0].device)
+            loss = losses[name] = (result[0] / divisor).sum()
             for key, value in result[1].items():
-                statistics[f"{name}/{key}"] = torch.as_tensor(value).to(loss) / update.micro_batches
+                value = value.to(loss) if isinstance(value, Tensor) else loss.new_full((), value)
+                statistics[f"{name}/{key}"] = value / update.micro_batches
         total = torch.stack([self.weights[name] * value.float() for name, value in losses.items()]).sum()
         logs = {f"loss/{name}": value for name, value in losses.items()} | statistics
         return total + states.graph_anchor, {name: value.detach() for name, value in logs.items()}

@@ -35,6 +35,7 @@ def wants_sharding(args: Any) -> bool:
         "it needs more than one process; start it with accelerate launch": args.world_size < 2,
         "only version 2 is supported; set fsdp_version: 2": _setting(args, "version", "2") != "2",
         "use_muon is not supported; use DDP": args.use_muon and not args.is_automatic("use_muon"),
+        "torch_compile is not supported; use DDP": args.torch_compile,
         "fp16 is not supported; use bf16": args.mixed_precision == "fp16",
         **{
             f"fsdp_{name} is not supported; {remedy}": _setting(args, name, "false") == "true"

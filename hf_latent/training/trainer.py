@@ -1,7 +1,5 @@
 """`LatentTrainer`: the stock training loop around the latent objective."""
 
-import math
-from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import nullcontext
 from functools import partial
@@ -19,10 +17,9 @@ from .configuring import ConfiguringTrainer
 from .defaults import choose_settings
 from .evaluating import EvaluatingTrainer
 from .exit_vocab import rank_tokens
-from .fast_pass.shortcuts import choose_shortcuts
+from .fast_pass.shortcuts import choose_shortcuts, training_attention
 from .muon import MuonWithAdamW
 from .objective import ExtraLosses, Objective
-from .passes import Update
 from .persistence import PersistentTrainer
 from .preemption import outlive_sigterm, saving_on_sigterm
 from .preparation import (
@@ -35,7 +32,9 @@ from .preparation import (
 from .progress import shorten_log
 from .savability import check_can_be_saved
 from .sharding import gather_full_tensor, hidden_from_accelerate, mean_over_ranks, shard, wants_sharding
+from .states import Update
 from .untrained_tokens import with_untrained_tokens
+from .update_log import UpdateLog
 
 
 class LatentTrainer(ConfiguringTrainer, EvaluatingTrainer, PersistentTrainer):
@@ -116,13 +115,24 @@ class LatentTrainer(ConfiguringTrainer, EvaluatingTrainer, PersistentTrainer):
         shorten_log(self)
         # Trainer's own path for a model that arrives sharded: no DDP wrapper, and gradients reduced by FSDP.
         self.is_distributed_loading_by_transformers = self._shards
-        self._logged: dict[str, float] = defaultdict(float)
-        self._updates_logged = 0
+        if args.torch_compile and not self.objective.shortcuts.fixed_shapes:
+            raise ValueError(
+                f"torch_compile needs a latent step of fixed shapes, which {model.config.text_config.model_type}'s "
+                "layers or attention do not give; leave it out"
+            )
+        if "skip" in self.objective.passes and not self.objective.shortcuts.cache:
+            raise ValueError("skip_weight needs the cached pass, which this model cannot take; set it to 0")
+        self.update_log = UpdateLog()
         self._check_optimizer()
 
     def create_accelerator_and_postprocess(self) -> None:
-        with hidden_from_accelerate(self.args) if self._shards else nullcontext():
-            super().create_accelerator_and_postprocess()
+        # Only the latent step is compiled, so Accelerate must not compile the whole model.
+        backend, self.args.torch_compile_backend = self.args.torch_compile_backend, None
+        try:
+            with hidden_from_accelerate(self.args) if self._shards else nullcontext():
+                super().create_accelerator_and_postprocess()
+        finally:
+            self.args.torch_compile_backend = backend
 
     def train(self, resume_from_checkpoint: Any = None, **kwargs: Any) -> Any:
         """Train, and with held-out rows say at the end whether the latents matter.
@@ -146,7 +156,7 @@ class LatentTrainer(ConfiguringTrainer, EvaluatingTrainer, PersistentTrainer):
         ):
             rank_tokens(self.model, self.train_dataset, self.data_collator)
         try:
-            with saving_on_sigterm(self) as preemption:
+            with saving_on_sigterm(self) as preemption, training_attention(self.model):
                 result = super().train(checkpoint, **kwargs)
         finally:
             self.model.eval()
@@ -197,7 +207,6 @@ class LatentTrainer(ConfiguringTrainer, EvaluatingTrainer, PersistentTrainer):
         batches = [batch for _, batch in zip(range(num_batches), epoch_iterator, strict=False)]
         if not batches:
             return batches, None
-        self._updates_logged += 1
         update = self._plan_update(batches)
         for term in self.objective.terms.values():
             term.before_update(update, self.optimizer)
@@ -214,39 +223,20 @@ class LatentTrainer(ConfiguringTrainer, EvaluatingTrainer, PersistentTrainer):
     ) -> Any:
         update = num_items_in_batch if isinstance(num_items_in_batch, Update) else self._plan_update([inputs])
         loss, logs = model(objective=partial(self.objective, update=update), **inputs)
-        values = torch.stack(list(mean_over_ranks(logs, self.args.device).values())).tolist()
-        bad = [
-            name
-            for name, value in zip(logs, values, strict=True)
-            if name.startswith("loss/") and not math.isfinite(value)
-        ]
-        if bad:
-            raise FloatingPointError(
-                f"{', '.join(bad)} is not finite at update {update.step + 1}, so training stopped; lower the "
-                "learning rate or use bf16, and resume from the last checkpoint"
-            )
-        for name, value in zip(logs, values, strict=True):
-            self._logged[name] += value
-        if self.collapse is not None:
-            batch = {name: value * update.micro_batches for name, value in zip(logs, values, strict=True)}
-            self.collapse.observe(batch["loss/pmps"], batch["pmps/code_entropy_cot"], self.is_world_process_zero())
+        self.update_log.add(logs)
         return (loss, logs) if return_outputs else loss
 
     def _get_grad_norm(self, model: Any, grad_norm: Any = None) -> Tensor:
         norm = gather_full_tensor(super()._get_grad_norm(model, grad_norm))
         # Under fp16 the scaler overflows on purpose now and then, and skips that update.
-        if self.accelerator.scaler is None and not norm.isfinite():
-            raise FloatingPointError(
-                f"the gradient is not finite at update {self.state.global_step + 1}, although every loss term is, "
-                "so training stopped; lower the learning rate, and resume from the last checkpoint"
-            )
+        values = self.update_log.read_back(norm, self.state.global_step + 1, self.accelerator.scaler is not None)
+        if self.collapse is not None and "loss/pmps" in values:
+            self.collapse.observe(values["loss/pmps"], values["pmps/code_entropy_cot"], self.is_world_process_zero())
         return norm
 
     def log(self, logs: dict[str, float], start_time: float | None = None) -> None:
-        if "loss" in logs and self._updates_logged:
-            logs |= {name: total / self._updates_logged for name, total in self._logged.items()}
-            self._logged.clear()
-            self._updates_logged = 0
+        if "loss" in logs:
+            logs |= self.update_log.pop_means()
         super().log(logs, start_time)
 
 

@@ -8,7 +8,7 @@ from torch.utils.flop_counter import FlopCounterMode
 from transformers import AutoModel, LogitsProcessorList, MinLengthLogitsProcessor
 
 from hf_latent.model.exit_head import ExitHead
-from hf_latent.model.generation import logger
+from hf_latent.model.generation_checks import logger
 from hf_latent.training import exit_vocab
 
 from ..helpers import (

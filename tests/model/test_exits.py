@@ -197,7 +197,7 @@ def test_verified_drafts_never_pass_the_position_limit():
 
 
 def test_verified_says_so_when_a_batch_decodes_at_full_depth(monkeypatch):
-    from hf_latent.model.generation import logger
+    from hf_latent.model.generation_checks import logger
 
     said = []
     monkeypatch.setattr(logger, "warning_once", said.append)

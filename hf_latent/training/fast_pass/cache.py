@@ -11,51 +11,53 @@ from ...model.backbone_stream import fork_layer
 
 
 class _Buffer:
-    """Storage `[B, H, capacity, d]`, shared by forks of a cache. What has been filled is never written again."""
+    """Keys and values `[B, H, capacity, d]`, shared by forks of a cache. What is filled is never written again."""
 
-    def __init__(self, like: Tensor, capacity: int) -> None:
-        self.storage = like.new_empty(*like.shape[:-2], capacity, like.shape[-1])
-        self.filled = 0
+    def __init__(self, likes: tuple[Tensor, Tensor], capacity: int) -> None:
+        self.storage = [like.new_empty(*like.shape[:-2], capacity, like.shape[-1]) for like in likes]
+        self.capacity, self.filled = capacity, 0
 
-    def append(self, states: Tensor) -> Tensor:
-        start, self.filled = self.filled, self.filled + states.shape[-2]
-        self.storage[..., start : self.filled, :] = states
+    def append(self, *pair: Tensor) -> tuple[Tensor, ...]:
+        start, self.filled = self.filled, self.filled + pair[0].shape[-2]
+        torch._foreach_copy_([storage[..., start : self.filled, :] for storage in self.storage], pair)
         # `.data` has a version counter of its own, so later appends do not invalidate what autograd has saved.
-        return self.storage[..., : self.filled, :].data
+        return tuple(storage[..., : self.filled, :].data for storage in self.storage)
 
 
 class _Append(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, past: Tensor, new: Tensor, buffer: _Buffer) -> Tensor:
-        ctx.sizes = [past.shape[-2], new.shape[-2]]
+    def forward(ctx: Any, buffer: _Buffer, *past_and_new: Tensor) -> tuple[Tensor, ...]:
+        past, new = past_and_new[:2], past_and_new[2:]
+        ctx.sizes = [past[0].shape[-2], new[0].shape[-2]]
         if not buffer.filled:
-            buffer.append(past)
-        return buffer.append(new)
+            buffer.append(*past)
+        return buffer.append(*new)
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
-        return *grads[0].split(ctx.sizes, dim=-2), None
+        past, new = zip(*(grad.split(ctx.sizes, dim=-2) for grad in grads), strict=True)
+        return None, *past, *new
 
 
 class AppendLayer(DynamicLayer):
-    """The first fork to continue takes the `reserved_positions` after the prompt. Any other gets a copy."""
+    """Single steps write into a buffer with `reserved_positions`. The first fork to take one owns it."""
 
     def __init__(self, reserved_positions: int) -> None:
         super().__init__()
         self.reserved_positions = reserved_positions
-        self.buffers: tuple[_Buffer, ...] = ()
+        self.buffer: _Buffer | None = None
 
     def update(self, key_states: Tensor, value_states: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
-        past = self.get_seq_length()
-        length = past + key_states.shape[-2]
+        past, new = self.get_seq_length(), (key_states, value_states)
         if not self.is_initialized:
-            self.keys, self.values = key_states[..., :0, :], value_states[..., :0, :]
-            self.is_initialized = True
-        if not self.buffers or self.buffers[0].filled != past or self.buffers[0].storage.shape[-2] < length:
-            capacity = length if past else length + self.reserved_positions
-            self.buffers = _Buffer(key_states, capacity), _Buffer(value_states, capacity)
-        self.keys = _Append.apply(self.keys, key_states, self.buffers[0])
-        self.values = _Append.apply(self.values, value_states, self.buffers[1])
+            (self.keys, self.values), self.is_initialized = new, True
+        elif key_states.shape[-2] > 1:
+            self.buffer = None
+            return super().update(*new)
+        else:
+            if self.buffer is None or not self.buffer.filled == past < self.buffer.capacity:
+                self.buffer = _Buffer(new, past + 1 + self.reserved_positions)
+            self.keys, self.values = _Append.apply(self.buffer, self.keys, self.values, *new)
         return self.keys, self.values
 
 

@@ -13,6 +13,7 @@ from transformers import PreTrainedModel
 from ...model.backbone import decoder_layers
 from ...model.backbone_layers import readout
 from ..collator import IGNORED
+from .padding import first_true
 
 CHUNK_LOGITS = {"cpu": 2**24, "other": 2**27}
 # Log-probabilities `[n, ..., V]` of the tokens in a slice, to their summed loss and its gradient by the logits.
@@ -90,12 +91,23 @@ def cross_entropy(backbone: PreTrainedModel, states: Tensor, ids: Tensor, shares
     return with_gradients(value, [states, *weights], grads)
 
 
-def token_loss(backbone: PreTrainedModel, outputs: Tensor, labels: Tensor, shares: Tensor | None = None) -> Tensor:
-    """Summed cross-entropy of raw outputs `[B, T, D]` against `labels` `[B, T]`, weighted by `shares` `[B, T]`."""
+def token_loss(
+    backbone: PreTrainedModel, outputs: Tensor, labels: Tensor, shares: Tensor | None = None, count: int | None = None
+) -> Tensor:
+    """Summed cross-entropy of raw outputs `[B, T, D]` against `labels` `[B, T]`, weighted by `shares` `[B, T]`.
+
+    Given the `count` of the labels, it does not wait for the device.
+    """
     labelled = labels != IGNORED
-    ids = labels[labelled][:, None]
-    weights = torch.ones_like(ids, dtype=torch.float32) if shares is None else shares[labelled][:, None]
-    return cross_entropy(backbone, outputs[labelled], ids, weights)
+    places = first_true(labelled, int(labelled.sum()) if count is None else count)
+    ids = pick(labels, places)[:, None]
+    weights = torch.ones_like(ids, dtype=torch.float32) if shares is None else pick(shares, places)[:, None]
+    return cross_entropy(backbone, pick(outputs, places), ids, weights)
+
+
+def pick(values: Tensor, places: Tensor) -> Tensor:
+    """`values` `[B, T, ...]` at flat indices into `[B, T]`."""
+    return values.flatten(0, 1).index_select(0, places.to(values.device))
 
 
 @torch.no_grad()

@@ -1,7 +1,7 @@
 """The plan for a training pass: record each layer's output, leave padding out, and checkpoint on request."""
 
 import copy
-from contextlib import ExitStack
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -10,27 +10,20 @@ from torch.utils.checkpoint import checkpoint
 
 from ...model.backbone_layers import LayerCall, Recorder
 from ...model.backbone_stream import fork_layer
-from .padding import real_tokens, without_padding
+from .padding import Padding
 
 
 class LayerPass(Recorder):
-    def __init__(self, checkpoints: bool, valid: Tensor | None = None, cache_only: int | None = None) -> None:
-        """Layer `cache_only` computes nothing but its keys and values."""
+    def __init__(self, checkpoints: bool, padding: Padding | None = None) -> None:
         super().__init__()
-        self.checkpoints, self.valid, self.cache_only = checkpoints, valid, cache_only
-        self.real = None if valid is None else real_tokens(valid)
+        self.checkpoints, self.padding = checkpoints, padding
 
     def output_of(self, call: LayerCall, states: Tensor) -> Tensor:
         return self._checkpointed(call, states) if self.checkpoints else self._run(call, states)
 
     def _run(self, call: LayerCall, states: Tensor) -> Tensor:
-        with ExitStack() as stack:
-            if self.valid is not None and self.real is not None:
-                stack.enter_context(without_padding(call.hook.module, self.valid, self.real))
-            if call.layer != self.cache_only:
-                return call.run(states)
-            call.write_cache(states)
-            return states
+        with nullcontext() if self.padding is None else self.padding.left_out(call.hook.module, states.shape[-1]):
+            return call.run(states)
 
     def _checkpointed(self, call: LayerCall, states: Tensor) -> Tensor:
         """The second run must see this layer's cache as the first did, and must not append to the live one."""
@@ -45,8 +38,8 @@ class LayerPass(Recorder):
 class SkippingPass(LayerPass):
     """What `early_exit="skip"` computes, for all positions at once: it masks, so it saves no work."""
 
-    def __init__(self, model: Any, checkpoints: bool, valid: Tensor | None, may_exit: Tensor) -> None:
-        super().__init__(checkpoints, valid)
+    def __init__(self, model: Any, checkpoints: bool, padding: Padding | None, may_exit: Tensor) -> None:
+        super().__init__(checkpoints, padding)
         self.model, self.may_exit = model, may_exit[..., None]
         self.left = torch.zeros_like(self.may_exit)
         self.leavers: dict[int, Tensor] = {}

@@ -16,17 +16,20 @@ MIN_PADDING = 0.1
 MIN_PAIRS = 64 * 64
 
 
-def _candidates(module: nn.Module, depth: int = 0) -> Iterator[nn.Module]:
+def _candidates(module: nn.Module, width: int, depth: int = 0) -> Iterator[nn.Module]:
     """A layer's blocks, and the linear layers within them.
 
     One that is called with nothing but the states has no mask, cache or positions, and so treats each token alone.
     """
     for child in module.children():
         is_linear = isinstance(child, nn.Linear | Conv1D | BaseTunerLayer)
+        # Grouped keys and values are too narrow for packing to pay.
+        if is_linear and 2 * getattr(child, "out_features", width) <= width == getattr(child, "in_features", None):
+            continue
         if is_linear or (depth == 0 and any(weight.ndim > 1 for weight in child.parameters())):
             yield child
         if not is_linear:
-            yield from _candidates(child, depth + 1)
+            yield from _candidates(child, width, depth + 1)
 
 
 class _Packer:
@@ -52,8 +55,8 @@ class _Packer:
         self.packed.remove(module)
         tokens = output if isinstance(output, Tensor) else output[0]
         tokens = tokens.flatten(0, -2)
-        spread = tokens.new_zeros(self.shape.numel(), tokens.shape[-1]).index_put_(
-            (self.real.to(tokens.device),), tokens
+        spread = tokens.new_zeros(self.shape.numel(), tokens.shape[-1]).index_copy_(
+            0, self.real.to(tokens.device), tokens
         )
         spread = spread.unflatten(0, self.shape)
         return spread if isinstance(output, Tensor) else (spread, *output[1:])
@@ -71,17 +74,14 @@ class _AttentionByRow(TorchFunctionMode):
         mask = (
             kwargs.get("attn_mask") if func is nn.functional.scaled_dot_product_attention and len(args) == 3 else None
         )
-        if (
-            mask is None
-            or mask.dtype != torch.bool
-            or mask.shape[::2] != self.valid.shape
-            or mask[0, 0].numel() < MIN_PAIRS
-        ):
+        if mask is None or mask.shape[2] != self.valid.shape[1] or mask[0, 0].numel() < MIN_PAIRS:
             return func(*args, **kwargs)
+        mask = mask.expand(len(self.valid), -1, -1, -1)
         rows = []
         for query, key, value, allowed, valid in zip(*(x.split(1) for x in (*args, mask)), self.valid, strict=True):
             queries = _span(valid)
-            keys = _span(allowed[0, :, queries].flatten(0, 1).any(0))
+            visible = allowed if allowed.dtype == torch.bool else allowed > torch.finfo(allowed.dtype).min
+            keys = _span(visible[0, :, queries].flatten(0, 1).any(0))
             options = kwargs | {"attn_mask": allowed[..., queries, keys]}
             output = func(query[..., queries, :], key[..., keys, :], value[..., keys, :], **options)
             rows.append(nn.functional.pad(output, (0, 0, queries.start, len(valid) - queries.stop)))
@@ -94,19 +94,27 @@ def _span(flags: Tensor) -> slice:
     return slice(places[0], places[-1] + 1)
 
 
-def real_tokens(valid: Tensor) -> Tensor | None:
-    """The flat indices of the real tokens, or None if there is too little padding to be worth leaving out."""
-    real = valid.flatten().nonzero()[:, 0]
-    return real if 0 < len(real) < (1 - MIN_PADDING) * valid.numel() else None
+def first_true(flags: Tensor, count: int) -> Tensor:
+    """The flat indices of `count` true `flags`, in order. Unlike `nonzero`, it does not wait for the device."""
+    return flags.flatten().argsort(descending=True, stable=True)[:count]
 
 
-@contextmanager
-def without_padding(layer: nn.Module, valid: Tensor, real: Tensor) -> Iterator[None]:
-    packer = _Packer(valid, real)
-    with ExitStack() as stack:
-        for module in _candidates(layer):
-            stack.enter_context(module.register_forward_pre_hook(packer.pack, with_kwargs=True))
-            stack.enter_context(module.register_forward_hook(packer.unpack, prepend=True))
-        if valid.device.type == "cpu":
-            stack.enter_context(_AttentionByRow(valid))
-        yield
+class Padding:
+    """The padding of one pass: `count` of the places in `valid` `[B, T]`."""
+
+    def __init__(self, valid: Tensor, count: int, packs: bool, attends_by_row: bool) -> None:
+        self.valid, is_worthwhile = valid, MIN_PADDING * valid.numel() < count < valid.numel()
+        self.real = first_true(valid, valid.numel() - count) if packs and is_worthwhile else None
+        self.attends_by_row = attends_by_row and is_worthwhile
+
+    @contextmanager
+    def left_out(self, layer: nn.Module, width: int) -> Iterator[None]:
+        with ExitStack() as stack:
+            if self.real is not None:
+                packer = _Packer(self.valid, self.real)
+                for module in _candidates(layer, width):
+                    stack.enter_context(module.register_forward_pre_hook(packer.pack, with_kwargs=True))
+                    stack.enter_context(module.register_forward_hook(packer.unpack, prepend=True))
+            if self.attends_by_row:
+                stack.enter_context(_AttentionByRow(self.valid))
+            yield

@@ -5,7 +5,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from ..collator import Collator
-from ..passes import LatentStates, Update
+from ..states import LatentStates, Update
 
 Result = tuple[Tensor, dict[str, Any]]
 

@@ -12,7 +12,8 @@ from torch import Tensor
 
 from ..collator import IGNORED, Collator, pad
 from ..fast_pass.head import token_loss
-from ..passes import LatentStates, Update, run_after_latents
+from ..passes import run_after_latents
+from ..states import LatentStates, Update
 from .base import LossTerm, Result
 
 # The step that the cue and the answer are filed under, which no stage removes.
@@ -63,7 +64,7 @@ class Coconut(LossTerm):
         written, order = self._written(states.batch, states.update).sort(dim=1, descending=True, stable=True)
         labels = states.batch["coconut_ids"].gather(1, order).masked_fill(~written, IGNORED)[:, : written.sum(1).max()]
         latents = min(stage, self.replaced_steps) * self.args.coconut_latents_per_step
-        loss = token_loss(states.model.backbone, run_after_latents(states, latents, labels), labels)
+        loss = token_loss(states.model.backbone, run_after_latents(states, latents, labels), labels, count=states.count)
         # DDP waits for a gradient of every weight, and the first stage uses no projection.
         unused = [weight.sum() for weight in states.model.thinker.projection.parameters()] if not latents else []
         return loss + 0 * torch.stack([loss, *unused]).sum(), {"stage": stage}

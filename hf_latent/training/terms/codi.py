@@ -11,7 +11,8 @@ from torch.nn import functional as F
 
 from ..collator import IGNORED
 from ..fast_pass.head import token_loss
-from ..passes import Branch, LatentStates, Update, at_positions
+from ..passes import at_positions
+from ..states import Branch, LatentStates, Update
 from .base import LossTerm, Result
 
 
@@ -32,7 +33,7 @@ class CodiAnswer(LossTerm):
 
     def forward(self, states: LatentStates) -> Result:
         labels, outputs = self._labels(states.batch), states.branches["answer"].hidden_states[-1]
-        return token_loss(states.model.backbone, outputs[:, -labels.shape[1] :], labels), {}
+        return token_loss(states.model.backbone, outputs[:, -labels.shape[1] :], labels, count=states.count), {}
 
 
 class CodiDistill(LossTerm):

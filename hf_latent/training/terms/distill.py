@@ -3,7 +3,8 @@
 from torch import Tensor
 from torch.nn import functional as F
 
-from ..passes import LatentStates, Update
+from ..fast_pass.padding import first_true
+from ..states import LatentStates, Update
 from .base import LossTerm, Result
 
 
@@ -15,7 +16,9 @@ class Distill(LossTerm):
 
     def forward(self, states: LatentStates) -> Result:
         assert states.student_states is not None and states.teacher_states is not None
-        student, teacher = states.student_states[states.distill_mask], states.teacher_states[states.distill_mask]
+        assert states.distill_mask is not None
+        rows = first_true(states.distill_mask, states.count).to(states.student_states.device)
+        student, teacher = states.student_states.index_select(0, rows), states.teacher_states.index_select(0, rows)
         teacher = teacher.detach().float()
         distances = F.smooth_l1_loss(student.float(), teacher, reduction="none").mean(-1)
         spread = teacher.std(-1) if len(teacher) else distances.new_ones(())

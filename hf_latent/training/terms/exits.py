@@ -11,20 +11,21 @@ from ...model import LatentForCausalLM
 from ...model.exit_gate import rms_norm
 from ...model.exit_head import ExitHead
 from ..collator import generated
-from ..fast_pass.head import chunked_loss, with_gradients
-from ..passes import Branch, LatentStates, Update
+from ..fast_pass.head import chunked_loss, pick, with_gradients
+from ..fast_pass.padding import first_true
+from ..states import Branch, LatentStates, Update
 from .base import LossTerm, Result
 
 _PRIME = 2_147_483_647
 
 
-def _sample(labels: Tensor, size: int, step: int) -> Tensor:
-    """Up to `size` generated positions per row, chosen from the row and the update alone, not from the batch."""
+def _sample(labels: Tensor, size: int, step: int) -> tuple[Tensor, Tensor]:
+    """`size` positions per row, and which of them are generated. They depend on the row and the update alone."""
     places = generated(labels)
     seeds = (labels * places).sum(1, keepdim=True) + step * 7919
     mixed = (seeds % _PRIME * 48_271 + places.cumsum(1) * 506_952_113) % _PRIME
-    ranks = (mixed * mixed % _PRIME).masked_fill(~places, _PRIME).argsort(dim=1, stable=True).argsort(dim=1)
-    return places & (ranks < size)
+    chosen = (mixed * mixed % _PRIME).masked_fill(~places, _PRIME).argsort(dim=1, stable=True)[:, :size]
+    return chosen, places.gather(1, chosen)
 
 
 def _divergences(model: LatentForCausalLM, states: Tensor, final: Tensor) -> tuple[Tensor, Tensor, Tensor]:
@@ -49,13 +50,15 @@ def _divergences(model: LatentForCausalLM, states: Tensor, final: Tensor) -> tup
 
 
 def _exit_losses(
-    model: LatentForCausalLM, branches: list[Branch], terms: set[str], sample_size: int, step: int
+    model: LatentForCausalLM, branches: list[Branch], terms: set[str], sample_size: int, step: int, tokens: int
 ) -> dict[str, Tensor]:
     layers = model.config.exit_layers
     samples = [_sample(branch.labels, sample_size, step) for branch in branches]
+    kept = first_true(torch.cat([is_generated for _, is_generated in samples], dim=1), tokens)
 
     def sampled(states: list[Tensor]) -> Tensor:
-        return torch.cat([x[sample] for x, sample in zip(states, samples, strict=True)])
+        chosen = (x.take_along_dim(at[..., None], dim=1) for x, (at, _) in zip(states, samples, strict=True))
+        return pick(torch.cat(list(chosen), dim=1), kept)
 
     def mapped(inputs: list[Tensor]) -> Tensor:
         return torch.stack([model.exit_maps[str(layer)](x) for layer, x in zip(layers, inputs, strict=True)], dim=1)
@@ -109,7 +112,8 @@ class _ExitTerm(LossTerm):
         if "exits" not in states.shared:
             names = {term.name for term in _ExitTerm.__subclasses__() if getattr(self.args, f"{term.name}_weight")}
             branches, size = [states.branches[name] for name in self.branches], self.args.exit_sample_size
-            states.shared["exits"] = _exit_losses(states.model, branches, names, size, states.update.step)
+            tokens = states.count // self.sums_per_token
+            states.shared["exits"] = _exit_losses(states.model, branches, names, size, states.update.step, tokens)
         return states.shared["exits"][self.name], {}
 
 

@@ -11,7 +11,8 @@ from torch.nn import functional as F
 
 from ..collator import IGNORED
 from ..fast_pass.head import is_greedy, token_loss
-from ..passes import LatentStates, Update, early_labels
+from ..passes import early_labels
+from ..states import LatentStates, Update
 from .base import LossTerm, Result
 
 
@@ -36,5 +37,9 @@ class Halt(LossTerm):
             ready &= is_greedy(states.model.backbone, branch.layers[-1], branch.labels).all(1, keepdim=True)
         head = (F.binary_cross_entropy_with_logits(logits, ready.float(), reduction="none") * (steps > 0)).sum()
         early = states.branches.get("early")
-        answer = token_loss(states.model.backbone, early.layers[-1], early.labels) if early else head.new_zeros(())
+        answer = (
+            token_loss(states.model.backbone, early.layers[-1], early.labels, count=states.count[1])
+            if early
+            else head.new_zeros(())
+        )
         return torch.stack([head, answer]), {}

@@ -1,6 +1,6 @@
 """PMPS as a term: the model's supervisor, with the run's target and position bias, and its sums over all ranks."""
 
-from ..passes import LatentStates
+from ..states import LatentStates
 from .base import LossTerm, Result
 
 

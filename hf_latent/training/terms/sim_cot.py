@@ -11,7 +11,7 @@ from ...model.backbone_layers import LastOutputs
 from ...model.backbone_stream import UncachedStream, join
 from ..collator import IGNORED, Collator, pad
 from ..fast_pass.head import token_loss
-from ..passes import LatentStates, Update
+from ..states import LatentStates, Update
 from .base import LossTerm, Result
 
 

@@ -6,8 +6,9 @@ import torch
 from torch import Tensor
 
 from ..collator import Collator, mask_of, pad
-from ..fast_pass.head import cross_entropy
-from ..passes import LatentStates, Update
+from ..fast_pass.head import cross_entropy, pick
+from ..fast_pass.padding import first_true
+from ..states import LatentStates, Update
 from .base import LossTerm, Result
 
 # A token this light changes a step target by less than fp32 can show.
@@ -34,7 +35,6 @@ class StepTarget(LossTerm):
     def forward(self, states: LatentStates) -> Result:
         assert states.latent_outputs is not None
         ids, shares = states.batch["target_ids"], states.batch["target_weights"]
-        targeted = shares[..., 0] > 0
-        return cross_entropy(
-            states.model.backbone, states.latent_outputs[targeted], ids[targeted], shares[targeted]
-        ), {}
+        places = first_true(shares[..., 0] > 0, states.count)
+        picked = (pick(values, places) for values in (states.latent_outputs, ids, shares))
+        return cross_entropy(states.model.backbone, *picked), {}

@@ -1,0 +1,95 @@
+"""Two branches in one pass. A mask keeps the side branch from the part of the main one that follows their fork.
+
+So the prompt, `start` and the teacher share a pass, and so do the answers after all the latents and after a few.
+The stream builds every mask itself, which also spares the waits of the backbone's own mask code.
+"""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import PreTrainedModel
+
+from ...model.backbone import embedding_arguments
+from ...model.backbone_layers import Recorder, use_layer_plan
+from ...model.backbone_stream import Stream, join
+
+
+@dataclass
+class Side:
+    """`embeds` `[B, T, D]`, padded on the right, that continue the first `fork_at` positions of a stream."""
+
+    embeds: Tensor
+    valid: Tensor
+    fork_at: int
+    # The results: the first layer's input and each layer's output, and the final states.
+    hidden_states: list[Tensor] = field(default_factory=list)
+    final: Any = None
+
+    def run_alone(self, stream: Stream, plan: Recorder) -> None:
+        """On a `stream` that ends at the fork."""
+        self.final = stream.feed(self.embeds, self.valid, plan)
+        self.hidden_states = plan.hidden_states
+
+
+class BranchingStream(Stream):
+    """For layers of plain attention. Past the shortest sliding `window`, the backbone's own masks take over."""
+
+    def __init__(self, backbone: PreTrainedModel, cache: Any, window: float) -> None:
+        super().__init__(backbone, cache)
+        self.window = window
+        # What the next `feed` also runs. Its plan must be a recorder, for both branches' positions.
+        self.side: Side | None = None
+
+    def advance(self, length: int, device: torch.device, valid: Tensor | None = None) -> dict[str, Any]:
+        inputs = super().advance(length, device, valid)
+        if self.length > self.window:
+            return inputs
+        return inputs | {"attention_mask": self._mask(self.length - length, self.length, device)}
+
+    def _mask(self, start: int, stop: int, device: torch.device, hidden: slice | None = None) -> Tensor:
+        """`[B, 1, queries, keys]`, to add. The queries after the `hidden` keys do not see them."""
+        keys = torch.arange(stop, device=device)
+        queries, visible = keys[start:, None], (keys >= self.padding).view(-1, 1, 1, stop)
+        if len(queries) > 1:
+            # Padding sees itself, as a row of nothing would give NaN.
+            visible = (visible & (keys <= queries)) | (keys == queries)
+        if hidden is not None:
+            visible[..., hidden.stop - start :, hidden] = False
+        return as_bias(visible, self.like)
+
+    def feed(self, embeds: Tensor, valid: Tensor | None = None, plan: Any = None) -> Tensor:
+        side, self.side = self.side, None
+        if side is None:
+            return super().feed(embeds, valid, plan)
+        self.like, start, length = embeds.new_empty(0), self.length, embeds.shape[1]
+        inputs = Stream.advance(self, length, embeds.device, valid)
+        positions = (side.valid.cumsum(1) - 1 + side.fork_at - self.padding).clamp(min=0)
+        inputs["position_ids"] = torch.cat([inputs["position_ids"].expand(len(embeds), -1), positions], dim=1)
+        stop = self.length + side.embeds.shape[1]
+        inputs["attention_mask"] = self._mask(start, stop, embeds.device, slice(side.fork_at, self.length))
+        with use_layer_plan(plan):
+            both = embedding_arguments(self.backbone, join(embeds, embeds, side.embeds))
+            hidden = self.decoder(**both, **inputs).last_hidden_state
+        side.final, side.hidden_states = hidden[:, length:], [states[:, length:] for states in plan.hidden_states]
+        plan.hidden_states = [states[:, :length] for states in plan.hidden_states]
+        self._keep(self.length)
+        return hidden[:, :length]
+
+    def _keep(self, length: int) -> None:
+        for layer in self.cache.layers:
+            if layer.is_initialized:
+                layer.keys, layer.values = layer.keys[..., :length, :], layer.values[..., :length, :]
+                layer.buffer = None
+
+    def rewound(self, length: int) -> Stream:
+        """A fork that holds only the first `length` positions."""
+        fork: Any = self.fork()
+        fork.rewind(self.length - length)
+        fork._keep(length)
+        return fork
+
+
+def as_bias(visible: Tensor, like: Tensor) -> Tensor:
+    return torch.where(visible, like.new_zeros(()), torch.finfo(like.dtype).min)
