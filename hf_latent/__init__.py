@@ -16,10 +16,19 @@ _is_command = _program == "hf-latent" or (_program == "-m" and __name__ in sys.o
 if TYPE_CHECKING or not _is_command:
     from .data import load_examples
     from .model import ExitGate, LatentConfig, LatentForCausalLM, PMPSLatentSupervisor
-    from .training import LatentStates, LatentTrainer, LatentTrainingArguments, LossTerm
+    from .training import (
+        ExitTrainer,
+        ExitTrainingArguments,
+        LatentStates,
+        LatentTrainer,
+        LatentTrainingArguments,
+        LossTerm,
+    )
 
 __all__ = [
     "ExitGate",
+    "ExitTrainer",
+    "ExitTrainingArguments",
     "LatentConfig",
     "LatentForCausalLM",
     "LatentStates",

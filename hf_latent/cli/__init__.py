@@ -14,6 +14,7 @@ VERBS = {
     "data": "show how a file or Hub dataset is understood",
     "trace": "write reasoning traces for rows that have none",
     "train": "train a model from flags or a recipe",
+    "train-exits": "train exits that draft for a model which stays as it is",
     "eval": "score a checkpoint, and test whether its latents matter",
     "generate": "answer questions",
     "inspect": "show what the latents and exits do, as a page",
@@ -23,7 +24,7 @@ VERBS = {
 USAGE = "\n".join(
     [
         "usage: hf-latent VERB [options]\n\nTeach a language model to reason without writing its reasoning out.\n",
-        *(f"  {verb:<10} {summary}" for verb, summary in VERBS.items()),
+        *(f"  {verb:<12} {summary}" for verb, summary in VERBS.items()),
         "\nStart with `hf-latent demo`. `hf-latent VERB --help` has examples. HF_LATENT_DEBUG=1 shows tracebacks.",
     ]
 )
@@ -39,7 +40,7 @@ def main(argv: list[str] | None = None) -> int:
             hint = "".join(f" (did you mean {close}?)" for close in difflib.get_close_matches(verb, VERBS, n=1))
             raise ValueError(f"there is no verb {verb!r}{hint}; choose from {', '.join(VERBS)}")
         logging.basicConfig(format="%(message)s")
-        import_module(f".{verb}", __name__).run(options)
+        import_module(f".{verb.replace('-', '_')}", __name__).run(options)
     except KeyboardInterrupt:
         print("hf-latent: interrupted", file=sys.stderr)
         return 130

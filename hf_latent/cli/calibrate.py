@@ -13,7 +13,7 @@ from pathlib import Path
 
 from ..data import load_prompts
 from ..evaluation.auto_calibration import AutoCalibration, calibrate_auto, describe_auto
-from ..evaluation.calibration import THRESHOLDS, Calibration, calibrate, describe
+from ..evaluation.calibration import Calibration, calibrate, describe, threshold_sequences
 from ..evaluation.scoring import load_scorer
 from ..hub.cards import store_calibration
 from .options import LoadOptions, ReadOptions, held_out, option, options_set
@@ -45,6 +45,7 @@ def show(calibration: Calibration) -> None:
             f"{trial.changed:.1%}",
             "yes" if trial.holds else "no",
             f"{trial.latents:.2f}",
+            "" if trial.latent_depth is None else f"{trial.latent_depth:.2f}",
             f"{trial.depth:.2f}",
             "" if trial.speedup is None else f"{trial.speedup:.2f}×",
             "chosen" if trial is calibration.chosen else "",
@@ -53,7 +54,7 @@ def show(calibration: Calibration) -> None:
         if trial.speedup is not None or not trial.holds
     ]
     title = f"At most {calibration.tolerance:.1%} of answers may change, with {calibration.confidence:.1%} confidence"
-    show_table(title, ["setting", "changed", "bound holds", "latents", "depth", "speed", ""], rows)
+    show_table(title, ["setting", "changed", "bound holds", "latents", "their depth", "depth", "speed", ""], rows)
     if alike := len(calibration.trials) - len(rows):
         say(f"{alike} more settings did the same work as one above.")
 
@@ -101,7 +102,8 @@ def run(argv: list[str]) -> None:
         choice = f"auto at {describe_auto(chosen.setting)} ({chosen.used_chain:.0%} of rows write a chain)"
     else:
         model.config.update(options_set(options, "reasoning"))
-        say(f"Answering {len(rows):,} rows under up to {1 + 3 * len(THRESHOLDS)} settings, then timing those that hold")
+        most = 1 + sum(map(len, threshold_sequences(model.config)))
+        say(f"Answering {len(rows):,} rows under up to {most} settings, then timing those that hold")
         show(calibration := calibrate(model, rows, scorer=scorer, **settings))
         choice = f"{describe(calibration.chosen.setting)} ({calibration.chosen.speedup:.2f}× the speed)"
     if not options.dry_run:

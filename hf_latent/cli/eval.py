@@ -29,6 +29,8 @@ from .options import GenerateOptions, LoadOptions, ReadOptions, held_out, option
 from .parser import Parser
 from .terminal import say, show_table
 
+COSTS = ("latents", "latent_depth", "written_tokens", "depth")
+
 
 @dataclass
 class EvalOptions:
@@ -176,6 +178,7 @@ def _show(results: dict[str, dict[str, Any]]) -> None:
         "accuracy",
         "95% interval",
         "latents",
+        "their depth",
         "tokens",
         "depth",
         "ms",
@@ -189,7 +192,7 @@ def _show(results: dict[str, dict[str, Any]]) -> None:
             result["rows"],
             f"{result['accuracy']:.1%}",
             "{:.1%}–{:.1%}".format(*result["interval"]),
-            *(f"{result[key]:.1f}" for key in ("latents", "written_tokens", "depth")),
+            *(f"{result[key]:.1f}" if key in result else "" for key in COSTS),
             f"{1000 * result['seconds']:.1f}",
             f"{result['used_chain']:.0%}" if "used_chain" in result else "",
             result["cut_off"],

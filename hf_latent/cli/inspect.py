@@ -29,7 +29,13 @@ def show(inspection: Inspection) -> None:
         say(question.prompt)
         for step, top in enumerate(question.latents[: question.latents_used], 1):
             halted = "  <- halted" if step == question.latents_used < len(question.latents) else ""
-            say(f"  z{step}: " + "  ".join(f"{text.strip() or text!r} {share:.0%}" for text, share in top[:3]) + halted)
+            layers = question.latent_depths[step - 1]
+            left = f" (left after {layers} layers)" if layers < inspection.depth else ""
+            say(
+                f"  z{step}{left}: "
+                + "  ".join(f"{text.strip() or text!r} {share:.0%}" for text, share in top[:3])
+                + halted
+            )
         say(f"  answer: {question.answer}" + (f"  (reference {question.reference})" if question.reference else ""))
         say(f"  layers per token, of {inspection.depth}: {' '.join(str(depth) for _, depth in question.tokens)}\n")
     for warning in inspection.warnings:

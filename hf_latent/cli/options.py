@@ -35,6 +35,15 @@ def with_system(row: dict[str, Any], system: str | None) -> dict[str, Any]:
     return row | {"prompt": [{"role": "system", "content": system}, *(t for t in turns if t["role"] != "system")]}
 
 
+def describe_source(source: str) -> dict[str, Any]:
+    """For a model card, without local paths."""
+    is_local = Path(source).exists()
+    return {
+        "name": Path(source).name if is_local else source,
+        "is_on_hub": not (is_local or source.startswith("task:")),
+    }
+
+
 def held_out(load: Any, source: str, split: str | None, preferred: str, **options: Any) -> Any:
     """Without a split: the `preferred` one, else the only one of a file. Never `train` from among several."""
     path = Path(source).expanduser()
@@ -100,6 +109,8 @@ class GenerateOptions:
     early_exit: str | None = option(None, "By default as calibrated, or off.", choices=["off", "skip", "verified"])
     exit_threshold: float | None = option(None, "A token exits when a gate's confidence is above this.")
     skip_min_probability: float | None = option(None, "A token skips only if its exit's top choice is this likely.")
+    latent_exit_threshold: float | None = option(None, "A latent exits when its gate is surer than this; 1 never.")
+    prompt_lookup_num_tokens: int | None = option(None, "Draft up to this many tokens from the text so far.")
     halt_threshold: float | None = option(
         None, "Thinking stops when the halting head is surer than this; 1 never stops."
     )

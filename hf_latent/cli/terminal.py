@@ -27,11 +27,14 @@ def say(value: Any = "") -> None:
 
 
 def show_table(title: str, columns: Sequence[str], rows: Iterable[Sequence[Any]]) -> None:
+    """A column that is empty in every row is left out."""
     table = Table(title=Text(as_plain_text(title)), title_justify="left", title_style="bold", min_width=len(title))
-    for column in columns:
-        table.add_column(Text(as_plain_text(column)), overflow="fold")
-    for row in rows:
-        table.add_row(*(Text(as_plain_text(cell)) for cell in row))
+    cells = [[as_plain_text(cell) for cell in row] for row in rows]
+    shown = [index for index in range(len(columns)) if not cells or any(row[index] for row in cells)]
+    for index in shown:
+        table.add_column(Text(as_plain_text(columns[index])), overflow="fold")
+    for row in cells:
+        table.add_row(*(Text(row[index]) for index in shown))
     console = Console()
     # A pipe or a log file has no width to fit.
     (console if console.is_terminal else Console(width=160)).print(table)

@@ -12,8 +12,6 @@ The baselines are settings:
 It also takes the options of transformers.TrainingArguments; --help-all lists them.
 """
 
-import argparse
-import dataclasses
 import json
 import signal
 from dataclasses import dataclass
@@ -21,7 +19,7 @@ from pathlib import Path
 from typing import Any
 
 from peft import LoraConfig
-from transformers import BitsAndBytesConfig, TrainingArguments, set_seed
+from transformers import BitsAndBytesConfig, set_seed
 
 from ..data import load_examples, split_examples
 from ..model import LatentConfig
@@ -29,15 +27,10 @@ from ..training import LatentTrainer, LatentTrainingArguments
 from ..training.checkpoint_folders import is_complete, last_checkpoint
 from ..training.defaults import LORA_ALPHA, LORA_RANK
 from ..training.preparation import open_model
-from .options import DTYPES, ReadOptions, held_out, option, options_set
+from .options import DTYPES, ReadOptions, describe_source, held_out, option, options_set
 from .parser import Parser
 from .terminal import say
-
-COMMON_OPTIONS = (
-    "output_dir per_device_train_batch_size gradient_accumulation_steps learning_rate num_train_epochs max_steps "
-    "activation_checkpointing bf16 eval_strategy eval_steps save_steps logging_steps resume_from_checkpoint "
-    "push_to_hub hub_model_id seed"
-)
+from .training_options import hide_rare_options, read_resume
 
 
 @dataclass
@@ -55,6 +48,7 @@ class ModelOptions:
     cue: str | None = option(None, "The text before the answer; `The answer is:` by default.")
     prompt_format: str | None = option(None, "chat puts bare questions in the chat template.", choices=["text", "chat"])
     exit_layers: list[int] | None = option(None, "The layers, from 0, after which a token may exit.")
+    latent_exits: bool | None = option(None, "Also train exits inside the latent steps, for calibrate to turn on.")
     exit_vocab_size: int | None = option(None, "Exits choose from only this many frequent tokens, which is faster.")
     exit_threshold: float | None = option(
         None, "The confidence at which the skip term lets a token exit; 0.85 by default."
@@ -79,6 +73,7 @@ class ModelOptions:
             "cue",
             "prompt_format",
             "exit_layers",
+            "latent_exits",
             "exit_vocab_size",
             "exit_threshold",
         )
@@ -139,21 +134,15 @@ class DataOptions:
 
     def describe(self) -> dict[str, Any]:
         """For the model card, without local paths."""
-        source, other = str(self.dataset_name), self.eval_dataset_name or str(self.dataset_name)
-        name, evaluated = (Path(text).name if Path(text).exists() else text for text in (source, other))
-        is_on_hub = not Path(source).exists() and not source.startswith("task:")
+        evaluated = describe_source(self.eval_dataset_name or str(self.dataset_name))["name"]
         is_evaluated = self.validation_size or self.eval_dataset_name or self.dataset_test_split
         held = f"{evaluated} {self.dataset_test_split or ''}".strip() if is_evaluated else None
-        return {"name": name, "is_on_hub": is_on_hub, "held_out": held}
+        return describe_source(str(self.dataset_name)) | {"held_out": held}
 
 
 def parse(argv: list[str]) -> tuple[Any, ...]:
     parser = Parser("train", __doc__, ModelOptions, DataOptions, ReadOptions, LatentTrainingArguments)
-    parser.add_argument("--help-all", action="help", help="Also list every option of TrainingArguments.")
-    if "--help-all" not in argv:
-        rare = {item.name for item in dataclasses.fields(TrainingArguments)} - set(COMMON_OPTIONS.split())
-        for action in parser._actions:
-            action.help = argparse.SUPPRESS if action.dest in rare else action.help
+    hide_rare_options(parser, argv, "activation_checkpointing eval_strategy eval_steps")
     return parser.parse(argv)[1:]
 
 
@@ -161,10 +150,7 @@ def build_trainer(argv: list[str]) -> LatentTrainer:
     model, data, reading, args = parse(argv)
     if not (model.model_name_or_path and data.dataset_name):
         raise ValueError("train needs --model_name_or_path and --dataset_name, or a --config that has them")
-    if str(args.resume_from_checkpoint).lower() in ("true", "last"):
-        args.resume_from_checkpoint = True
-    elif str(args.resume_from_checkpoint).lower() == "false":
-        args.resume_from_checkpoint = None
+    read_resume(args)
     resume = args.resume_from_checkpoint
     resumed = last_checkpoint(args.output_dir) if resume is True else resume and Path(resume)
     peft_config = model.peft_config(resumed if resumed and is_complete(resumed) else None)

@@ -40,7 +40,7 @@ class AutoCalibration:
 
     def apply(self, config: Any) -> None:
         """Make "auto" the default of a `LatentConfig`. Skipping is turned off, as the bound does not cover it."""
-        config.update({"reasoning": "auto", **self.chosen.setting._asdict()})
+        config.update({"reasoning": "auto", "latent_exit_threshold": None, **self.chosen.setting._asdict()})
         config.early_exit = "off" if config.early_exit == "skip" else config.early_exit
         config.calibration = {
             **{name: getattr(self, name) for name in ("tolerance", "confidence", "rows", "scorer", "max_new_tokens")},
@@ -76,7 +76,7 @@ def calibrate_auto(
     check_options(options)
     if model.config.reasoning == "mixed":
         raise ValueError("this model writes part of its chain after its latents, so it has no latent answer to keep")
-    rows, options = list(rows), {**options, "do_sample": False, "early_exit": "off"}
+    rows, options = list(rows), {**options, "do_sample": False, "early_exit": "off", "latent_exit_threshold": None}
     sequences = [[AutoSetting(value, value if halts else None) for value in MIN_CONFIDENCES] for halts in (False, True)]
     check_rows(len(rows), tolerance, confidence, len(sequences))
 

@@ -1,7 +1,8 @@
 """Choosing the fastest exit and halting thresholds that provably change few answers."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from itertools import product
 from statistics import median
 from typing import Any, NamedTuple
 
@@ -16,7 +17,7 @@ from .scoring import Scorer, is_correct
 from .summary import costs
 
 THRESHOLDS = (0.99, 0.97, 0.95, 0.9, 0.85, 0.8, 0.7, 0.6, 0.5)
-VERIFIED_THRESHOLDS = (0.7, 0.5, 0.3)
+VERIFIED_THRESHOLDS = {"linear": (0.7, 0.5, 0.3), "attention": (0.3, 0.1)}
 # A setting must beat the simpler one by this factor, so that the clock's noise cannot turn exits on.
 MIN_SPEEDUP = 1.03
 TIMED_ROWS, TIMED_REPEATS, TIMED_TOKENS = 8, 3, 32
@@ -26,6 +27,7 @@ class Setting(NamedTuple):
     early_exit: str = "off"
     exit_threshold: float | None = None
     halt_threshold: float | None = None
+    latent_exit_threshold: float | None = None
 
 
 @dataclass
@@ -36,6 +38,7 @@ class Trial:
     latents: float
     depth: float
     speedup: float | None = None  # at batch 1; only where the bound holds and no earlier trial did the same work
+    latent_depth: float | None = None
 
 
 @dataclass
@@ -53,7 +56,7 @@ class Calibration:
         """Make the choice the default of a `LatentConfig`."""
         # This bound is on the latent answers alone.
         config.reasoning = config.reasoning.replace("auto", "latent")
-        config.early_exit, threshold, config.halt_threshold = self.chosen.setting
+        config.early_exit, threshold, config.halt_threshold, config.latent_exit_threshold = self.chosen.setting
         config.exit_threshold = threshold or config.exit_threshold
         config.skip_min_probability = self.skip_min_probability
         config.calibration = {
@@ -74,6 +77,21 @@ def check_rows(count: int, tolerance: float, confidence: float, sequences: int) 
             f"a tolerance of {tolerance:.3g} with confidence {confidence:.3g} needs at least {needed} rows, but there "
             f"are {count}; give more rows, a higher tolerance or a lower confidence"
         )
+
+
+def threshold_sequences(config: Any) -> list[list[Setting]]:
+    """For each mix of skipping, halting and exits in latents that the model has, its settings from careful to bold."""
+    thinks = config.reasoning != "explicit" and config.num_latent_steps > 1 and config.latent_iterations is None
+    skips = bool(config.exit_layers) and supports_exits(config) and config.exit_map == "linear"
+    mixes = product(*([False, True][: 1 + has] for has in (thinks and config.latent_exits, skips, thinks)))
+    return [
+        [
+            Setting("skip" if skip else "off", *(value if is_on else None for is_on in (skip, halt, in_latents)))
+            for value in THRESHOLDS
+        ]
+        for in_latents, skip, halt in mixes
+        if in_latents or skip or halt
+    ]
 
 
 def calibrate(
@@ -103,18 +121,13 @@ def calibrate(
     if config.reasoning == "auto":
         raise ValueError("this model's reasoning is 'auto'; use calibrate_auto, or set config.reasoning to 'latent'")
     can_exit = bool(config.exit_layers) and supports_exits(config)
-    can_halt = config.reasoning != "explicit" and config.num_latent_steps > 1 and config.latent_iterations is None
-    sequences = [
-        [
-            Setting("skip" if exits else "off", value if exits else None, value if halts else None)
-            for value in THRESHOLDS
-        ]
-        for exits, halts in ((False, True), (True, False), (True, True))
-        if (can_exit or not exits) and (can_halt or not halts)
-    ]
-    if not sequences:
+    sequences = threshold_sequences(config)
+    if not (sequences or can_exit):
         raise ValueError("this model has neither exit layers nor sequential latents, so there is nothing to calibrate")
-    check_rows(len(rows), tolerance, confidence, len(sequences))
+    if sequences:
+        check_rows(len(rows), tolerance, confidence, len(sequences))
+    elif not rows:
+        raise ValueError("calibrate needs at least one row to time the drafts on")
     answers: dict[Setting, list[Prediction]] = {}
 
     def answer(setting: Setting) -> list[Prediction]:
@@ -136,27 +149,23 @@ def calibrate(
         ]
 
     answer(Setting())
-    verdicts = {Setting(): Verdict(0.0, 0.0, True)} | learn_then_test(sequences, changes, tolerance, confidence)
-    trials = [
-        Trial(setting, verdict.risk, verdict.holds, *(costs(answers[setting])[name] for name in ("latents", "depth")))
-        for setting, verdict in verdicts.items()
-    ]
+    verdicts = {Setting(): Verdict(0.0, 0.0, True)}
+    verdicts |= learn_then_test(sequences, changes, tolerance, confidence) if sequences else {}
+    trials = [_trial(setting, verdict, answers[setting]) for setting, verdict in verdicts.items()]
     # Of the halting thresholds that hold, the one with the fewest latents; the clock could only add noise to that.
     halting = min(
-        (trial for trial in trials if trial.holds and trial.setting.early_exit == "off"),
+        (
+            trial
+            for trial in trials
+            if trial.holds and trial.setting == Setting(halt_threshold=trial.setting.halt_threshold)
+        ),
         key=lambda trial: trial.latents,
     )
     if can_exit:
         # Verified exits change no answer, so they need no test of their own.
         trials += [
-            Trial(
-                Setting("verified", value, halting.setting.halt_threshold),
-                halting.changed,
-                True,
-                halting.latents,
-                halting.depth,
-            )
-            for value in VERIFIED_THRESHOLDS
+            replace(halting, setting=Setting("verified", value, halting.setting.halt_threshold))
+            for value in VERIFIED_THRESHOLDS[config.exit_map]
         ]
     distinct: dict[Any, Trial] = {}
     for trial in trials:
@@ -169,8 +178,13 @@ def calibrate(
     return Calibration(tolerance, confidence, len(rows), name, limit, config.skip_min_probability, trials, chosen)
 
 
+def _trial(setting: Setting, verdict: Verdict, predictions: list[Prediction]) -> Trial:
+    mean = costs(predictions)
+    return Trial(setting, verdict.risk, verdict.holds, mean["latents"], mean["depth"], None, mean.get("latent_depth"))
+
+
 def _work(predictions: list[Prediction]) -> tuple[tuple[int, ...], ...]:
-    return tuple((one.latents, *one.exit_depths) for one in predictions)
+    return tuple((one.latents, *one.latent_depths, *one.exit_depths) for one in predictions)
 
 
 def _time(model: LatentForCausalLM, rows: Sequence[Any], trials: list[Trial], options: dict[str, Any]) -> None:
@@ -192,11 +206,14 @@ def _time(model: LatentForCausalLM, rows: Sequence[Any], trials: list[Trial], op
 
 def _fastest(trials: list[Trial], halting: Trial, full_depth: int) -> Trial:
     """`halting` has the fewest latents of the settings without exits, so it needs no word from the clock."""
-    exits = [trial for trial in trials if trial.holds and trial.depth < full_depth]
+    exits = [
+        trial for trial in trials if trial.holds and min(trial.depth, trial.latent_depth or full_depth) < full_depth
+    ]
     fastest = max(exits, key=lambda trial: trial.speedup or 0, default=halting)
     return fastest if (fastest.speedup or 0) > MIN_SPEEDUP * (halting.speedup or 0) else halting
 
 
 def describe(setting: Setting) -> str:
     exits = "exits off" if setting.early_exit == "off" else f"{setting.early_exit} at {setting.exit_threshold}"
-    return exits if setting.halt_threshold is None else f"{exits}, halt at {setting.halt_threshold}"
+    more = {"halt": setting.halt_threshold, "latents exit": setting.latent_exit_threshold}
+    return ", ".join([exits, *(f"{name} at {value}" for name, value in more.items() if value is not None)])

@@ -25,6 +25,7 @@ class Written(NamedTuple):
     tokens: list[int]
     depths: list[int]
     latents: int
+    latent_depths: list[int]
     used_chain: bool | None = None
     confidence: float | None = None
 
@@ -35,13 +36,14 @@ def uses_continuous_batching(model: LatentForCausalLM, rows: int, options: dict[
     others = (
         (options.keys() | model.generation_config.to_diff_dict().keys()) - OPTIONS - HARMLESS - {"continuous_batching"}
     )
-    exits = Settings.pop_from(dict(options), model.config).early_exit
-    if asked and (others or exits == "skip"):
+    settings = Settings.pop_from(dict(options), model.config)
+    skips = settings.early_exit == "skip" or settings.latent_exit_threshold is not None
+    if asked and (others or skips):
         raise ValueError(f"continuous batching cannot honour {', '.join(sorted(others)) or 'skipping'}; leave one out")
     if asked is not None:
         return asked
     gains = model.device.type == "cpu" and rows >= FEWEST_ROWS and model.config.hidden_size >= NARROWEST_MODEL
-    return gains and not others and exits != "skip" and batching_fault(model) is None
+    return gains and not others and not skips and batching_fault(model) is None
 
 
 def write_continuously(
@@ -64,6 +66,7 @@ def write_continuously(
             one.generated_tokens,
             [depth] * len(one.generated_tokens),
             one.latent_count,
+            [depth] * one.latent_count,
             None if one.confidence is None else one.used_chain,
             one.confidence,
         )

@@ -15,8 +15,9 @@ from transformers import DynamicCache
 from ..data.encoding import Encoder
 from ..model import LatentForCausalLM
 from ..model.backbone import supports_exits
-from ..model.backbone_layers import Recorder
+from ..model.backbone_layers import LayerCall, Plan, Recorder
 from ..model.backbone_stream import Stream, join
+from ..model.latent_exits import LatentDepths
 from .predicting import predict, record_latents
 
 TOP_TOKENS = 5
@@ -37,6 +38,7 @@ class Question:
     chain: list[str] = field(default_factory=list)
     chain_is_own: bool = False  # the model wrote it, since the row has no steps
     match: list[list[float]] = field(default_factory=list)  # [latent][chain token]
+    latent_depths: list[int] = field(default_factory=list)  # the layers that each latent ran, if it was used
 
 
 @dataclass
@@ -66,6 +68,7 @@ def inspect(model: LatentForCausalLM, rows: Sequence[Mapping[str, Any]], **optio
     for row, one in zip(rows, predict(model, rows, 1, **options), strict=True):
         tokens = [(decode([token]), depth) for token, depth in zip(one.token_ids, one.exit_depths, strict=True)]
         question = Question(encoder.prompt_text(row), one.answer, row.get("completion"), tokens, one.latents)
+        question.latent_depths = one.latent_depths
         result.questions.append(question)
         if one.latents:
             prompt = encoder.prompt_ids([row])[0] + encoder.think_open_ids
@@ -76,11 +79,15 @@ def inspect(model: LatentForCausalLM, rows: Sequence[Mapping[str, Any]], **optio
     return result
 
 
-def _plain_pass(model: LatentForCausalLM, embeds: Tensor, last: int) -> tuple[Tensor, Tensor]:
-    """The final states and the last layer's raw outputs, at the `last` positions."""
-    recorder = Recorder()
-    hidden = Stream(model.backbone, DynamicCache(config=model.config)).feed(embeds, plan=recorder)
-    return hidden[0, embeds.shape[1] - last :], recorder.outputs[-1][0, embeds.shape[1] - last :]
+class _Watching(Recorder):
+    """Records each layer's output under another plan, if there is one."""
+
+    def __init__(self, plan: Plan | None) -> None:
+        super().__init__()
+        self.plan = plan
+
+    def output_of(self, call: LayerCall, states: Tensor) -> Tensor:
+        return call.run(states) if self.plan is None else self.plan(call, states)
 
 
 def _read_latents(
@@ -89,7 +96,15 @@ def _read_latents(
     assert model.thinker is not None
     latents = record_latents(model, [row], options)
     embeds = model.embed(torch.tensor([prompt], device=model.device))
-    states, outputs = _plain_pass(model, join(embeds, embeds, model.thinker.start, *latents), len(latents))
+    threshold = options.get("latent_exit_threshold", model.config.latent_exit_threshold)
+    stream, depths = (
+        Stream(model.backbone, DynamicCache(config=model.config)),
+        LatentDepths(model, 1, len(latents), threshold),
+    )
+    pieces = [join(embeds, embeds, model.thinker.start), *(latent[:, None] for latent in latents)]
+    plans = [_Watching(depths.next_plan()) for _ in pieces]
+    hidden = [stream.feed(piece, plan=plan)[0] for piece, plan in zip(pieces, plans, strict=True)]
+    states, outputs = torch.cat(hidden[1:]), torch.cat([plan.outputs[-1][0] for plan in plans[1:]])
     top = model.readout(outputs).float().softmax(-1).topk(TOP_TOKENS)
     question.latents = [
         [(model.tokenizer.decode([token]), share) for token, share in zip(tokens, shares, strict=True)]
@@ -110,7 +125,8 @@ def _read_chain(
     if model.config.position_limit and len(prompt + ids) > model.config.position_limit:
         raise ValueError(f"a prompt and its steps take {len(prompt + ids)} tokens, over the model's position limit")
     question.chain = [model.tokenizer.decode([token]) for token in ids]
-    return _plain_pass(model, model.embed(torch.tensor([prompt + ids], device=model.device)), len(ids))[0]
+    embeds = model.embed(torch.tensor([prompt + ids], device=model.device))
+    return Stream(model.backbone, DynamicCache(config=model.config)).feed(embeds)[0, len(prompt) :]
 
 
 def _add_pmps(model: LatentForCausalLM, result: Inspection, latents: list[Tensor], chains: list[Tensor]) -> None:

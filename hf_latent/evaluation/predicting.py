@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -26,6 +26,7 @@ class Prediction:
         cut_off: Whether it reached `max_new_tokens` or the position limit before an EOS.
         seconds: Its share of the batch's time.
         used_chain, confidence: With `reasoning="auto"`, whether it fell back on the chain, and the halting head's word.
+        latent_depths: The layers that each of its latents ran.
     """
 
     answer: str
@@ -37,6 +38,7 @@ class Prediction:
     seconds: float
     used_chain: bool | None = None
     confidence: float | None = None
+    latent_depths: list[int] = field(default_factory=list)
 
 
 def predict(
@@ -104,13 +106,13 @@ def predict_ids(
     eos = torch.tensor(model.generation_config.eos_token_id).view(-1).tolist()
     skips_chain = (options.get("reasoning") or config.reasoning) in ("latent", "auto")
     predictions = []
-    for tokens, depths, latents, used_chain, confidence in written:
+    for tokens, depths, latents, latent_depths, used_chain, confidence in written:
         end = next((index for index, token in enumerate(tokens) if token in eos), len(tokens))
         text = tokenizer.decode(tokens[:end])
         has_cue = config.cue_ids and (used_chain or not skips_chain or config.think_close_ids)
         answer = (_after_cue(tokenizer, tokens[:end], config) if has_cue else text).strip()
         costs = tokens[: end + 1], depths[: end + 1], latents, end == len(tokens), seconds
-        predictions.append(Prediction(answer, text, *costs, used_chain, confidence))
+        predictions.append(Prediction(answer, text, *costs, used_chain, confidence, latent_depths[:latents]))
     return predictions
 
 
@@ -140,7 +142,7 @@ def _write(
     )
     mask = torch.tensor([[0] * (width - len(prompt)) + [1] * len(prompt) for prompt in prompts], device=model.device)
     output = model.generate(input_ids=ids, attention_mask=mask, return_dict_in_generate=True, **options)
-    columns = [output.sequences[:, width:], output.exit_depths, output.latent_counts]
+    columns = [output.sequences[:, width:], output.exit_depths, output.latent_counts, output.latent_depths]
     columns += [output.used_chain, output.confidence] if output.used_chain is not None else []
     rows = [Written(*row) for row in zip(*(column.tolist() for column in columns), strict=True)]
     # Beside rows that were given a thinking model's closer, a chain is padded past its limit.

@@ -19,7 +19,8 @@ def interval(mean: float, count: int) -> tuple[float, float]:
 
 
 def costs(predictions: Sequence[Prediction]) -> dict[str, float]:
-    return {
+    latent_depths = [depth for one in predictions for depth in one.latent_depths]
+    return ({"latent_depth": fmean(latent_depths)} if latent_depths else {}) | {
         "latents": fmean(one.latents for one in predictions),
         "written_tokens": fmean(len(one.token_ids) for one in predictions),
         "depth": fmean(depth for one in predictions for depth in one.exit_depths),

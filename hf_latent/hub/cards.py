@@ -28,6 +28,8 @@ MODEL_SETTINGS = (
     "latent_iterations",
     "cue",
     "exit_layers",
+    "exit_map",
+    "latent_exits",
     "exit_vocab_size",
     "pmps_options",
 )

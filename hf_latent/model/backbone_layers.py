@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 from transformers import Cache, PreTrainedModel
 
-from .backbone import embedding_arguments
+from .backbone import decoder_of, embedding_arguments
 
 
 class StopPass(Exception):
@@ -150,9 +150,18 @@ class LastOutputs:
 
 def readout(backbone: PreTrainedModel, states: Tensor) -> Tensor:
     """Raw layer outputs `[..., D]` to logits `[..., V]`, through the family's own norm, head, scaling and caps."""
+    return _after_layers(backbone, states, "logits")
+
+
+def final_states(backbone: PreTrainedModel, states: Tensor) -> Tensor:
+    """Raw layer outputs `[..., D]` through the family's own final norm."""
+    return _after_layers(decoder_of(backbone), states, "last_hidden_state")
+
+
+def _after_layers(model: PreTrainedModel, states: Tensor, name: str) -> Tensor:
     tokens = states.reshape(-1, 1, states.shape[-1])
     with use_layer_plan(lambda call, _: tokens):
-        inputs = embedding_arguments(backbone, torch.zeros_like(tokens))
+        inputs = embedding_arguments(model, torch.zeros_like(tokens))
         # Without a cache, the mask code would wait for the device to look for packed sequences.
-        logits = backbone(**inputs, use_cache=True, return_dict=True).logits
-    return logits.view(*states.shape[:-1], logits.shape[-1])
+        output = model(**inputs, use_cache=True, return_dict=True)[name]
+    return output.view(*states.shape[:-1], output.shape[-1])

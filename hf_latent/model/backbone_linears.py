@@ -20,9 +20,13 @@ class LinearHook:
 
     def __call__(self, input: Tensor) -> Tensor:
         shortcut = None if torch.compiler.is_compiling() else _shortcut.get()
-        # torchao quantizes a layer by giving it a weight of another class, which supports few operations.
-        output = shortcut(self.linear, input) if shortcut and type(self.linear.weight) is nn.Parameter else None
+        output = shortcut(self.linear, input) if shortcut and takes_shortcuts(self.linear) else None
         return nn.Linear.forward(self.linear, input) if output is None else output
+
+
+def takes_shortcuts(linear: nn.Module) -> bool:
+    # torchao quantizes a layer by giving it a weight of another class, which supports few operations.
+    return isinstance(linear.forward, LinearHook) and type(linear.weight) is nn.Parameter
 
 
 def hook_linears(modules: Iterable[nn.Module]) -> None:

@@ -122,6 +122,24 @@ class Stream:
         for layer, old in zip(self.cache.layers, earlier.cache.layers, strict=True):
             vars(layer).update(_with_rows(vars(layer), vars(old), rows))
 
+    def drop_last(self, counts: list[int]) -> None:
+        """Take each row's last `counts` positions out of plain keys and values. It gains padding on the left."""
+        if least := min(counts):
+            self.cache.crop(-least)
+            self.rewind(least)
+        shifts = {row: count - least for row, count in enumerate(counts) if count > least}
+        if not shifts:
+            return
+        padding = self.padding + torch.tensor(counts, device=self.like.device)[:, None] - least
+        spare = int(padding.min())
+        for layer in self.cache.layers:
+            for past in (layer.keys, layer.values):
+                for row, shift in shifts.items():
+                    past[row, :, shift:] = past[row, :, :-shift].clone()
+            layer.keys, layer.values = layer.keys[:, :, spare:], layer.values[:, :, spare:]
+        self.length, self.padding = self.length - spare, padding - spare
+        self.mask = (torch.arange(self.length, device=padding.device) >= self.padding).long()
+
     def keep_rows(self, indices: Tensor) -> None:
         """Go on with only these rows, which may repeat."""
         self.cache.reorder_cache(indices)

@@ -112,7 +112,8 @@ def batching_fault(model: PreTrainedModel, config: ContinuousBatchingConfig | No
 
 @torch.no_grad()
 def _try_requests(model: PreTrainedModel, config: ContinuousBatchingConfig) -> str | None:
-    latent = {"reasoning": "latent", "num_latent_steps": min(2, model.config.num_latent_steps), "halt_threshold": None}
+    latent = {"reasoning": "latent", "num_latent_steps": min(2, model.config.num_latent_steps)}
+    latent |= {"halt_threshold": None, "latent_exit_threshold": None}
     options, was_training = GenerationConfig(do_sample=False, eos_token_id=-1, max_new_tokens=2), model.training
     vars(options).update(latent)
     # Ordinary tokens, which no chat template takes for the start of a turn.

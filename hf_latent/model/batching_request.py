@@ -17,6 +17,7 @@ from .latent_pass import SETTINGS, Settings
 
 # Ids that no token has. The engine itself uses -1.
 START, LATENT, END = -2, -3, -4
+NEEDS_GENERATE = ("latent_hook", "latent_exit_threshold")
 
 
 @dataclass
@@ -93,8 +94,11 @@ def request_settings(config: LatentConfig, options: GenerationConfig, kwargs: di
     """Take a request's settings out of `kwargs`. The rest come from `options`, and then from `config`."""
     chosen = {name: getattr(options, name) for name in SETTINGS if hasattr(options, name)}
     chosen |= {name: kwargs.pop(name) for name in SETTINGS if name in kwargs}
-    if chosen.get("early_exit") == "skip" or chosen.get("latent_hook") is not None:
-        raise ValueError("continuous batching takes neither early_exit='skip' nor latent_hook; use generate for those")
+    if chosen.get("early_exit") == "skip" or any(chosen.get(name) is not None for name in NEEDS_GENERATE):
+        raise ValueError(
+            "continuous batching runs every layer, and takes neither early_exit='skip', latent_exit_threshold nor "
+            "latent_hook; use generate for those"
+        )
     return Settings.pop_from(chosen, config)
 
 

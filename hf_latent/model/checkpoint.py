@@ -20,10 +20,12 @@ from .configuration_latent import DEFAULT_CUE, LatentConfig
 
 logger = logging.get_logger("transformers.hf_latent")
 
-OWN_MODULES = ("backbone", "exit_gates", "exit_maps", "exit_vocab", "thinker", "halt_head", "pmps")
+OWN_MODULES = ("backbone", "exit_gates", "exit_maps", "exit_vocab", "thinker", "halt_head", "pmps", "latent_exits")
 ADAPTER_PREFIX = "adapters."
-CALIBRATED = ("early_exit", "exit_threshold", "skip_min_probability", "halt_threshold", "min_confidence")
-CALIBRATED_ON = ("num_latent_steps", "latent_iterations", "reasoning", "cue", "exit_layers", "exit_vocab_size")
+CALIBRATED: tuple[str, ...] = ("early_exit", "exit_threshold", "skip_min_probability", "halt_threshold")
+CALIBRATED += ("min_confidence", "latent_exit_threshold")
+CALIBRATED_ON: tuple[str, ...] = ("num_latent_steps", "latent_iterations", "reasoning", "cue", "exit_layers")
+CALIBRATED_ON += ("exit_vocab_size", "exit_map", "latent_exits")
 # The Auto classes and `pipeline` pass these along, and nothing here needs them.
 PASSED_ALONG = ("trust_remote_code", "adapter_kwargs", "code_revision", "name_or_path", "_from_auto", "_from_pipeline")
 
@@ -226,12 +228,17 @@ def _tied_names(model: PreTrainedModel) -> set[str]:
 
 def _optional_modules(config: LatentConfig) -> set[str]:
     latent = {"thinker.", "halt_head.", "pmps."} if config.num_latent_steps else set()
-    return latent | {f"exit_maps.{layer}." for layer in config.exit_layers or ()}
+    per_exit = ["exit_maps", *["latent_exits.gates", "latent_exits.maps"] * config.latent_exits]
+    return latent | {f"{name}.{layer}." for name in per_exit for layer in config.exit_layers or ()}
 
 
 def _fill(source: str, model: PreTrainedModel, stored: LatentConfig, weights: dict[str, Tensor]) -> None:
     """Load the added weights. Only a module that an override of the config has asked for may start afresh."""
     had, has = _optional_modules(stored), _optional_modules(model.config)
+    if stored.exit_map != model.config.exit_map:
+        # The other kind of map starts afresh, and its gates mean something else.
+        had = {name for name in had if not name.startswith("exit_maps")} | {"exit_maps."}
+        has |= {"exit_gates."}
     if new := sorted(name.rstrip(".") for name in has - had):
         logger.warning("%s was saved without %s, which the overridden config adds untrained", source, ", ".join(new))
     if "exit_vocab.ranking" in weights:

@@ -21,6 +21,7 @@ DEFAULT_MIN_CONFIDENCE = 0.9
 CHOICES = {
     "reasoning": ("latent", "explicit", "mixed", "auto"),
     "early_exit": ("off", "skip", "verified"),
+    "exit_map": ("linear", "attention"),
     "step_joiner": ("line", "space"),
     "prompt_format": (None, "text", "chat"),
 }
@@ -44,6 +45,8 @@ def check_settings(**settings: Any) -> None:
         raise ValueError(f"latent_iterations is {iterations!r}, but must be 1 or more, or None for sequential latents")
     if iterations is not None and settings["halt_threshold"] is not None:
         raise ValueError("halting needs sequential latents; set halt_threshold or latent_iterations to None")
+    if iterations is not None and settings["latent_exit_threshold"] is not None:
+        raise ValueError("exits in latent steps need sequential latents; unset latent_exit_threshold")
     if iterations is not None and settings["reasoning"] == "auto":
         raise ValueError(
             "reasoning='auto' asks the halting head, which needs sequential latents; unset latent_iterations"
@@ -72,6 +75,9 @@ class LatentConfig(PreTrainedConfig):
         projection_gain: The first scale of the projection's output. By default that of the embeddings.
         pmps_options: The options of `PMPSLatentSupervisor`.
         exit_layers: The layers, from 0, after which a token may exit. By default three, evenly spaced.
+        exit_map: "linear", or "attention" for a small block that only drafts. `ExitTrainer` trains that.
+        latent_exits: Whether latent steps have gates and maps of their own, at the same layers.
+        latent_exit_threshold: A latent exits when such a gate is surer than this. None never exits.
         exit_vocab_size: Exits choose from only this many frequent tokens.
         early_exit: "off", "skip" or "verified".
         exit_threshold: A token exits when a gate's confidence is above this.
@@ -94,6 +100,9 @@ class LatentConfig(PreTrainedConfig):
     projection_gain: float | None = None
     pmps_options: dict[str, Any] | None = None
     exit_layers: list[int] | None = None
+    exit_map: str = "linear"
+    latent_exits: bool = False
+    latent_exit_threshold: float | None = None
     exit_vocab_size: int | None = None
     early_exit: str = "off"
     exit_threshold: float = DEFAULT_EXIT_THRESHOLD
@@ -145,8 +154,11 @@ class LatentConfig(PreTrainedConfig):
 
     def check(self) -> None:
         thresholds = ("exit_threshold", "skip_min_probability", "halt_threshold", "min_confidence")
-        names = (*CHOICES, "num_latent_steps", "latent_iterations", *thresholds)
+        names = (*CHOICES, "num_latent_steps", "latent_iterations", "latent_exit_threshold", *thresholds)
         check_settings(**{name: getattr(self, name) for name in names})
+        self.check_exits(self.early_exit, self.latent_exit_threshold)
+        if self.latent_exits and not (self.num_latent_steps and self.exit_layers and self.latent_iterations is None):
+            raise ValueError("latent_exits needs exit layers and sequential latents; set it to false")
         last = self.get_text_config().num_hidden_layers - 1
         for layer in self.exit_layers or ():
             if not 0 <= layer < last:
@@ -157,8 +169,17 @@ class LatentConfig(PreTrainedConfig):
         if size is not None and (type(size) is not int or not 2 <= size <= whole):
             raise ValueError(f"exit_vocab_size is {size!r}, but must be from 2 to this model's {whole} tokens, or None")
 
+    def check_exits(self, early_exit: str, latent_exit_threshold: float | None) -> None:
+        """Refuse a way of exiting for which this model has no modules."""
+        if early_exit == "skip" and self.exit_map == "attention":
+            raise ValueError("early_exit is 'skip', but this model's attention maps only draft; use 'verified'")
+        if latent_exit_threshold is not None and not self.latent_exits:
+            raise ValueError(
+                "latent_exit_threshold is set, but this model's latents have no exits; train it with latent_exits"
+            )
+
     def forget_calibration(self) -> None:
-        self.calibration, self.early_exit, self.halt_threshold = None, "off", None
+        self.calibration, self.early_exit, self.halt_threshold, self.latent_exit_threshold = None, "off", None, None
         self.exit_threshold, self.min_confidence = DEFAULT_EXIT_THRESHOLD, DEFAULT_MIN_CONFIDENCE
 
     def get_text_config(self, decoder: bool | None = None, encoder: bool | None = None) -> PreTrainedConfig:
@@ -170,7 +191,8 @@ class LatentConfig(PreTrainedConfig):
     @property
     def oldest_format(self) -> int:
         """The lowest `format_version` that holds this model, so that older releases open what they can."""
-        return 1 if self.latent_projection and self.reasoning in ("latent", "explicit") else 2
+        has_new_exits = self.latent_exits or self.exit_map != "linear"
+        return 1 if self.latent_projection and self.reasoning in ("latent", "explicit") and not has_new_exits else 2
 
     @property
     def position_limit(self) -> int | None:

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from .backbone import decoder_of
-from .backbone_linears import hook_linears, use_linear_shortcut
+from .backbone_linears import hook_linears, takes_shortcuts, use_linear_shortcut
 
 
 class ExitVocab(nn.Module):
@@ -42,6 +42,8 @@ class ExitHead:
 
     def __call__(self, states: Tensor) -> Tensor:
         """Mapped states `[..., D]` to the logits `[..., K]` of the exit vocabulary."""
+        if self.norm is not None and takes_shortcuts(self.head):
+            return nn.functional.linear(self.norm(states), *self._rows)
         return self.select(self.readout(states))
 
     def readout(self, states: Tensor) -> Tensor:

@@ -35,17 +35,19 @@ class Skipper:
         return logits, plan.depths
 
 
-class _Skip:
-    """The plan for one token per row: freeze a row when its gate fires, and skip a layer that every row has left."""
+class Freezing:
+    """The plan for one position per row: freeze a row when it leaves, and skip a layer that every row has left."""
 
-    def __init__(self, skipper: Skipper, rows: int) -> None:
-        self.skipper, self.model = skipper, skipper.model
-        self.exits, self.depth = set(self.model.config.exit_layers), len(self.model.exit_gates)
+    def __init__(self, model: PreTrainedModel, maps: nn.ModuleDict, rows: int) -> None:
+        self.model, self.maps = model, maps
+        self.exits, self.depth = set(model.config.exit_layers), len(model.exit_gates)
         self.depths = [self.depth] * rows
         self.left: Tensor | None = None
         self.all_left = False
-        # Known before the pass ends, if one check of the probabilities let every row go.
-        self.logits: Tensor | None = None
+
+    def leavers(self, layer: int, states: Tensor) -> list[bool]:
+        """Which rows may leave after `layer`, whose outputs are `states` `[B, 1, D]`."""
+        raise NotImplementedError
 
     def __call__(self, call: LayerCall, states: Tensor) -> Tensor:
         if self.all_left:
@@ -56,29 +58,38 @@ class _Skip:
             # Computing every row is faster than gathering some of them.
             output = call.run(states)
             states = torch.where(self.left.to(output.device), states.to(output.device), output)
-        if call.layer in self.exits and not self.all_left:
-            self._consult(call.layer, states)
-        if call.layer < self.depth - 1 or self.left is None:
-            return states
-        if self.logits is not None:
-            raise StopPass
-        return self._mapped(states)
+        if call.layer in self.exits and not self.all_left and any(leavers := self.leavers(call.layer, states)):
+            pairs = zip(self.depths, leavers, strict=True)
+            self.depths = [min(depth, call.layer + 1) if leaves else depth for depth, leaves in pairs]
+            self.left = torch.tensor(self.depths, device=states.device)[:, None, None] < self.depth
+            self.all_left = max(self.depths) < self.depth
+        return states if call.layer < self.depth - 1 or self.left is None else self.mapped(states)
 
-    def _consult(self, layer: int, states: Tensor) -> None:
+    def mapped(self, states: Tensor) -> Tensor:
+        depths = torch.tensor(self.depths, device=states.device)[:, None, None]
+        for depth in set(self.depths) - {self.depth}:
+            states = torch.where(depths == depth, self.maps[str(depth - 1)](states), states)
+        return states
+
+
+class _Skip(Freezing):
+    def __init__(self, skipper: Skipper, rows: int) -> None:
+        super().__init__(skipper.model, skipper.model.exit_maps, rows)
+        self.skipper = skipper
+        # Known before the pass ends, if one check of the probabilities let every row go.
+        self.logits: Tensor | None = None
+
+    def leavers(self, layer: int, states: Tensor) -> list[bool]:
         fires = self.model.exit_gates[layer].fires(states[:, -1], self.skipper.threshold).tolist()
         fires = [fire and depth == self.depth for fire, depth in zip(fires, self.depths, strict=True)]
         if any(fires) and self.skipper.min_probability:
-            logits = self.skipper.head.readout(self.model.exit_maps[str(layer)](states))
+            logits = self.skipper.head.readout(self.maps[str(layer)](states))
             tops = self.skipper.head.select(logits[:, -1]).float().softmax(-1).amax(-1).tolist()
             fires = [fire and top >= self.skipper.min_probability for fire, top in zip(fires, tops, strict=True)]
             self.logits = logits if all(fires) else None
-        if any(fires):
-            self.depths = [layer + 1 if fire else depth for depth, fire in zip(self.depths, fires, strict=True)]
-            self.left = torch.tensor(self.depths, device=states.device)[:, None, None] < self.depth
-            self.all_left = max(self.depths) < self.depth
+        return fires
 
-    def _mapped(self, states: Tensor) -> Tensor:
-        depths = torch.tensor(self.depths, device=states.device)[:, None, None]
-        for depth in set(self.depths) - {self.depth}:
-            states = torch.where(depths == depth, self.model.exit_maps[str(depth - 1)](states), states)
-        return states
+    def mapped(self, states: Tensor) -> Tensor:
+        if self.logits is not None:
+            raise StopPass
+        return super().mapped(states)

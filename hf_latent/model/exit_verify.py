@@ -1,22 +1,36 @@
-"""`early_exit="verified"`: an exit's choice is a draft, whose remaining layers run later with the next tokens'."""
+"""Verified decoding: drafts run ahead, and the stock loop gets only full-depth logits.
+
+An exit's draft costs its first layers, and the rest run later, together with those of the tokens after it. A round
+feeds every row the same number of tokens. Each row then keeps as many as were right.
+"""
 
 from collections import deque
 from contextlib import suppress
-from typing import NamedTuple
+from dataclasses import dataclass, field
+from statistics import fmean
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from transformers import DynamicCache, PreTrainedModel
+from transformers import DynamicCache, GenerationConfig, PreTrainedModel
 
+from .backbone import embedding_arguments
 from .backbone_layers import LayerCall, StopPass, use_layer_plan
 from .backbone_linears import few_rows_shortcut, use_linear_shortcut
 from .backbone_stream import Stream
-from .exit_head import ExitHead
+from .exit_drafts import Draft, ExitDrafter, PromptLookup, likelier
 
 # Each further draft delays the verified tokens before it.
 MAX_DRAFTS = 6
-# What a draft costs besides its layers, as a share of a full pass: its head, and a wider pass to verify it.
-DRAFT_COST = 0.125
+# As shares of a full pass over one token: an exit's map and head, and each further token in a pass.
+HEAD_COST, TOKEN_COST = 0.05, 0.075
+# A batch in which one more token a row costs this share of a pass gains too little to pay for its rounds.
+DEAREST_WIDENING = 0.45
+
+
+def widening_cost(rows: int) -> float:
+    """What one more token in every row adds to a pass, as a share of it. The larger the batch, the nearer to 1."""
+    return TOKEN_COST * rows / (1 + TOKEN_COST * (rows - 1))
 
 
 class UnevenCache(DynamicCache):
@@ -35,104 +49,216 @@ class UnevenCache(DynamicCache):
 
 
 class VerifiedToken(NamedTuple):
-    """Full-depth logits `[1, 1, V]`, and the draft that was made in their place, if any, with its depth."""
+    """Full-depth logits `[V]`, their top token, and the draft that was fed in its place, if any."""
 
     logits: Tensor
-    draft: int | None
-    depth: int
+    top: int
+    draft: Draft | None
+
+
+@dataclass
+class _Row:
+    """`text` is what the cache holds, the first `chosen` of it for good. Each later token has its logits `ready`."""
+
+    index: int
+    text: list[int]
+    chosen: int
+    ready: deque[VerifiedToken] = field(default_factory=deque)
+
+    def count_greedy(self) -> int:
+        """How many of the ready logits greedy decoding would reach."""
+        misses = (n for n, one in enumerate(self.ready, 1) if one.draft is None or one.draft.token != one.top)
+        return next(misses, len(self.ready))
+
+    def drop_last(self, count: int) -> int:
+        for _ in range(count):
+            self.text.pop()
+            self.ready.pop()
+        return count
 
 
 class Verifier:
-    """Runs one row ahead on drafts, but hands out only full-depth logits, one position at a time.
+    """The stock loop chooses each token from the logits that `step` gives. If it chose the draft, the next are ready.
 
-    The stock sampling loop chooses each token from those. If it chooses the draft, the next logits are ready.
+    `room` is how many tokens may still be fed, and `threshold` is None where exits do not draft.
     """
 
-    def __init__(self, model: PreTrainedModel, stream: Stream, threshold: float, end: int, eos_ids: list[int]) -> None:
-        self.model, self.stream, self.threshold, self.end, self.eos_ids = model, stream, threshold, end, eos_ids
-        self.exits, self.depth = set(model.config.exit_layers), len(model.exit_gates)
-        self.head, self.shortcut = ExitHead(model), few_rows_shortcut(model.backbone)
-        self.ready: deque[VerifiedToken] = deque()
-        self.expected: int | None = None
+    def __init__(
+        self,
+        model: PreTrainedModel,
+        stream: Stream,
+        prompts: list[list[int]],
+        options: GenerationConfig,
+        threshold: float | None,
+        room: int,
+        eos_ids: list[int],
+    ) -> None:
+        self.model, self.stream, self.room, self.eos_ids = model, stream, room, eos_ids
+        self.rows = [_Row(index, list(prompt), len(prompt)) for index, prompt in enumerate(prompts)]
+        self.depth, self.shortcut = len(model.exit_gates), few_rows_shortcut(model.backbone)
+        self.exits = set() if threshold is None else set(model.config.exit_layers)
+        self.drafter = ExitDrafter(model, threshold or 0.0, prompts) if self.exits else None
+        self.lookup = PromptLookup(options.max_matching_ngram_size) if options.prompt_lookup_num_tokens else None
+        self.most_drafts = max(options.prompt_lookup_num_tokens or 0, MAX_DRAFTS * bool(self.exits))
+        self.most_lookups = options.prompt_lookup_num_tokens or 0
 
-    def step(self, token: Tensor) -> VerifiedToken:
-        if not self.ready or token.item() != self.expected:
-            self.roll_back()
-            self._run_ahead(token)
-        verdict = self.ready.popleft()
-        self.expected = verdict.draft
-        return verdict
+    def step(self, tokens: Tensor) -> tuple[Tensor, list[Draft | None]]:
+        """The logits `[B, 1, V]` after `tokens` `[B, 1]`, and the drafts made for them. An ended row's are 0."""
+        chosen = tokens[:, 0].tolist()
+        going = [place for place, row in enumerate(self.rows) if chosen[row.index] not in self.eos_ids]
+        if 0 < len(going) < len(self.rows):
+            self._keep_rows(going)
+        wrong = [row.text[row.chosen : row.chosen + 1] != [chosen[row.index]] for row in self.rows]
+        if any(wrong):
+            self._run_round(
+                [chosen[row.index] if is_wrong else None for row, is_wrong in zip(self.rows, wrong, strict=True)]
+            )
+        self.room -= 1
+        verified = {row.index: row.ready.popleft() for row in self.rows}
+        for row in self.rows:
+            row.chosen += 1
+            if self.lookup is not None:
+                self.lookup.observe(row.text, row.chosen)
+        nothing = VerifiedToken(torch.zeros_like(verified[self.rows[0].index].logits), 0, None)
+        results = [verified.get(index, nothing) for index in range(len(chosen))]
+        return torch.stack([one.logits for one in results])[:, None], [one.draft for one in results]
 
     def roll_back(self) -> None:
-        if self.ready:
-            self.stream.cache.crop(-len(self.ready))
-            self.stream.rewind(len(self.ready))
-            self.ready.clear()
+        """Leave only the chosen tokens in the cache."""
+        self._drop_from_caches([row.drop_last(len(row.ready)) for row in self.rows])
 
-    def _run_ahead(self, token: Tensor) -> None:
+    def _memories(self) -> list[Any]:
+        return [] if self.drafter is None else list(self.drafter.memories.values())
+
+    def _keep_rows(self, places: list[int]) -> None:
+        self.rows = [self.rows[place] for place in places]
+        self.stream.keep_rows(torch.tensor(places, device=self.model.device))
+        for memory in self._memories():
+            memory.keep_rows(places)
+
+    def _drop_from_caches(self, counts: list[int]) -> None:
+        for holder in (self.stream, *self._memories()):
+            holder.drop_last(counts)
+
+    def _run_round(self, corrections: list[int | None]) -> None:
+        """Feed each row its correction. A row without one is ahead, and goes on from its top choices."""
+        drops, firsts = [], []
+        for row, token in zip(self.rows, corrections, strict=True):
+            kept = 0
+            if token is None:
+                kept = row.count_greedy()
+                token = row.ready[kept - 1].top
+                row.ready[kept - 1] = row.ready[kept - 1]._replace(draft=None)
+            drops.append(row.drop_last(len(row.ready) - kept))
+            firsts.append(token)
+        self._drop_from_caches(drops)
+        for row, token in zip(self.rows, firsts, strict=True):
+            row.text.append(token)
+        current = _Round(self)
+        logits = current.run()
+        for place, (row, tops) in enumerate(zip(self.rows, logits.argmax(-1).tolist(), strict=True)):
+            drafts = [*(column[place] for column in current.drafts), None]
+            row.ready.extend(map(VerifiedToken, logits[place], tops, drafts))
+        # A row that is ahead must not fill the cache with tokens that nobody will ask for.
+        self._drop_from_caches([row.drop_last(max(0, len(row.ready) - max(1, self.room))) for row in self.rows])
+
+
+class _Round:
+    """Drafts while that is likely to pay, and returns the full-depth logits `[B, 1 + drafts, V]`.
+
+    A draft that is kept saves a full pass. Kept or not, it costs its exit's layers and a wider pass.
+    """
+
+    def __init__(self, verifier: Verifier) -> None:
+        self.verifier, self.model, self.stream, self.rows = verifier, verifier.model, verifier.stream, verifier.rows
+        self.drafts: list[list[Draft]] = []
+        # For each row, the chance that every draft so far is kept.
+        self.chances = [1.0] * len(self.rows)
+        self.widening, self.most = widening_cost(len(self.rows)), min(verifier.most_drafts, verifier.room - 1)
+        if self.stream.position_limit is not None:
+            self.most = min(self.most, self.stream.position_limit - self.stream.length - 1)
+
+    def run(self) -> Tensor:
         waiting: dict[int, Tensor] = {}
-        drafts: list[tuple[int | None, int]] = []
-        layer, states = 0, self.model.embed(token)
-        # The chance that every draft so far is kept; 0 once no more may be made.
-        chance = 1.0
+        layer, states = 0, self._embed_with_lookups()
         while True:
             if layer in waiting:
                 states = torch.cat([waiting.pop(layer), states], dim=1)
             if layer:
                 self.stream.rewind(states.shape[1])
-            chance *= len(drafts) < MAX_DRAFTS and self.stream.length + states.shape[1] < self.end
-            layer, states, confidence = self._run_layers(layer, min(waiting, default=self.depth), states, chance)
-            if layer == self.depth:
-                break
-            if confidence is None:
-                continue
-            mapped = self.model.exit_maps[str(layer - 1)](states[:, -1:])
-            token = self.head.best(self.head(mapped)).to(token.device)
-            if token.item() in self.eos_ids:
-                chance = 0.0
-                continue
-            chance *= confidence
-            drafts.append((int(token), layer))
-            waiting[layer] = torch.cat([waiting[layer], states], dim=1) if layer in waiting else states
-            layer, states = 0, self.model.embed(token)
-        for logits, (draft, depth) in zip(states.split(1, dim=1), [*drafts, (None, self.depth)], strict=True):
-            self.ready.append(VerifiedToken(logits, draft, depth))
+            layer, states, drafted = self._run_layers(layer, min(waiting, default=self.verifier.depth), states)
+            if layer == self.verifier.depth:
+                return states
+            if drafted:
+                waiting[layer] = torch.cat([waiting[layer], states], dim=1) if layer in waiting else states
+                layer, states = 0, self._embed_with_lookups()
 
-    def _consult(self, layer: int, states: Tensor, chance: float) -> float | None:
-        """The gate's confidence, if it fires and a draft is likely to pay.
+    def _exit_cost(self, layer: int) -> float:
+        return (layer + 1) / self.verifier.depth + HEAD_COST + self.widening
 
-        A draft that is kept saves a full pass. Kept or not, it costs the next token's layers up to this one.
-        """
-        cost = (layer + 1) / self.depth + DRAFT_COST
-        if layer not in self.exits or chance <= cost:
+    def _lookups(self) -> list[Draft] | None:
+        lookup, made = self.verifier.lookup, sum(any(not one.depth for one in column) for column in self.drafts)
+        if lookup is None or made >= self.verifier.most_lookups:
             return None
-        confidence = float(self.model.exit_gates[layer].layer_confidence(states[:, -1]))
-        return confidence if confidence > self.threshold and chance * confidence > cost else None
+        return [lookup.draft(row.text) for row in self.rows]
 
-    def _run_layers(self, first: int, stop: int, states: Tensor, chance: float) -> tuple[int, Tensor, float | None]:
-        """Run from `first` until `stop` or a draft. Return the next layer, the states or logits, and the confidence."""
-        reached, confidence = self.depth, None
+    def _embed_with_lookups(self) -> Tensor:
+        """Each row's last token, and the lookups after it that are too likely to be worth asking an exit about."""
+        count, exits = 1, self.verifier.exits
+        while len(self.drafts) < self.most and (drafts := self._lookups()):
+            doubt = fmean(chance * (1 - one.chance) for chance, one in zip(self.chances, drafts, strict=True))
+            # An exit is right about half of the time where a lookup is wrong.
+            if (exits and doubt / 2 > self._exit_cost(min(exits)) - self.widening) or not self._take(drafts, 0.0):
+                break
+            count += 1
+        return self.model.embed(torch.tensor([row.text[-count:] for row in self.rows], device=self.model.device))
+
+    def _take(self, drafts: list[Draft], cost: float) -> bool:
+        """Append `drafts` if they are likely to save more than a wider pass and `cost`. Nothing follows an EOS."""
+        chances = [
+            chance * one.chance * (one.token not in self.verifier.eos_ids)
+            for chance, one in zip(self.chances, drafts, strict=True)
+        ]
+        if fmean(chances) <= self.widening + cost:
+            return False
+        self.chances = chances
+        self.drafts.append(drafts)
+        for row, one in zip(self.rows, drafts, strict=True):
+            row.text.append(one.token)
+        return True
+
+    def _consult(self, layer: int, states: Tensor) -> bool:
+        """Whether the last token leaves here with a draft."""
+        drafter, cost = self.verifier.drafter, self._exit_cost(layer)
+        if drafter is None or layer not in self.verifier.exits:
+            return False
+        drafter.observe(layer, states)
+        if len(self.drafts) >= self.most or fmean(self.chances) <= cost:
+            return False
+        drafts, lookups = drafter.drafts(layer, states, cost / max(self.chances)), self._lookups()
+        if drafts and lookups:
+            drafts = list(map(likelier, drafts, lookups))
+        return bool(drafts := drafts or lookups) and self._take(drafts or [], cost - self.widening)
+
+    def _run_layers(self, first: int, stop: int, states: Tensor) -> tuple[int, Tensor, bool]:
+        """Run from `first` until `stop` or a draft. Return the next layer, the states or logits, and which it was."""
+        reached, drafted, backbone = self.verifier.depth, False, self.model.backbone
 
         def plan(call: LayerCall, incoming: Tensor) -> Tensor:
-            nonlocal states, reached, confidence
+            nonlocal states, reached, drafted
             if call.layer < first:
                 return incoming
             states = call.run(incoming if call.layer == 0 else states)
-            confidence = self._consult(call.layer, states, chance)
-            if confidence is not None or call.layer + 1 == stop < self.depth:
+            drafted = self._consult(call.layer, states)
+            if drafted or call.layer + 1 == stop < self.verifier.depth:
                 reached = call.layer + 1
                 raise StopPass
             return states
 
         self.stream.cache.first_layer = first
         embeds = states.to(self.model.device)
-        with (
-            use_layer_plan(plan),
-            use_linear_shortcut(self.shortcut if embeds.shape[1] > 1 else None),
-            suppress(StopPass),
-        ):
-            states = self.model.backbone(
-                inputs_embeds=embeds, **self.stream.advance(embeds.shape[1], embeds.device)
-            ).logits
+        with use_layer_plan(plan), use_linear_shortcut(self.verifier.shortcut), suppress(StopPass):
+            inputs = self.stream.advance(embeds.shape[1], embeds.device)
+            states = backbone(**embedding_arguments(backbone, embeds), **inputs).logits
         self.stream.cache.first_layer = 0
-        return reached, states, confidence
+        return reached, states, drafted

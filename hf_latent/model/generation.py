@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from transformers import GenerationConfig, GenerationMixin, StoppingCriteriaList
 from transformers.utils import ModelOutput
 
+from .backbone import has_only_attention
 from .generation_checks import NO_PROMPT, check_request, refused_options
 from .generation_prefix import check_reusable, mark_as_spent, read_prefix
 from .generation_prompts import check_left_padding, prepare_reply
@@ -21,6 +22,7 @@ from .latent_pass import SETTINGS, Settings
 class LatentGenerateOutput(ModelOutput):
     """The stock outputs, plus `latent_states` `[B, N, D]`, `latent_counts` `[B]` and `exit_depths` `[B, new]`.
 
+    A token that prompt lookup drafted has depth 0. `latent_depths` `[B, N]` are the latents', and 0 after halting.
     With `reasoning="auto"`, `used_chain` `[B]` says which rows wrote a chain, and `confidence` `[B]` why.
     """
 
@@ -37,6 +39,7 @@ class LatentGenerateOutput(ModelOutput):
     exit_depths: Tensor | None = None
     used_chain: Tensor | None = None
     confidence: Tensor | None = None
+    latent_depths: Tensor | None = None
 
 
 class LatentGenerationMixin(GenerationMixin):
@@ -51,8 +54,9 @@ class LatentGenerationMixin(GenerationMixin):
             generation_config: As in Transformers.
             **kwargs: The stock options, and these, whose defaults come from the config: `reasoning`,
                 `min_confidence`, `num_latent_steps`, `latent_iterations`, `halt_threshold`, `early_exit`,
-                `exit_threshold` and `skip_min_probability`. `latent_hook(step, z)` may return a replacement for latent
-                `z` `[B, D]`. A `cache` may hold a prefix of the prompt, and is left holding the prompt alone.
+                `exit_threshold`, `skip_min_probability` and `latent_exit_threshold`. `latent_hook(step, z)` may return
+                a replacement for latent `z` `[B, D]`.
+                A `cache` may hold a prefix of the prompt, and is left holding the prompt alone.
 
         Returns:
             The prompts and the new tokens `[B, P + new]`, or with `return_dict_in_generate` a `LatentGenerateOutput`.
@@ -78,7 +82,9 @@ class LatentGenerationMixin(GenerationMixin):
         is_stock = (settings.reasoning == "explicit" or is_plain) and settings.early_exit == "off"
         check_reusable(kwargs.get("cache"))
         is_custom = kwargs.get("cache") is not None or options.cache_implementation or refused_options(options, kwargs)
-        if is_stock and (is_custom or not self._may_run_out_of_positions(ids, options)):
+        # The stock lookup takes one row, and drafts whether or not that pays.
+        looks_up = options.prompt_lookup_num_tokens and ids is not None and has_only_attention(self.config)
+        if is_stock and (is_custom or not (looks_up or self._may_run_out_of_positions(ids, options))):
             output = self.backbone.generate(ids, generation_config, **kwargs)
             return output if isinstance(output, Tensor) else self._without_latents(output, ids)
         check_request(self, ids, settings, options, kwargs)
@@ -113,6 +119,8 @@ class LatentGenerationMixin(GenerationMixin):
         if options.cache_implementation == "static":
             # The step owns the static cache, and compiles itself.
             kwargs |= {"cache_implementation": "dynamic", "disable_compile": True}
+        # The drafts are made inside the step, so the stock loop must stay the plain one.
+        kwargs["prompt_lookup_num_tokens"] = None
         output = super().generate(ids, generation_config, decoding=decoding, **kwargs)
         sequences = output if isinstance(output, Tensor) else output.sequences
         if limit is not None:
@@ -125,7 +133,8 @@ class LatentGenerationMixin(GenerationMixin):
         added = decoding.outputs(output.sequences[:, ids.shape[1] :], output.get("beam_indices"))
         depths = insert_in_rows(added["exit_depths"], 0, [decoding.depth] * len(late_cue), answered, decoding.depth)
         added["exit_depths"] = nn.functional.pad(depths, (ids.shape[1] - prompt_length, 0), value=decoding.depth)
-        cache = mark_as_spent(decoding.stream.cache, settings, self.config) if given_cache is None else given_cache
+        is_spent = settings.hidden_positions(self.config) > 0 or (decoding.verifier is not None and len(sequences) > 1)
+        cache = mark_as_spent(decoding.stream.cache, is_spent) if given_cache is None else given_cache
         return LatentGenerateOutput(**{**output, **added, "sequences": sequences, "cache": cache})
 
     def _may_run_out_of_positions(self, ids: Tensor | None, options: GenerationConfig) -> bool:
@@ -149,4 +158,5 @@ class LatentGenerationMixin(GenerationMixin):
             latent_states=self.get_input_embeddings()(tokens[:, :0]),
             latent_counts=tokens.new_zeros(len(tokens)),
             exit_depths=torch.full_like(tokens, len(self.exit_gates)),
+            latent_depths=tokens[:, :0],
         )

@@ -8,6 +8,7 @@ from transformers import GenerationConfig, PreTrainedModel
 from transformers.utils import logging
 
 from .backbone import has_only_attention, supports_exits
+from .exit_verify import DEAREST_WIDENING, widening_cost
 from .generation_prompts import check_cue, check_left_padding
 from .latent_pass import Settings
 
@@ -24,7 +25,6 @@ REFUSED_OPTIONS = (
     "output_hidden_states",
     "penalty_alpha",
     "prefill_chunk_size",
-    "prompt_lookup_num_tokens",
     "token_healing",
     "use_mtp",
 )
@@ -51,10 +51,11 @@ def check_request(
         raise ValueError(NO_PROMPT)
     check_left_padding(ids, kwargs.get("attention_mask"), options.pad_token_id)
     check_cue(model.config, settings)
-    if model.is_sharded and (settings.early_exit != "off" or settings.halt_threshold is not None):
+    uneven = (settings.halt_threshold, settings.latent_exit_threshold, options.prompt_lookup_num_tokens)
+    if model.is_sharded and (settings.early_exit != "off" or any(value is not None for value in uneven)):
         raise ValueError(
-            "early_exit and halt_threshold cannot be used while the model is sharded, because every rank must "
-            "run the same layers; save the model and load it in one process"
+            "early_exit, halt_threshold, latent_exit_threshold and prompt lookup cannot be used while the model is "
+            "sharded, because every rank must run the same layers; save the model and load it in one process"
         )
     if settings.early_exit != "off" and not supports_exits(model.config):
         raise ValueError(
@@ -63,11 +64,33 @@ def check_request(
         )
     if options.cache_implementation == "static":
         _check_static(model, settings, options, kwargs)
-    if settings.early_exit == "verified" and max(len(ids), options.num_beams, options.num_return_sequences) > 1:
-        logger.warning_once("early_exit='verified' gains only on one sequence at a time; decoding at full depth")
-        settings.early_exit = "off"
+    if options.prompt_lookup_num_tokens is not None:
+        _check_lookup(model, settings, options)
+    is_wide = widening_cost(len(ids) * options.num_return_sequences) > DEAREST_WIDENING
+    if (settings.early_exit == "verified" or options.prompt_lookup_num_tokens) and (is_wide or options.num_beams > 1):
+        logger.warning_once("drafts do not pay in a beam search or in so large a batch; decoding at full depth")
+        stop_drafting(settings, options)
     if settings.early_exit != "off" and model.config.exit_vocab_size is not None:
         _check_exit_vocab(model, settings, options, kwargs)
+
+
+def stop_drafting(settings: Settings, options: GenerationConfig) -> None:
+    settings.early_exit, options.prompt_lookup_num_tokens = settings.early_exit.replace("verified", "off"), None
+
+
+def _check_lookup(model: PreTrainedModel, settings: Settings, options: GenerationConfig) -> None:
+    for name in ("prompt_lookup_num_tokens", "max_matching_ngram_size"):
+        if (value := getattr(options, name)) is not None and (type(value) is not int or value < 1):
+            raise ValueError(f"{name} is {value!r}, but must be a whole number, 1 or more")
+    if settings.early_exit == "skip" or options.cache_implementation == "static":
+        raise ValueError(
+            "prompt_lookup_num_tokens cannot be used with early_exit='skip' or a static cache; leave one out"
+        )
+    if not has_only_attention(model.config):
+        raise ValueError(
+            "prompt_lookup_num_tokens needs plain attention in every layer to take a wrong draft back, which "
+            f"{model.backbone.config.model_type} lacks; leave it out"
+        )
 
 
 def _check_exit_vocab(
@@ -91,9 +114,9 @@ def _check_static(
         )
     if options.num_beams > 1 or kwargs.get("cache") is not None:
         raise ValueError("cache_implementation='static' cannot be used with num_beams or a given cache; leave one out")
-    if settings.early_exit != "off":
+    if settings.early_exit != "off" or settings.latent_exit_threshold is not None:
         logger.warning_once("a static cache's step is one fixed graph, which has no exits; decoding at full depth")
-        settings.early_exit = "off"
+        settings.early_exit, settings.latent_exit_threshold = "off", None
 
 
 def refused_options(options: GenerationConfig, kwargs: dict[str, Any]) -> list[str]:

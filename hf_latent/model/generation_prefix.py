@@ -11,21 +11,19 @@ from transformers import DynamicCache, DynamicLayer, GenerationConfig, PreTraine
 
 from .backbone import embedding_arguments
 from .backbone_stream import Stream
-from .configuration_latent import LatentConfig
-from .latent_pass import Settings
 
 
-def mark_as_spent(cache: Any, settings: Settings, config: LatentConfig) -> Any:
-    """A cache with positions that no ids stand for cannot be the prefix of any prompt."""
-    cache.has_hidden_positions = settings.hidden_positions(config) > 0
+def mark_as_spent(cache: Any, is_spent: bool) -> Any:
+    """A cache with positions that no ids stand for, or whose rows have moved, cannot be the prefix of any prompt."""
+    cache.has_hidden_positions = is_spent
     return cache
 
 
 def check_reusable(cache: Any) -> None:
     if getattr(cache, "has_hidden_positions", False):
         raise ValueError(
-            "this cache holds latents or a cue, which the prompt lacks; to keep a chat's history, pass "
-            "cache=DynamicCache(config=model.config) from its first turn on"
+            "this cache holds latents, a cue or a batch's drafts, which the prompt lacks; to keep a chat's history, "
+            "pass cache=DynamicCache(config=model.config) from its first turn on"
         )
 
 

@@ -12,7 +12,10 @@ from transformers import PreTrainedModel
 from .backbone_layers import Plan
 from .backbone_stream import Stream, join
 from .configuration_latent import LatentConfig, check_settings
+from .latent_exits import LatentDepths
 from .latent_steps import Halting, LatentHook, think
+
+NONE_TURNS_OFF = ("halt_threshold", "latent_iterations", "latent_exit_threshold")
 
 
 @dataclass
@@ -27,6 +30,7 @@ class Settings:
     skip_min_probability: float
     halt_threshold: float | None
     min_confidence: float
+    latent_exit_threshold: float | None
     latent_hook: LatentHook | None = None
 
     @classmethod
@@ -36,9 +40,9 @@ class Settings:
         for name in SETTINGS:
             default = getattr(config, name, None)
             value = kwargs.pop(name, default)
-            # For these two, None is a choice: no halting, and sequential latents.
-            values[name] = default if value is None and name not in ("halt_threshold", "latent_iterations") else value
+            values[name] = default if value is None and name not in NONE_TURNS_OFF else value
         check_settings(**values)
+        config.check_exits(values["early_exit"], values["latent_exit_threshold"])
         if values["num_latent_steps"] and not config.num_latent_steps:
             raise ValueError("num_latent_steps must be 0: this model was built with none, so it has no projection")
         if values["reasoning"] == "auto":
@@ -72,7 +76,7 @@ class LatentPass:
     """Call `think`, then `close`. Afterwards `stream` holds the whole pass, and can be continued.
 
     `latents` `[B, N, D]` are the vectors that were fed, `states` `[B, N, D]` the final hidden states at them, zero
-    after a row has halted, and `counts` `[B]` how many each row used.
+    after a row has halted, `counts` `[B]` how many each row used, and `depths` knows the layers that each ran.
     """
 
     def __init__(self, model: PreTrainedModel, stream: Stream, settings: Settings) -> None:
@@ -82,7 +86,7 @@ class LatentPass:
         self,
         prompt: Tensor,
         mask: Tensor | None = None,
-        plan: Callable[[], Plan | None] = lambda: None,
+        plan: Callable[[], Plan | None] | None = None,
         after_latent: Callable[[int], None] = lambda count: None,
     ) -> "LatentPass":
         """Feed `prompt` `[B, T, D]`, padded on the left, and take the latent steps. Each gets a new `plan`."""
@@ -92,7 +96,8 @@ class LatentPass:
         self.latents = self.states = self.pending = prompt[:, :0, : len(self.model.thinker.start)]
         halting = None if threshold is None else Halting(self.model.halt_head, threshold, self.counts)
         options: dict[str, Any] = {"valid": mask, "hook": self.settings.latent_hook, "after_latent": after_latent}
-        iterations = self.settings.latent_iterations
+        self.depths = LatentDepths(self.model, len(prompt), steps, self.settings.latent_exit_threshold)
+        iterations, plan = self.settings.latent_iterations, plan or self.depths.next_plan
         thought = think(
             self.model.thinker, self.stream, prompt, steps, iterations, **options, halting=halting, plan=plan
         )
@@ -149,5 +154,5 @@ def read_prompt(
     else:
         mask = None if mask is None else nn.functional.pad(mask, (0, tail.shape[1]), value=1)
         result.states = stream.feed(join(prompt, prompt, tail), mask, plan)[:, :0]
-        result.counts = ids.new_zeros(len(ids))
+        result.counts, result.depths = ids.new_zeros(len(ids)), LatentDepths(model, len(ids), 0, None)
     return result

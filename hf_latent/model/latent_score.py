@@ -44,21 +44,22 @@ class ScoreMixin(PreTrainedModel):
         completion_mask: Tensor | None = None,
         **settings: Any,
     ) -> ScoreOutput:
-        """One differentiable pass at full depth over the prompt, the latents, the cue and a given completion.
+        """One differentiable pass over the prompt, the latents, the cue and a given completion.
 
         Args:
             input_ids: `[B, P]`, the prompts, padded on the left.
             completion_ids: `[B, T]`, what `generate` would write after them, padded on either side.
             attention_mask: `[B, P]`, 0 on the prompts' padding.
             completion_mask: `[B, T]`, 0 on the completions' padding.
-            **settings: `reasoning`, `num_latent_steps`, `latent_iterations`, `halt_threshold` and `latent_hook`, as
-                for `generate`. Their defaults come from the config, whose "auto" counts as "latent".
+            **settings: `reasoning`, `num_latent_steps`, `latent_iterations`, `halt_threshold`,
+                `latent_exit_threshold` and `latent_hook`, as for `generate`. Their defaults come from the config,
+                whose "auto" counts as "latent".
 
         Returns:
             A `ScoreOutput`, whose `logprobs` are those of `generate`'s logits.
         """
         if settings.get("early_exit") == "skip":
-            raise ValueError("score runs at full depth, so it cannot take early_exit='skip'; leave it out")
+            raise ValueError("score runs tokens at full depth, so it cannot take early_exit='skip'; leave it out")
         if settings.get("reasoning") == "auto":
             raise ValueError("score cannot take reasoning='auto', as no chain is given; choose 'latent' or 'explicit'")
         if self.config.reasoning == "auto":

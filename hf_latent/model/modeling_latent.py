@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from transformers import AutoTokenizer, GenerationConfig, PreTrainedModel
 from transformers.utils import logging
 
-from .backbone import backbone_class, decoder_layers, embed, input_device
+from .backbone import backbone_class, decoder_layers, embed, input_device, supports_exits
 from .backbone_adapters import adapters_disabled, describe, inject, merge, without_unfit_targets
 from .backbone_check import hook_backbone
 from .backbone_layers import readout
@@ -20,10 +20,12 @@ from .batching import BatchingMixin
 from .checkpoint import CheckpointMixin
 from .checkpoint_load import HUB_OPTIONS, LOAD_OPTIONS, load_base, pin_revision, pop_keys
 from .configuration_latent import LatentConfig
+from .exit_attention import AttentionMap
 from .exit_gate import ExitGate, ExitMap
 from .exit_head import ExitVocab
 from .generation import LatentGenerationMixin
 from .generation_state import Decoding
+from .latent_exits import LatentExits
 from .latent_pass import SETTINGS
 from .latent_score import ScoreMixin
 from .latent_steps import HaltHead, Thinker
@@ -49,6 +51,8 @@ class LatentForCausalLM(CheckpointMixin, ScoreMixin, BatchingMixin, LatentGenera
         config.check()
         backbone = backbone_class(config.text_config)._from_config(config.text_config) if backbone is None else backbone
         hook_backbone(backbone)
+        if (config.latent_exits or config.exit_map == "attention") and not supports_exits(backbone.config):
+            raise ValueError(f"{backbone.config.model_type} has no exits; leave latent_exits and exit_map out")
         super().__init__(config)
         config.text_config = backbone.config
         self.backbone = backbone
@@ -71,13 +75,15 @@ class LatentForCausalLM(CheckpointMixin, ScoreMixin, BatchingMixin, LatentGenera
             config.pmps_options = default_options() | (config.pmps_options or {})
         with self.device:
             self.exit_gates = nn.ModuleList(ExitGate(size, config.exit_threshold) for _ in decoder_layers(backbone))
-            self.exit_maps = nn.ModuleDict({str(layer): ExitMap(size) for layer in config.exit_layers or ()})
+            exit_map = AttentionMap if config.exit_map == "attention" else ExitMap
+            self.exit_maps = nn.ModuleDict({str(layer): exit_map(size) for layer in config.exit_layers or ()})
             self.exit_vocab = ExitVocab()
             self.thinker = (
                 Thinker(size, float(embeds.std()), config.latent_projection, config.projection_gain) if thinks else None
             )
             self.halt_head = HaltHead(size) if thinks else None
             self.pmps = PMPSLatentSupervisor(size, **(config.pmps_options or {})) if thinks else None
+            self.latent_exits = LatentExits(size, config.exit_layers or []) if config.latent_exits else None
         if config.adapter_config is not None:
             inject(backbone, config.adapter_config)
         if hasattr(backbone, "hf_device_map"):

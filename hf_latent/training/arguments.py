@@ -56,6 +56,7 @@ class LatentTrainingArguments(TrainingArguments):
     halt_weight: float | None = option(
         None, "Trains halting. By default 0.5 for sequential latents with the answer and step_target terms, else 0."
     )
+    latent_exit_weight: float = option(0.1, "With latent_exits: lets latents exit at random, and trains their gates.")
     codi_answer_weight: float = option(0.0, "CODI's own answer term, which also covers the cue.")
     codi_distill_weight: float = option(0.0, "CODI's own distillation term.")
     sim_cot_weight: float = option(0.0, "SIM-CoT: a copy of the backbone writes step i from latent i alone.")
@@ -192,7 +193,10 @@ class LatentTrainingArguments(TrainingArguments):
             )
         elif self.halt_weight and is_parallel:
             raise ValueError("halting needs sequential latents; set halt_weight to 0, or latent_iterations to None")
-        has = {None: True, "latents": config.num_latent_steps, "exits": config.exit_layers}
+        if config.exit_map == "attention" and (self.exit_weight or self.skip_weight):
+            raise ValueError("exit_weight and skip_weight train linear maps; set them to 0, or exit_map to 'linear'")
+        has = {None: True, "latents": config.num_latent_steps, "latent_exits": config.latent_exits}
+        has["exits"] = config.exit_layers and config.exit_map == "linear"
         return {term: weight for term, weight in weights.items() if weight and has[TERMS[term].needs]}
 
     def position_bias(self, progress: float) -> float:

@@ -65,6 +65,8 @@ class Objective:
         for layer, gate in enumerate(model.exit_gates):
             gate.requires_grad_(layer in self.config.exit_layers and "exit_gates" in self.trained)
         model.exit_maps.requires_grad_("exit_maps" in self.trained)
+        if model.latent_exits is not None:
+            model.latent_exits.requires_grad_("latent_exits" in self.trained)
         moves_backbone = any(term.moves_backbone for term in self.terms.values())
         if model.thinker is not None and model.halt_head is not None and model.pmps is not None:
             model.thinker.requires_grad_(self.thinks and moves_backbone)
@@ -103,7 +105,8 @@ class Objective:
         self, model: LatentForCausalLM, batch: dict[str, Any], update: Update
     ) -> tuple[Tensor, dict[str, Tensor]]:
         """This micro-batch's share of the update's loss, and of each logged term and statistic."""
-        passes = {"student": self.student, "teacher": self.teacher, "skip": "skip" in self.passes}
+        passes = {"student": self.student, "teacher": self.teacher}
+        passes |= {name: name in self.passes for name in ("skip", "latent_exits")}
         counts, batch = batch[COUNTS], {name: value for name, value in batch.items() if name != COUNTS}
         compiled_step = self.compiled_step if torch.is_grad_enabled() else None
         states = run_passes(

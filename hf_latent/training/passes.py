@@ -13,8 +13,9 @@ from ..model.backbone_stream import Stream, join
 from ..model.latent_pass import LatentPass, Settings
 from .collator import IGNORED, generated
 from .fast_pass.branching import BranchingStream, Side
-from .fast_pass.layer_pass import LayerPass, SkippingPass
+from .fast_pass.layer_pass import ExitingLatentPass, LayerPass, SkippingPass
 from .fast_pass.shortcuts import Shortcuts
+from .random_exits import random_exits
 from .states import Branch, LatentStates, Update
 
 PADDED = ("prompt", "teacher", "answer")
@@ -46,6 +47,7 @@ def run_passes(
     student: bool = True,
     teacher: bool = True,
     skip: bool = False,
+    latent_exits: bool = False,
     padding: list[int] | None = None,
     compiled_step: Any = None,
 ) -> LatentStates:
@@ -53,6 +55,8 @@ def run_passes(
     update, shortcuts, config = update or Update(), shortcuts or Shortcuts(), model.config
     states = LatentStates(batch, update.progress, model=model, update=update, shortcuts=shortcuts)
     counts = states.shared["padding"] = dict(zip(PADDED, padding or count_padding(batch).tolist(), strict=True))
+    if latent_exits:
+        states.latent_exits = random_exits(batch, config.exit_layers, config.num_latent_steps - 1, update.step)
     head, mask = model.embed(batch["prompt_ids"]), batch["prompt_mask"]
     student, side = student and model.thinker is not None, None
     if teacher or model.thinker is None:
@@ -104,8 +108,8 @@ def _opening(states: LatentStates) -> Tensor:
 
 
 def _start(states: LatentStates, stream: Stream, latents: int) -> LatentPass:
-    settings = Settings.pop_from({"num_latent_steps": latents, "halt_threshold": None}, states.model.config)
-    return LatentPass(states.model, stream, settings)
+    settings = {"num_latent_steps": latents, "halt_threshold": None, "latent_exit_threshold": None}
+    return LatentPass(states.model, stream, Settings.pop_from(settings, states.model.config))
 
 
 def _skipping(states: LatentStates, valid: Tensor, may_exit: Tensor) -> SkippingPass:
@@ -142,15 +146,19 @@ def _student(
     forks: list[Any] = []
 
     def next_plan() -> LayerPass:
-        plans.append(states.shortcuts.plan(model) if plans else first)
-        return plans[-1]
+        plan = states.shortcuts.plan(model) if plans else first
+        if plans and states.latent_exits is not None and model.training:
+            plan = ExitingLatentPass(model, plan.checkpoints, states.latent_exits[:, len(plans) - 1])
+        plans.append(plan)
+        return plan
 
     def fork_early(count: int) -> None:
         if count == early:
             forks.append(stream.length if isinstance(stream, BranchingStream) else stream.fork())
 
     latent_pass.think(prompt, mask, next_plan, fork_early)
-    fed = [plan.outputs[-1] for plan in plans[1 : 1 + latent_pass.states.shape[1]]]
+    states.latent_layers = [plan.outputs for plan in plans[1 : 1 + latent_pass.states.shape[1]]]
+    fed = [outputs[-1] for outputs in states.latent_layers]
     answer = _answers(states, latent_pass, forks[0] if forks else None, skip)
     states.latents, states.latent_states = latent_pass.latents, latent_pass.states
     states.latent_outputs = torch.cat([*fed, answer.hidden_states[-1][:, : latent_pass.pending.shape[1]]], dim=1)

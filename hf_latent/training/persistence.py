@@ -27,9 +27,7 @@ from .checkpoint_folders import (
     put_in_place,
     restore_replaced,
 )
-from .defaults import write_record
 from .pushing import EXTRA_LOSSES, PushingTrainer
-from .report import describe_run
 from .sharding import gather_full_tensor, gathered, reshard, shaped_like
 
 logger = logging.getLogger(__name__)
@@ -47,6 +45,13 @@ def _last_to_resume(folder: Path) -> Path:
 class PersistentTrainer(PushingTrainer):
     _owns_output_dir = False
     _outdated: Sequence[Path] = ()
+
+    def describe_run(self) -> dict[str, Any]:
+        """What the model card and `results.json` say."""
+        raise NotImplementedError
+
+    def _write_settings(self, checkpoint: Path) -> None:
+        """Add whatever a resumed run must keep."""
 
     def _claim_output_dir(self, resume: str | Path | bool | None) -> str | None:
         """Return the checkpoint to resume from. Refuse to start a new run on top of another."""
@@ -89,7 +94,7 @@ class PersistentTrainer(PushingTrainer):
                 raise FloatingPointError(f"{name} is not finite, so nothing was saved; lower the learning rate")
         state = gathered(model.state_dict(), keep=self.args.should_save) if model.is_sharded else None
         if self.args.should_save:
-            model.model_card = render_card(run := describe_run(self))
+            model.model_card = render_card(run := self.describe_run())
             model.save_pretrained(folder, state_dict=state, extra_files={RESULTS: render_results(run)})
             if folder.resolve() == Path(self.args.output_dir).resolve():
                 self._discard_outdated(folder)
@@ -99,7 +104,7 @@ class PersistentTrainer(PushingTrainer):
 
     def create_model_card(self, **kwargs: Any) -> None:
         if self.args.should_save:
-            write_results(Path(self.args.output_dir), describe_run(self))
+            write_results(Path(self.args.output_dir), self.describe_run())
 
     def _discard_outdated(self, replacement: Path) -> None:
         for path in self._outdated:
@@ -148,7 +153,7 @@ class PersistentTrainer(PushingTrainer):
                 one for one in (*self.callback_handler.callbacks, self.control) if isinstance(one, ExportableState)
             ]
             state.stateful_callbacks = TrainerState(stateful_callbacks=exported).stateful_callbacks
-            write_record(scratch, self.args)
+            self._write_settings(scratch)
             state.save_to_json(str(scratch / TRAINER_STATE_NAME))
 
     def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
@@ -184,6 +189,7 @@ class PersistentTrainer(PushingTrainer):
     def _load_from_checkpoint(self, resume_from_checkpoint: str, model: Any = None) -> None:
         stored = LatentConfig.from_pretrained(resume_from_checkpoint)
         names = ["num_latent_steps", "latent_iterations", "step_joiner", "cue_ids", "exit_vocab_size", "adapter_config"]
+        names += ["exit_map", "latent_exits"]
         if not stored.includes_backbone:
             names += ["base_model_name_or_path", "base_revision", "base_fingerprint"]
             names += ["base_digest"] if stored.base_digest else []

@@ -23,15 +23,20 @@ SAMPLE_ROWS = 1000
 STREAM_NEW_TOKENS = 256
 
 
-def open_model(name: str | Path, **options: Any) -> LatentForCausalLM:
-    """A latent checkpoint, a base model to wrap, or "tiny" for the random model of the generated tasks."""
+def open_model(name: str | Path, for_base: dict[str, Any] | None = None, **options: Any) -> LatentForCausalLM:
+    """A latent checkpoint, a base model to wrap, or "tiny" for the random model of the generated tasks.
+
+    The options `for_base` are left out for a latent checkpoint.
+    """
+    wrapping = (for_base or {}) | options
     if name == TINY and not Path(name).exists():
-        dtype = getattr(torch, options.pop("dtype", "float32"))
-        backbone, tokenizer = tiny_backbone(attn_implementation=options.pop("attn_implementation", None))
-        return LatentForCausalLM.from_backbone(backbone.to(dtype), tokenizer, **options)
+        dtype = getattr(torch, wrapping.pop("dtype", "float32"))
+        backbone, tokenizer = tiny_backbone(attn_implementation=wrapping.pop("attn_implementation", None))
+        return LatentForCausalLM.from_backbone(backbone.to(dtype), tokenizer, **wrapping)
     hub = {key: options[key] for key in HUB_OPTIONS if key in options}
-    is_latent = is_latent_checkpoint(name, hub)
-    return (LatentForCausalLM.from_pretrained if is_latent else LatentForCausalLM.from_backbone)(name, **options)
+    if is_latent_checkpoint(name, hub):
+        return LatentForCausalLM.from_pretrained(name, **options)
+    return LatentForCausalLM.from_backbone(name, **wrapping)
 
 
 def as_latent_model(model: Any, tokenizer: Any, peft_config: Any) -> LatentForCausalLM:

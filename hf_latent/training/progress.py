@@ -13,6 +13,7 @@ def log_line(logs: dict[str, Any], state: Any) -> str:
         return f"finished at update {state.global_step} in {logs['train_runtime']:,.0f} s"
     if "loss" in logs:
         shown = {"loss": logs["loss"]} | {name[5:]: value for name, value in logs.items() if name.startswith("loss/")}
+        shown |= {name: value for name, value in logs.items() if name == "draft_accuracy"}
     else:
         shown = {name: value for name, value in logs.items() if name != "epoch" and not name.endswith(TIMING)}
     parts = [f"{name} {_number(name, value)}" for name, value in shown.items()]

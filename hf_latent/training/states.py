@@ -78,3 +78,5 @@ class LatentStates:
     prompt: Any = None  # the stream after the prompt, for a pass to fork
     shared: dict[str, Any] = field(default_factory=dict)  # work that several terms need
     count: Any = None
+    latent_exits: Tensor | None = None  # [B, N - 1], the layer after which each latent exits in training, or -1
+    latent_layers: list[list[Tensor]] = field(default_factory=list)  # those latents' raw outputs, by latent and layer

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from contextlib import nullcontext
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -14,7 +15,7 @@ from ..data.encoding import Encoder
 from ..data.summary import latent_count_for
 from .arguments import LatentTrainingArguments
 from .configuring import ConfiguringTrainer
-from .defaults import choose_settings
+from .defaults import choose_settings, write_record
 from .evaluating import EvaluatingTrainer
 from .exit_vocab import rank_tokens
 from .fast_pass.shortcuts import choose_shortcuts, training_attention
@@ -30,6 +31,7 @@ from .preparation import (
     take_open_settings,
 )
 from .progress import shorten_log
+from .report import describe_run
 from .savability import check_can_be_saved
 from .sharding import gather_full_tensor, hidden_from_accelerate, mean_over_ranks, shard, wants_sharding
 from .states import Update
@@ -120,8 +122,8 @@ class LatentTrainer(ConfiguringTrainer, EvaluatingTrainer, PersistentTrainer):
                 f"torch_compile needs a latent step of fixed shapes, which {model.config.text_config.model_type}'s "
                 "layers or attention do not give; leave it out"
             )
-        if "skip" in self.objective.passes and not self.objective.shortcuts.cache:
-            raise ValueError("skip_weight needs the cached pass, which this model cannot take; set it to 0")
+        if self.objective.passes & {"skip", "latent_exits"} and not self.objective.shortcuts.cache:
+            raise ValueError("skip_weight and latent_exits need the cached pass, which this model cannot take")
         self.update_log = UpdateLog()
         self._check_optimizer()
 
@@ -164,6 +166,12 @@ class LatentTrainer(ConfiguringTrainer, EvaluatingTrainer, PersistentTrainer):
         if not self.was_preempted:
             self._say_whether_latents_matter()
         return result
+
+    def describe_run(self) -> dict[str, Any]:
+        return describe_run(self)
+
+    def _write_settings(self, checkpoint: Path) -> None:
+        write_record(checkpoint, self.args)
 
     def get_train_dataloader(self) -> Any:
         loader = super().get_train_dataloader()

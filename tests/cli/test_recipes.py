@@ -7,7 +7,7 @@ import pytest
 from accelerate.commands.config.config_args import load_config_from_file
 
 from hf_latent import LatentTrainingArguments
-from hf_latent.cli import main
+from hf_latent.cli import main, train_exits
 from hf_latent.cli.parser import read_recipe
 from hf_latent.cli.train import build_trainer, parse
 from hf_latent.training.defaults import choose_settings
@@ -16,7 +16,7 @@ from hf_latent.training.terms import TERMS
 from ..helpers import latent_model
 
 RECIPES = Path(__file__).parents[2] / "recipes"
-TRAINING = sorted(path for path in RECIPES.rglob("*.yaml") if path.parent.name not in ("accelerate", "eval"))
+TRAINING = sorted(path for path in RECIPES.rglob("*.yaml") if path.parent.name not in ("accelerate", "eval", "frozen"))
 
 
 def name_of(path):
@@ -57,6 +57,14 @@ def test_a_training_recipe_runs_two_steps(path, tmp_path):
         assert {
             term: recipe[f"{term}_weight"] for term in TERMS if recipe.get(f"{term}_weight")
         } == trainer.objective.weights
+
+
+@pytest.mark.parametrize("path", sorted(RECIPES.glob("frozen/*.yaml")), ids=name_of)
+def test_a_recipe_for_a_frozen_model_runs_two_steps(path, tmp_path):
+    local = {"model_name_or_path": "tiny", "dataset_name": "task:chain", "dataset_config": None, "exit_layers": [0]}
+    local |= {"dataset_train_split": "train[:8]", "exit_vocab_size": 8, "max_new_tokens": 2, "max_steps": 2}
+    (tmp_path / "recipe.yaml").write_text(json.dumps(read_recipe(path) | local | {"output_dir": str(tmp_path)}))
+    assert train_exits.build_trainer(["--config", str(tmp_path / "recipe.yaml")]).train().global_step == 2
 
 
 def test_the_ablations_full_arm_has_the_librarys_defaults():

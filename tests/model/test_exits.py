@@ -1,14 +1,11 @@
 import copy
-import math
 
 import pytest
 import torch
 from torch.utils.flop_counter import FlopCounterMode
-from transformers import LogitsProcessor, LogitsProcessorList, StoppingCriteria, StoppingCriteriaList
 
 from hf_latent import ExitGate
 from hf_latent.model.backbone import decoder_layers
-from hf_latent.model.exit_verify import Verifier
 
 from ..helpers import (
     FAMILIES,
@@ -115,97 +112,6 @@ def test_skipping_leaves_out_the_query_with_its_adapter_and_nothing_that_keys_de
     queries = {module for module in layers[1].self_attn.q_proj.modules() if type(module) is torch.nn.Linear}
     assert len(queries) == 3 and layers[1].forward.spare_linears == queries
     assert layers[2].forward.spare_linears == set()
-
-
-@each_family
-@pytest.mark.parametrize(
-    ("size", "options"),
-    [(None, {}), (None, {"do_sample": True, "top_k": 2}), (SHORT, {"reasoning": "explicit"})],
-)
-def test_verified_matches_off_token_for_token(family, size, options, monkeypatch):
-    model, outcomes, step = with_random_gates(family, map_std=0.01, exit_vocab_size=size), set(), Verifier.step
-
-    def watched(self, token):
-        if self.expected is not None:
-            outcomes.add("kept" if token.item() == self.expected else "rejected")
-        return step(self, token)
-
-    monkeypatch.setattr(Verifier, "step", watched)
-    for question in QUESTIONS:
-        torch.manual_seed(1)
-        off = generate(model, question, 24, **options)
-        torch.manual_seed(1)
-        verified = generate(model, question, 24, early_exit="verified", exit_threshold=0.6, **options)
-        assert verified.sequences.tolist() == off.sequences.tolist()
-        assert_close(logits_of(verified), logits_of(off), 1e-3)
-        assert {layer.get_seq_length() for layer in verified.cache.layers} == {off.cache.get_seq_length()}
-    assert outcomes == {"kept", "rejected"}
-
-
-@pytest.mark.parametrize(("layer", "confidence", "drafts"), [(0, 0.3, 0), (0, 0.7, 2), (2, 0.7, 0), (2, 0.999, 6)])
-def test_a_draft_is_made_only_while_it_is_likely_to_pay_for_its_layers(layer, confidence, drafts, monkeypatch):
-    model, made, run_ahead = latent_model(), [], Verifier._run_ahead
-    torch.nn.init.constant_(model.exit_gates[layer].gate_proj.bias, math.log(confidence / (1 - confidence)))
-
-    def watched(self, token):
-        run_ahead(self, token)
-        made.append(len(self.ready) - 1)
-
-    monkeypatch.setattr(Verifier, "_run_ahead", watched)
-    generate(model, QUESTIONS[0], 12, early_exit="verified", exit_threshold=0.2)
-    assert made[0] == drafts
-
-
-def test_processors_criteria_and_streamers_see_only_verified_tokens():
-    model = with_random_gates("llama", map_std=0.01)
-
-    def seen_with(**options):
-        seen = []
-
-        class Processor(LogitsProcessor):
-            def __call__(self, ids, scores):
-                seen.append(ids.tolist())
-                return scores
-
-        class Criterion(StoppingCriteria):
-            def __call__(self, ids, scores):
-                seen.append(ids.tolist())
-                return torch.tensor([ids.shape[1] > 25])
-
-        class Streamer:
-            def put(self, value):
-                seen.append(value.tolist())
-
-            def end(self):
-                seen.append("end")
-
-        watchers = {
-            "logits_processor": LogitsProcessorList([Processor()]),
-            "stopping_criteria": StoppingCriteriaList([Criterion()]),
-        }
-        generate(model, QUESTIONS[1], 30, streamer=Streamer(), repetition_penalty=1.3, **watchers, **options)
-        return seen
-
-    assert seen_with(early_exit="verified", exit_threshold=0.3) == seen_with()
-
-
-def test_verified_drafts_never_pass_the_position_limit():
-    model = with_random_gates("gpt2", base={"max_position_embeddings": 24})
-    room = 24 - encode(model, "4").input_ids.shape[1] - 5 - len(model.config.cue_ids) + 1
-    verified = generate(model, "4", room, early_exit="verified", exit_threshold=0.0)
-    assert verified.sequences.tolist() == generate(model, "4", room).sequences.tolist()
-
-
-def test_verified_says_so_when_a_batch_decodes_at_full_depth(monkeypatch):
-    from hf_latent.model.generation_checks import logger
-
-    said = []
-    monkeypatch.setattr(logger, "warning_once", said.append)
-    model = with_random_gates("llama")
-    output = generate(model, early_exit="verified", exit_threshold=0.1)
-    assert output.sequences.tolist() == generate(model).sequences.tolist()
-    assert (output.exit_depths == 4).all()
-    assert len(said) == 1 and "full depth" in said[0]
 
 
 @each_family

@@ -53,9 +53,11 @@ def test_an_update_makes_one_pass_more_than_its_latents_and_waits_twice(micro_ba
     trainer = trainer_for(model := latent_model(num_latent_steps=5), peft_config=lora(), exit_weight=1)
     trainer.objective.shortcuts = dataclasses.replace(trainer.objective.shortcuts, attend_by_row=False)
 
+    collated = [trainer.data_collator(list(trainer.train_dataset)) for _ in range(micro_batches)]
+
     def update():
-        loss_batches = [trainer.data_collator(list(trainer.train_dataset)) for _ in range(micro_batches)]
-        batches, plan = trainer.get_batch_samples(iter(loss_batches), micro_batches, torch.device("cpu"))
+
+        batches, plan = trainer.get_batch_samples(iter(collated), micro_batches, torch.device("cpu"))
         for batch in batches:
             trainer.training_step(model, batch, plan)
         trainer._get_grad_norm(model)
@@ -66,7 +68,14 @@ def test_an_update_makes_one_pass_more_than_its_latents_and_waits_twice(micro_ba
 
 def test_the_counter_sees_each_kind_of_wait():
     x = torch.arange(4.0)
-    kinds = [x.sum().item, lambda: x.tolist(), x.nonzero, lambda: x[x > 1], lambda: bool(x.any()), lambda: x[torch.arange(2)]]
+    kinds = [
+        x.sum().item,
+        lambda: x.tolist(),
+        x.nonzero,
+        lambda: x[x > 1],
+        lambda: bool(x.any()),
+        lambda: x[torch.arange(2)],
+    ]
     assert [count(kind, torch.nn.Identity())["waits"] for kind in kinds] == [1, 1, 1, 1, 1, 0]
 
 

@@ -62,6 +62,20 @@ class SkippingPass(LayerPass):
         return states
 
 
+class ExitingLatentPass(LayerPass):
+    """One latent step, in which each row is frozen after its layer in `exits` `[B]`, or never at -1."""
+
+    def __init__(self, model: Any, checkpoints: bool, exits: Tensor) -> None:
+        super().__init__(checkpoints)
+        self.maps, self.last, self.exits = model.latent_exits.maps, len(model.exit_gates) - 1, exits[:, None, None]
+
+    def output_of(self, call: LayerCall, states: Tensor) -> Tensor:
+        output = torch.where((self.exits >= 0) & (self.exits < call.layer), states, super().output_of(call, states))
+        for layer, exit_map in self.maps.items() if call.layer == self.last else ():
+            output = torch.where(self.exits == int(layer), exit_map(output), output)
+        return output
+
+
 def _snapshot(cache: Any, index: int) -> Any:
     if cache is None:
         return None

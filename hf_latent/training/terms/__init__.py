@@ -6,6 +6,7 @@ from .codi import CodiAnswer, CodiDistill
 from .distill import Distill
 from .exits import Decisiveness, Exit, Gate, Skip
 from .halt import Halt
+from .latent_exit import LatentExit
 from .pmps import Pmps
 from .sim_cot import SimCot
 from .step_target import StepTarget
@@ -22,6 +23,7 @@ TERMS: dict[str, type[LossTerm]] = {
     "exit": Exit,
     "skip": Skip,
     "halt": Halt,
+    "latent_exit": LatentExit,
     "codi_answer": CodiAnswer,
     "codi_distill": CodiDistill,
     "sim_cot": SimCot,

@@ -15,7 +15,7 @@ class LossTerm(nn.Module):
 
     Attributes:
         passes: The passes that it reads: "student", "teacher", or "prompt" to run its own after the prompt.
-        needs: "latents" or "exits", for a built-in term that is left out of a model without them.
+        needs: "latents", "exits" or "latent_exits", for a built-in term that is left out of a model without them.
         trains: The model's own modules that are frozen unless some term names them.
         moves_backbone: Whether its gradient reaches the backbone.
         teaches: The way of reasoning that it teaches the model to answer in, if any.

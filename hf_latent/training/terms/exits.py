@@ -13,18 +13,16 @@ from ...model.exit_head import ExitHead
 from ..collator import generated
 from ..fast_pass.head import chunked_loss, pick, with_gradients
 from ..fast_pass.padding import first_true
+from ..random_exits import PRIME, scrambled
 from ..states import Branch, LatentStates, Update
 from .base import LossTerm, Result
-
-_PRIME = 2_147_483_647
 
 
 def _sample(labels: Tensor, size: int, step: int) -> tuple[Tensor, Tensor]:
     """`size` positions per row, and which of them are generated. They depend on the row and the update alone."""
     places = generated(labels)
-    seeds = (labels * places).sum(1, keepdim=True) + step * 7919
-    mixed = (seeds % _PRIME * 48_271 + places.cumsum(1) * 506_952_113) % _PRIME
-    chosen = (mixed * mixed % _PRIME).masked_fill(~places, _PRIME).argsort(dim=1, stable=True)[:, :size]
+    keys = scrambled((labels * places).sum(1, keepdim=True), places.cumsum(1), step)
+    chosen = keys.masked_fill(~places, PRIME).argsort(dim=1, stable=True)[:, :size]
     return chosen, places.gather(1, chosen)
 
 

@@ -1,0 +1,106 @@
+"""`exit_map="attention"`: one small attention block that stands in for the layers after an exit.
+
+It reads the exit layer's outputs at the prompt and at every token since, so it keeps keys and values of its own.
+"""
+
+from contextlib import suppress
+
+import torch
+from torch import Tensor, nn
+from transformers import PreTrainedModel
+
+from .backbone import decoder_of, embedding_arguments
+from .backbone_layers import LayerCall, StopPass, use_layer_plan
+from .exit_gate import rms_norm
+
+HEAD_WIDTH, ROTARY_BASE = 64, 10_000.0
+# The memory grows by this many positions at a time.
+MEMORY_STEP = 128
+
+
+class MapMemory:
+    """One map's keys and values `[B, heads, capacity, width]`. Each row fills its first `lengths` places."""
+
+    def __init__(self, rows: int) -> None:
+        self.lengths = [0] * rows
+        self.stored: list[Tensor] = []
+
+    def append(self, keys: Tensor, values: Tensor, positions: Tensor, key_offsets: Tensor) -> list[Tensor]:
+        """Write at `positions` `[B, T]`, each head's keys `key_offsets` places later, and return all that is filled."""
+        self.lengths = [length + keys.shape[2] for length in self.lengths]
+        self.stored, filled = self.stored or [keys[:, :, :0], values[:, :, :0]], max(self.lengths)
+        if (missing := filled + 1 - self.stored[0].shape[2]) > 0:
+            self.stored = [nn.functional.pad(x, (0, 0, 0, missing + MEMORY_STEP)) for x in self.stored]
+        places = positions[:, None, :, None].expand_as(keys)
+        self.stored[0].scatter_(2, places + key_offsets, keys)
+        self.stored[1].scatter_(2, places, values)
+        return [x[:, :, :filled] for x in self.stored]
+
+    def drop_last(self, counts: list[int]) -> None:
+        self.lengths = [length - count for length, count in zip(self.lengths, counts, strict=True)]
+
+    def keep_rows(self, rows: list[int]) -> None:
+        self.lengths, self.stored = [self.lengths[row] for row in rows], [x[rows] for x in self.stored]
+
+
+class AttentionMap(nn.Module):
+    """Attention and an MLP. A new one changes only its input's scale.
+
+    In half of the heads, a place's key comes from the token before it. One block can then look up what followed a
+    token earlier in the text, which otherwise takes two.
+    """
+
+    def __init__(self, hidden_size: int) -> None:
+        super().__init__()
+        self.heads = max(2, hidden_size // HEAD_WIDTH)
+        inner = self.heads * HEAD_WIDTH
+        self.qkv, self.attended = nn.Linear(hidden_size, 3 * inner, bias=False), nn.Linear(inner, hidden_size)
+        self.up, self.down = nn.Linear(hidden_size, hidden_size), nn.Linear(hidden_size, hidden_size)
+        with torch.no_grad():
+            # Equal tokens match from the start.
+            self.qkv.weight[inner : 2 * inner] = self.qkv.weight[:inner]
+            for weight in (*self.attended.parameters(), *self.down.parameters()):
+                weight.zero_()
+
+    def forward(self, states: Tensor, memory: MapMemory | None = None) -> Tensor:
+        """Map `states` `[B, T, D]`, padded on the right, which follow what `memory` holds."""
+        x, memory = rms_norm(states).to(self.qkv.weight), memory or MapMemory(len(states))
+        positions = torch.tensor(memory.lengths, device=x.device)[:, None] + torch.arange(x.shape[1], device=x.device)
+        projected = self.qkv(x).unflatten(-1, (3, self.heads, HEAD_WIDTH)).permute(2, 0, 3, 1, 4)
+        queries, keys = _rotated(projected[:2], positions)
+        key_offsets = torch.arange(self.heads, device=x.device)[:, None, None] % 2
+        keys, values = memory.append(keys, projected[2], positions, key_offsets)
+        visible = torch.arange(keys.shape[2], device=x.device) <= positions[:, None, :, None]
+        attended = nn.functional.scaled_dot_product_attention(queries, keys, values, visible)
+        x = x + self.attended(attended.transpose(1, 2).flatten(2))
+        return (x + self.down(nn.functional.gelu(self.up(rms_norm(x).to(x))))).to(states)
+
+
+def _rotated(x: Tensor, positions: Tensor) -> Tensor:
+    """Rotary positions for `x` `[..., B, heads, T, width]`."""
+    rates = ROTARY_BASE ** -torch.linspace(0, 1, HEAD_WIDTH // 2, device=x.device)
+    angles = positions[:, None, :, None] * rates
+    cos, sin, (first, second) = angles.cos().to(x), angles.sin().to(x), x.chunk(2, dim=-1)
+    return torch.cat([first * cos - second * sin, first * sin + second * cos], dim=-1)
+
+
+def draft_logit(model: PreTrainedModel, layer: int, mapped: Tensor, top_probability: Tensor) -> Tensor:
+    """The log-odds that an attention map's top token is full depth's. The gate corrects the map's own probability."""
+    correction = model.exit_gates[layer].gate_proj(rms_norm(mapped.detach())).squeeze(-1)
+    return top_probability.logit(eps=1e-4) + correction.to(top_probability)
+
+
+@torch.no_grad()
+def exit_states(model: PreTrainedModel, ids: Tensor) -> dict[int, Tensor]:
+    """Each exit layer's raw outputs `[B, T, D]` for `ids` `[B, T]`, padded on the right. No later layer runs."""
+    layers, outputs = model.config.exit_layers, {}
+
+    def plan(call: LayerCall, states: Tensor) -> Tensor:
+        outputs[call.layer] = call.run(states)
+        if call.layer == layers[-1]:
+            raise StopPass
+        return outputs[call.layer]
+
+    with use_layer_plan(plan), suppress(StopPass):
+        decoder_of(model.backbone)(**embedding_arguments(model.backbone, model.embed(ids)), use_cache=False)
+    return {layer: outputs[layer] for layer in layers}

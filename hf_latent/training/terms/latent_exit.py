@@ -1,0 +1,45 @@
+"""Exits in latent steps. Half of the latents leave at a random exit, so that the other terms teach the maps.
+
+The other half teach the gates: how close is the latent that an exit would have made to the one made at full depth?
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from ...model.backbone_layers import final_states
+from ...model.exit_gate import rms_norm
+from ..random_exits import random_exits
+from ..states import LatentStates, Update
+from .base import LossTerm, Result
+
+
+class LatentExit(LossTerm):
+    passes, needs, trains, moves_backbone = ("student", "latent_exits"), "latent_exits", ("latent_exits",), False
+
+    def prepare(self, model: Any) -> None:
+        self.layers, self.steps = model.config.exit_layers, model.config.num_latent_steps - 1
+        if not self.steps:
+            raise ValueError("latent_exits needs 2 or more latents, since the last never exits; leave it out")
+        if self.args.torch_compile:
+            raise ValueError("torch_compile's latent step has no exits; leave it out, or set latent_exit_weight to 0")
+
+    def count(self, batch: dict[str, Tensor], update: Update) -> Tensor:
+        return (random_exits(batch, self.layers, self.steps, update.step) < 0).sum() * len(self.layers)
+
+    def forward(self, states: LatentStates) -> Result:
+        assert states.latents is not None and states.latent_exits is not None
+        model, exits = states.model, states.model.latent_exits
+        shallow = {
+            str(layer): torch.cat([outputs[layer] for outputs in states.latent_layers], dim=1).detach()
+            for layer in self.layers
+        }
+        with torch.no_grad():
+            mapped = torch.stack([exits.maps[name](x) for name, x in shallow.items()], dim=2)
+            latents = model.thinker(final_states(model.backbone, mapped)).float()
+            closeness = (1 + F.cosine_similarity(latents, states.latents[:, 1:, None].float(), dim=-1)) / 2
+        logits = torch.cat([exits.gates[name].gate_proj(rms_norm(x)) for name, x in shallow.items()], dim=2)
+        losses = F.binary_cross_entropy_with_logits(logits, closeness.clamp(0, 1), reduction="none")
+        return (losses * (states.latent_exits[..., None] < 0)).sum(), {}

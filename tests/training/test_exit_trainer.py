@@ -1,0 +1,137 @@
+"""Exits for a frozen model, from prompts alone."""
+
+import json
+
+import datasets
+import pytest
+import torch
+from transformers import AutoModel, TrainerCallback
+
+from hf_latent import ExitTrainer, ExitTrainingArguments
+from hf_latent.cli import main
+from hf_latent.data.tasks import generate_rows
+from hf_latent.training import own_answers
+
+from ..helpers import (
+    QUESTIONS,
+    assert_close,
+    encode,
+    generate,
+    latent_model,
+    logits_of,
+    run_outside,
+    trainer_for,
+    with_random_lora,
+)
+
+PROMPTS = [row["prompt"] for row in generate_rows("chain", size=96)]
+EXPLICIT = {"reasoning": "explicit", "tokens": 24}
+
+
+@pytest.fixture(autouse=True)
+def own_cache(tmp_path, monkeypatch):
+    monkeypatch.setattr(datasets.config, "HF_DATASETS_CACHE", tmp_path / "cache")
+
+
+def exit_trainer(model, folder, prompts=PROMPTS, callbacks=None, **options):
+    defaults = {"max_steps": 4, "max_new_tokens": 24, "save_strategy": "no", "disable_tqdm": True, "use_cpu": True}
+    return ExitTrainer(model, ExitTrainingArguments(str(folder), **defaults | options), prompts, callbacks)
+
+
+def test_it_changes_only_maps_and_gates_whose_drafts_are_then_kept_and_no_token_changes(tmp_path):
+    model = with_random_lora(latent_model(base={"initializer_range": 0.1}))
+    before = {name: weight.clone() for name, weight in model.state_dict().items()}
+    trains = [weight.requires_grad for weight in model.backbone.parameters()]
+    off, latent = generate(model, **EXPLICIT), generate(model)
+    trainer = exit_trainer(model, tmp_path / "out", max_steps=120, learning_rate=1e-2, logging_steps=12)
+    trainer.train()
+    trainer.save_model()
+    changed = {
+        name for name, weight in model.state_dict().items() if not torch.equal(weight, before.get(name, -weight))
+    }
+    assert {name.split(".")[0] for name in changed} == {"exit_gates", "exit_maps", "exit_vocab"}
+    assert [weight.requires_grad for weight in model.backbone.parameters()] == trains
+    first, *_, last = (entry["draft_accuracy"] for entry in trainer.state.log_history if "loss" in entry)
+    assert last > first + 0.1
+    loaded = AutoModel.from_pretrained(tmp_path / "out")
+    assert (loaded.config.early_exit, loaded.config.exit_layers, loaded.config.format_version) == ("verified", [0], 2)
+    assert_close(logits_of(generate(loaded, **EXPLICIT)), logits_of(off), 1e-3)
+    assert generate(loaded).sequences.tolist() == latent.sequences.tolist()
+    depths = [generate(loaded, question, **EXPLICIT).exit_depths[0].tolist() for question in QUESTIONS]
+    assert sum(row.count(1) for row in depths) > 20
+    script = """from transformers import AutoModel
+model = AutoModel.from_pretrained(sys.argv[1], trust_remote_code=True)
+options = dict(max_new_tokens=24, eos_token_id=None, reasoning="explicit", return_dict_in_generate=True)
+output = model.generate(**model.tokenizer(sys.argv[2], return_tensors="pt"), **options)
+print(json.dumps(output.exit_depths.tolist()))"""
+    assert run_outside(script, tmp_path / "out", QUESTIONS[0], cwd=tmp_path) == depths[:1]
+
+
+def test_the_answers_are_the_models_own_and_are_written_once_for_each_model(tmp_path, monkeypatch):
+    model, written, write = latent_model(), [], own_answers._write
+    monkeypatch.setattr(own_answers, "_write", lambda *args: written.append(1) or write(*args))
+    model.generation_config.eos_token_id = int(generate(model, QUESTIONS[0], **EXPLICIT).sequences[0, -20])
+    prompts = [encode(model, question).input_ids[0].tolist() for question in QUESTIONS]
+    rows = own_answers.own_answers(model, prompts, tmp_path, 2, 12)
+    assert sorted(row["prompt_ids"].tolist() for row in rows) == sorted(prompts)
+    for row in rows:
+        options = {
+            "reasoning": "explicit",
+            "max_new_tokens": 12,
+            "return_dict_in_generate": True,
+            "output_logits": True,
+        }
+        alone = model.generate(row["prompt_ids"][None], **options)
+        assert torch.cat([row["prompt_ids"], row["top_ids"][:, 0]]).tolist() == alone.sequences[0].tolist()
+        assert_close(row["top_logprobs"], logits_of(alone)[0].log_softmax(-1).topk(8).values, 1e-3)
+    assert len({len(row["top_ids"]) for row in rows}) > 1
+    own_answers.own_answers(model, prompts, tmp_path, 2, 12)
+    assert len(written) == 2
+    own_answers.own_answers(with_random_lora(model), prompts, tmp_path, 2, 12)
+    assert len(written) == 4
+
+
+def test_a_resumed_run_equals_one_that_was_not_stopped(tmp_path):
+    class Stop(TrainerCallback):
+        def on_save(self, args, state, control, **kwargs):
+            control.should_training_stop = True
+
+    whole, resumed, saving = latent_model(), latent_model(), {"save_strategy": "steps", "save_steps": 2}
+    exit_trainer(whole, tmp_path / "whole", PROMPTS[:32]).train()
+    exit_trainer(latent_model(), tmp_path / "out", PROMPTS[:32], [Stop()], **saving).train()
+    with pytest.raises(FileExistsError, match="already holds a run"):
+        exit_trainer(latent_model(), tmp_path / "out", PROMPTS[:32]).train()
+    exit_trainer(resumed, tmp_path / "out", PROMPTS[:32], **saving).train(True)
+    assert_close(resumed.exit_maps.state_dict(), whole.exit_maps.state_dict(), 1e-6)
+
+
+def test_the_command_takes_bare_questions_and_its_checkpoint_calibrates_and_trains_further(tmp_path):
+    (tmp_path / "rows.txt").write_text("\n".join(PROMPTS[:8]))
+    out, rows = str(tmp_path / "out"), str(tmp_path / "rows.txt")
+    flags = f"--model_name_or_path tiny --dataset_name {rows} --output_dir {out} --max_new_tokens 4 --use_cpu"
+    assert main(["train-exits", *flags.split(), "--max_steps", "1"]) == 0
+    assert json.loads((tmp_path / "out/results.json").read_text())["data"]["name"] == "rows.txt"
+    assert main(["calibrate", out, rows, "--max_new_tokens", "2"]) == 0
+    model = AutoModel.from_pretrained(out, num_latent_steps=2)
+    assert "gate" not in trainer_for(model).objective.weights
+    with pytest.raises(ValueError, match="train linear maps"):
+        trainer_for(model, exit_weight=1)
+    assert AutoModel.from_pretrained(out, exit_map="linear").exit_maps["0"].weight.count_nonzero() == 0
+
+
+@pytest.mark.parametrize(
+    ("config", "options", "message"),
+    [
+        ({"family": "lfm2"}, {}, "lfm2 has no exits"),
+        ({"latent_exits": True}, {"exit_layers": [1]}, "its tokens must too"),
+        ({}, {"exit_layers": [3]}, "the last cannot be an exit"),
+        ({}, {"max_new_tokens": 128}, "the model's limit is 128"),
+        ({}, {"prompts": ["4"]}, "at least 2 prompts"),
+    ],
+)
+def test_a_run_that_could_not_work_is_refused_and_leaves_the_model_as_it_was(config, options, message, tmp_path):
+    model = latent_model(**config)
+    before = model.config.to_dict()
+    with pytest.raises(ValueError, match=message):
+        exit_trainer(model, tmp_path, **options)
+    assert model.config.to_dict() == before
