@@ -5,7 +5,7 @@ BIN := $(VENV)/bin
 CPU_TORCH := torch==2.13.0
 CPU_INDEX := https://download.pytorch.org/whl/cpu
 
-.PHONY: demo test lint install
+.PHONY: demo test lint gpu-report install
 
 demo: install
 	$(BIN)/hf-latent demo $(ARGS)
@@ -17,6 +17,9 @@ lint: install
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+
+gpu-report: install
+	$(BIN)/python benchmarks/gpu_report.py $(ARGS)
 
 install: $(VENV)/.installed
 

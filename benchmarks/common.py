@@ -26,13 +26,13 @@ from hf_latent.model.backbone_linears import LinearHook
 
 # glibc then keeps freed memory. Otherwise large allocations are slow, which flatters whoever makes the fewest.
 ALLOCATOR = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": "30000000000"}
-GENERATED = "generated"
+GSM8K, GENERATED = "openai/gsm8k", "generated"
 
 
 def make_parser(description: str | None, name: str, model: str) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(description=description, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--model", default=model, help=f"A model, or a shape with random weights: {', '.join(SHAPES)}.")
-    parser.add_argument("--data", default="openai/gsm8k", help=f"GSM8K, as its Hub id or a folder; or {GENERATED}.")
+    parser.add_argument("--data", default=GSM8K, help=f"GSM8K, as its Hub id or a folder; or {GENERATED}.")
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--dtype", default="float32", choices=DTYPES)
     parser.add_argument("--repeats", type=int, default=3)
@@ -43,9 +43,8 @@ def make_parser(description: str | None, name: str, model: str) -> argparse.Argu
 def benchmark_rows(source: str, split: str, count: int, **options: Any) -> list[dict[str, Any]]:
     """The first rows of GSM8K, or rows of digits with about the lengths of its questions, steps and answers."""
     if source != GENERATED:
-        return list(
-            load_examples(source, f"{split}[:{count}]", config=None if Path(source).exists() else "main", **options)
-        )
+        config = "main" if source == GSM8K and not Path(source).exists() else None
+        return list(load_examples(source, f"{split}[:{count}]", config=config, **options))
     rng = random.Random(split)
 
     def digits(fewest: int, most: int) -> str:
@@ -83,7 +82,12 @@ def written_ids(model: LatentForCausalLM, rows: list[dict[str, Any]]) -> list[di
 
 
 def merged_model(args: argparse.Namespace) -> LatentForCausalLM:
-    """The checkpoint with its LoRA merged in fp32, so that the weights are rounded only once."""
+    """The checkpoint with its LoRA merged in fp32, so that the weights are rounded only once. Or a random shape."""
+    if args.model in SHAPES:
+        size = min(4096, SHAPES[args.model].get("vocab_size", 4096))
+        model = LatentForCausalLM.from_backbone(*open_backbone(args), num_latent_steps=0, exit_vocab_size=size)
+        model.exit_vocab.ranking = torch.arange(model.config.vocab_size, device=args.device)
+        return model
     model = LatentForCausalLM.from_pretrained(args.model, dtype="float32", device_map=args.device).merge_adapters()
     for weight in (*model.backbone.parameters(), *model.exit_maps.parameters()):
         weight.data = weight.data.to(getattr(torch, args.dtype))

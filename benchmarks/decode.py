@@ -1,137 +1,139 @@
-"""Tokens per second with exits off, skipped and verified, beside the bare backbone's stock `generate`.
+"""Tokens per second with exits and prompt lookup, beside the bare backbone's stock `generate` and its peers.
 
-  python benchmarks/decode.py --model outputs/exits-smollm2
+  python benchmarks/decode.py --model outputs/exits-smollm2-instruct
 
-LoRA is merged everywhere. It times the first GSM8K test questions whose answer, with exits off, ends by itself: a
-repetition loop would flatter the exits. No contender may write more tokens than that answer has, or in a batch than
-the shortest has, and none is forced to go on.
-Agreement is on free-running text: the share of its tokens that full depth would also choose after the same prefix.
-That of skipping is also measured on more questions than are timed, in batches, which change no row's result.
+LoRA is merged everywhere. It times whole answers to the first GSM8K test questions, whether they end or not. Text that
+loops flatters any drafter, so it is also reported apart. The peers take one row at a time: Transformers' prompt lookup,
+and that of `economize` if it is installed. Only a model with linear maps is also timed skipping; its agreement is the
+share of its tokens that full depth would also choose after the same text.
 """
 
 from collections import defaultdict
+from collections.abc import Callable
 from functools import partial
-from statistics import fmean, median_low
+from importlib import import_module
+from importlib.util import find_spec
+from statistics import fmean
 from typing import Any
 
 import torch
-from common import bare_backbone, benchmark_rows, interleaved, make_parser, merged_model, ratio, report, spread
+from common import bare_backbone, benchmark_rows, make_parser, merged_model, ratio, report, seconds
+from torch import Tensor
 
 from hf_latent import LatentForCausalLM
-from hf_latent.evaluation import predict
+from hf_latent.data.encoding import Encoder
 
-Modes = dict[str, dict[str, Any]]
-# A question, the tokens that answered it, and their depths.
-Text = tuple[str, list[int], list[int]]
+STOCK = "stock"
+# An answer loops if fewer than this share of its 8-grams are distinct.
+LOOPING_BELOW = 0.8
+Batch = dict[str, Tensor]
+
+
+def loops(tokens: list[int]) -> bool:
+    grams = [tuple(tokens[start : start + 8]) for start in range(max(1, len(tokens) - 7))]
+    return len(set(grams)) < LOOPING_BELOW * len(grams)
+
+
+def contenders(model: LatentForCausalLM, batch_size: int, args: Any) -> dict[str, Callable[..., Any]]:
+    bare = bare_backbone(model)
+    ours = partial(model.generate, reasoning="explicit", return_dict_in_generate=True)
+    verified = partial(ours, early_exit="verified", exit_threshold=args.draft_threshold)
+    found = {
+        "off": partial(ours, early_exit="off"),
+        "lookup": partial(ours, early_exit="off", prompt_lookup_num_tokens=args.lookup_tokens),
+        "verified": verified,
+        "verified with lookup": partial(verified, prompt_lookup_num_tokens=args.lookup_tokens),
+    }
+    if model.config.exit_map == "linear":
+        skipping = {"exit_threshold": args.skip_threshold, "skip_min_probability": args.skip_min_probability}
+        found["skip"] = partial(ours, early_exit="skip", **skipping)
+    for tokens in args.peer_tokens if batch_size == 1 else ():
+        found[f"stock lookup, {tokens} tokens"] = partial(bare.generate, prompt_lookup_num_tokens=tokens)
+        if find_spec("economize"):
+            economize, lookup = import_module("economize"), import_module("economize.techniques.lookup")
+            decoding = economize.DecodeConfig(cycle_length=tokens + 1)
+            peer = economize.apply(bare_backbone(model), lookup.LookupConfig(), decoding=decoding)
+            found[f"economize lookup, {tokens} tokens"] = peer.generate
+    return {STOCK: bare.generate} | {name: one for name, one in found.items() if name in (args.only or found)}
 
 
 @torch.no_grad()
-def quality(model: LatentForCausalLM, texts: list[Text]) -> dict[str, Any]:
-    if not texts:
-        return {"answers": 0}
-    agreement, distinct = [], []
-    for question, tokens, _ in texts:
-        ids = torch.tensor([model.tokenizer(question).input_ids + tokens], device=model.device)
-        logits = model(ids[:, :-1], logits_to_keep=len(tokens)).logits[:, -len(tokens) :]
-        agreement += (logits.argmax(-1) == ids[:, -len(tokens) :])[0].tolist()
-        grams = [tuple(tokens[start : start + 8]) for start in range(max(1, len(tokens) - 7))]
-        distinct.append(len(set(grams)) / len(grams))
-    return {
-        "answers": len(texts),
-        "tokens": len(agreement),
-        "agreement": fmean(agreement),
-        "mean_depth": fmean(depth for _, _, depths in texts for depth in depths),
-        "distinct_8grams": fmean(distinct),
-    }
+def agreement(model: LatentForCausalLM, prompts: list[list[int]], answers: list[list[int]]) -> float:
+    agrees = []
+    for prompt, answer in zip(prompts, answers, strict=True):
+        ids = torch.tensor([prompt + answer], device=model.device)
+        logits = model(ids[:, :-1], logits_to_keep=len(answer)).logits[:, -len(answer) :]
+        agrees += (logits.argmax(-1) == ids[:, -len(answer) :])[0].tolist()
+    return fmean(agrees)
 
 
-def measure(
-    model: LatentForCausalLM, lengths: dict[str, int], batch_size: int, modes: Modes, args: Any
-) -> dict[str, Any]:
-    questions, bare = list(lengths), bare_backbone(model)
-    groups = [tuple(questions[start : start + batch_size]) for start in range(0, len(questions), batch_size)]
-    batches = {
-        group: model.tokenizer(list(group), return_tensors="pt", padding=True).to(args.device) for group in groups
-    }
-    written: dict[str, dict[str, Text]] = defaultdict(dict)
+def measure(model: LatentForCausalLM, prompts: list[list[int]], batch_size: int, args: Any) -> dict[str, Any]:
+    """The contenders take turns on every batch, so that drift hits all alike."""
+    starts, eos = range(0, len(prompts), batch_size), model.tokenizer.eos_token_id
+    batches = [model.tokenizer.pad({"input_ids": prompts[i : i + batch_size]}, return_tensors="pt") for i in starts]
+    # By contender: each row's tokens and their depths, and its seconds in each repeat.
+    answers: dict[str, dict[int, list[int]]] = defaultdict(dict)
+    depths: dict[str, dict[int, list[int]]] = defaultdict(dict)
+    times: dict[str, dict[int, list[float]]] = defaultdict(lambda: defaultdict(list))
+    racing = contenders(model, batch_size, args)
 
-    def run(name: str, target: Any, options: dict[str, Any], group: tuple[str, ...]) -> None:
-        limit = min(lengths[question] for question in group)
-        output = target.generate(**batches[group], max_new_tokens=limit, return_dict_in_generate=True, **options)
-        tokens = output.sequences[:, batches[group]["input_ids"].shape[1] :]
-        depths = output.get("exit_depths", torch.full_like(tokens, len(model.exit_gates)))
-        for question, ids, used in zip(group, tokens.tolist(), depths.tolist(), strict=True):
-            end = ids.index(eos) + 1 if (eos := model.tokenizer.eos_token_id) in ids else len(ids)
-            written[name][question] = question, ids[:end], used[:end]
+    def run(name: str, start: int, batch: Batch, tokens: int) -> None:
+        output = racing[name](**batch.to(args.device), max_new_tokens=tokens, do_sample=False)
+        written = getattr(output, "sequences", output)[:, batch["input_ids"].shape[1] :]
+        layers = getattr(output, "exit_depths", torch.full_like(written, len(model.exit_gates)))
+        for row, (ids, used) in enumerate(zip(written.tolist(), layers.tolist(), strict=True), start):
+            end = ids.index(eos) + 1 if eos in ids else len(ids)
+            answers[name][row], depths[name][row] = ids[:end], used[:end]
 
-    contenders = {"bare": partial(run, "bare", bare, {})}
-    contenders |= {
-        name: partial(run, name, model, mode) for name, mode in modes.items() if batch_size == 1 or name != "verified"
-    }
-    results: dict[str, Any] = {}
-    for layer in args.assistant_layers:
-        name = f"assistant_early_exit={layer}"
-        # A copy of its own, because a failure leaves the config changed.
-        assisted = partial(run, name, bare_backbone(model), {"assistant_early_exit": layer})
-        try:
-            assisted(groups[0])
-            contenders[name] = assisted
-        except Exception as error:
-            results[name] = {"does_not_run": f"{type(error).__name__}: {error}"}
-    times = interleaved(contenders, groups, args.repeats, args.device)
-    paces = {
-        name: [total / sum(len(ids) for _, ids, _ in written[name].values()) for total in totals]
-        for name, totals in times.items()
-    }
-    for name, pace in paces.items():
+    for name in racing:
+        run(name, 0, batches[0], 4)
+    for start, batch in list(zip(starts, batches, strict=True)) * args.repeats:
+        for name in racing:
+            taken = seconds(partial(run, name, start, batch, args.tokens), args.device)
+            for row in range(start, start + len(batch["input_ids"])):
+                times[name][row].append(taken / len(batch["input_ids"]))
+
+    def pace(name: str, rows: list[int]) -> list[float]:
+        tokens = sum(len(answers[name][row]) for row in rows)
+        return [sum(repeat) / tokens for repeat in zip(*(times[name][row] for row in rows), strict=True)]
+
+    groups = {"all": list(answers[STOCK])}
+    for kind, is_looping in (("no loop", False), ("looping", True)) if batch_size == 1 else ():
+        groups[kind] = [row for row, tokens in answers[STOCK].items() if loops(tokens) == is_looping]
+    results: dict[str, Any] = {"answers": {kind: len(rows) for kind, rows in groups.items()}}
+    results["answers"]["cut off"] = sum(tokens[-1] != eos for tokens in answers[STOCK].values())
+    for name in racing:
+        used = [depth for row in depths[name].values() for depth in row]
         results[name] = {
-            "tokens_per_second": spread([1 / seconds for seconds in pace]),
-            "speed_against_off": ratio(paces["off"], pace),
-            "equal_to_off": sum(ids == written["off"][question][1] for question, ids, _ in written[name].values()),
+            "tokens_per_second": 1 / fmean(pace(name, groups["all"])),
+            "speed": {kind: ratio(pace(STOCK, rows), pace(name, rows)) for kind, rows in groups.items() if rows},
+            "equal_to_stock": sum(answers[name][row] == tokens for row, tokens in answers[STOCK].items()),
+            "left_early": fmean(depth < len(model.exit_gates) for depth in used),
         }
-        results[name] |= quality(model, list(written[name].values())) if name in modes else {}
+    if "skip" in racing:
+        results["skip"]["agreement"] = agreement(model, prompts, list(answers["skip"].values()))
     return results
 
 
 def main() -> None:
-    parser = make_parser(__doc__, "decode", "outputs/exits-smollm2")
+    parser = make_parser(__doc__, "decode", "outputs/exits-smollm2-instruct")
     parser.add_argument("--questions", type=int, default=16)
-    parser.add_argument("--agreement_questions", type=int, default=96)
     parser.add_argument("--tokens", type=int, default=160, help="The most tokens of one answer.")
-    parser.add_argument("--batch_sizes", type=int, nargs="+", default=[1, 8])
+    parser.add_argument("--batch_sizes", type=int, nargs="+", default=[1, 4, 8, 16])
+    parser.add_argument("--draft_threshold", type=float, help="By default 0.3 for linear maps, and else the model's.")
+    parser.add_argument("--lookup_tokens", type=int, default=6)
+    parser.add_argument("--peer_tokens", type=int, nargs="*", default=[2, 5, 10], help="The peers' drafts a round.")
     parser.add_argument("--skip_threshold", type=float, default=0.85)
     parser.add_argument("--skip_min_probability", type=float, default=0.5)
-    parser.add_argument("--draft_threshold", type=float, default=0.3)
-    parser.add_argument("--assistant_layers", type=int, nargs="*", help="By default the middle exit; empty for none.")
     parser.add_argument("--exit_layers", type=int, nargs="+", help="Use only these of the trained exits.")
+    parser.add_argument("--only", nargs="+", help="Only these contenders, beside stock.")
     args = parser.parse_args()
     model = merged_model(args)
-    model.generation_config.do_sample, model.config.skip_min_probability = False, args.skip_min_probability
     model.config.exit_layers = args.exit_layers or model.config.exit_layers
-    if args.assistant_layers is None:
-        args.assistant_layers = [median_low(model.config.exit_layers) + 1]
-    questions = [
-        row["prompt"] for row in benchmark_rows(args.data, "test", max(args.questions, args.agreement_questions))
-    ]
-    thresholds = {"off": None, "skip": args.skip_threshold, "verified": args.draft_threshold}
-    modes = {
-        name: {"reasoning": "explicit", "early_exit": name, "exit_threshold": value}
-        for name, value in thresholds.items()
-    }
-    answers, results = {}, {}
-    for name in ("off", "skip"):
-        predictions = predict(model, questions, 32, max_new_tokens=args.tokens, **modes[name])
-        answers[name] = sorted(zip(questions, predictions, strict=True), key=lambda pair: pair[1].cut_off)
-        results[f"untimed, {name}"] = {
-            kind: quality(
-                model, [(q, one.token_ids, one.exit_depths) for q, one in answers[name] if one.cut_off == cut]
-            )
-            for kind, cut in (("ended", False), ("cut_off", True))
-        }
-    lengths = {question: len(one.token_ids) for question, one in answers["off"][: args.questions]}
-    results["timed_answers_that_never_end"] = sum(one.cut_off for _, one in answers["off"][: args.questions])
-    results |= {f"batch {size}": measure(model, lengths, size, modes, args) for size in args.batch_sizes}
-    report(args, results)
+    if args.draft_threshold is None:
+        args.draft_threshold = 0.3 if model.config.exit_map == "linear" else model.config.exit_threshold
+    prompts = Encoder(model.tokenizer, model.config).prompt_ids(benchmark_rows(args.data, "test", args.questions))
+    report(args, {f"batch {size}": measure(model, prompts, size, args) for size in args.batch_sizes})
 
 
 if __name__ == "__main__":

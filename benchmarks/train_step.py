@@ -1,4 +1,4 @@
-"""Seconds, peak memory, passes, operations and device waits of one training step, on the same GSM8K rows.
+"""Seconds and peak memory of one training step, or its passes, operations and device waits, on the same GSM8K rows.
 
   python benchmarks/train_step.py
   python benchmarks/train_step.py --model llama-16-layers --only "ours, default" "stock LoRA" --count_only
@@ -61,7 +61,7 @@ def _ours(
     trainer = LatentTrainer(
         model, LatentTrainingArguments(**_settings(args), **fixed, **options), None, rows, peft_config=_lora()
     )
-    shortcuts |= {"attend_by_row": False} if args.is_counting else {}
+    shortcuts |= {"attend_by_row": False} if args.count_only else {}
     trainer.objective.shortcuts = dataclasses.replace(trainer.objective.shortcuts, **shortcuts)
     batch = trainer._prepare_inputs(trainer.data_collator(list(trainer.train_dataset)))
     return model, model.backbone, lambda: trainer.update_log.read_back(trainer.training_step(model, batch), 1, False)
@@ -131,17 +131,14 @@ def _peak_gb(device: str) -> float:
 
 
 def run_one(args: Any) -> dict[str, Any]:
-    args.is_counting = False
-    results = {} if args.count_only else _timed(args)
-    if args.count_only or args.run in ("ours, default", "stock LoRA"):
-        args.is_counting = True
-        model, backbone, backward = CONTENDERS[args.run](args)
-        with mock.patch.dict(CHUNK_LOGITS, cpu=CHUNK_LOGITS["other"]):
-            if is_compiled := args.run == "ours, compiled":
-                backward()
-                model.zero_grad()
-            results |= count(backward, next(decoder_layers(backbone)[0].children()), is_compiled)
-    return results
+    if not args.count_only:
+        return _timed(args)
+    model, backbone, backward = CONTENDERS[args.run](args)
+    with mock.patch.dict(CHUNK_LOGITS, cpu=CHUNK_LOGITS["other"]):
+        if is_compiled := args.run == "ours, compiled":
+            backward()
+            model.zero_grad()
+        return count(backward, next(decoder_layers(backbone)[0].children()), is_compiled)
 
 
 def _timed(args: Any) -> dict[str, Any]:
@@ -174,13 +171,16 @@ def main() -> None:
     args = parser.parse_args()
     if args.run:
         with tempfile.TemporaryDirectory() as args.scratch:
-            print(json.dumps(run_one(args)))
+            results = run_one(args)
+        del args.scratch, args.only
+        report(args, results)
         return
     results = {}
     for name in args.only:
-        command = [sys.executable, *sys.argv, "--run", name]
-        done = subprocess.run(command, stdout=subprocess.PIPE, text=True, check=True, env=os.environ | ALLOCATOR)
-        results[name] = json.loads(done.stdout.splitlines()[-1])
+        with tempfile.NamedTemporaryFile("r") as file:
+            command = [sys.executable, *sys.argv, "--run", name, "--output", file.name]
+            subprocess.run(command, stdout=subprocess.DEVNULL, check=True, env=os.environ | ALLOCATOR)
+            results[name] = json.load(file)["results"]
     ratios = {
         f"{a} / {b}": {
             "seconds": results[a]["seconds"]["median"] / results[b]["seconds"]["median"],
@@ -189,9 +189,9 @@ def main() -> None:
         for a, b in RATIOS
         if a in results and b in results and not args.count_only
     }
-    if stock := results.get("stock LoRA"):
+    if args.count_only and (stock := results.get("stock LoRA")):
         ratios["operations / stock LoRA's"] = {
-            name: one["operations"] / stock["operations"] for name, one in results.items() if "operations" in one
+            name: one["operations"] / stock["operations"] for name, one in results.items()
         }
     report(args, results | {"ratios": ratios})
 

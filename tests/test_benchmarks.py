@@ -1,70 +1,64 @@
 """The benchmarks run to their reports, on a tiny model and local rows."""
 
+import importlib
+import io
 import json
 import re
 import subprocess
 import sys
+from collections import Counter
+from contextlib import redirect_stdout
 from pathlib import Path
 
 import pytest
 
-from .helpers import backbone, tokenizer, with_random_gates
+from .helpers import with_random_gates
 
 ROOT = Path(__file__).parents[1]
 
 
 def run(script, *options):
-    command = [sys.executable, ROOT / "benchmarks" / script, *options]
-    done = subprocess.run(list(map(str, command)), capture_output=True, text=True, timeout=300)
-    assert done.returncode == 0, done.stderr[-3000:]
-    return done.stdout
+    """Its `main` runs in this process, since importing the libraries again would take longer than the run."""
+    with pytest.MonkeyPatch.context() as patch, redirect_stdout(io.StringIO()) as printed:
+        patch.syspath_prepend(ROOT / "benchmarks")
+        patch.setattr(sys, "argv", list(map(str, [ROOT / "benchmarks" / script, *options])))
+        assert not importlib.import_module(script.removesuffix(".py")).main()
+    return printed.getvalue()
 
 
 @pytest.mark.parametrize(
-    ("script", "model", "options", "key"),
+    ("script", "config", "options", "key"),
     [
-        (
-            "decode.py",
-            "latent",
-            [
-                "--questions",
-                2,
-                "--agreement_questions",
-                2,
-                "--tokens",
-                9,
-                "--batch_sizes",
-                1,
-                2,
-                "--assistant_layers",
-                2,
-            ],
-            "batch 1",
-        ),
-        ("exit_costs.py", "latent", ["--passes", 1], "exit at depth 2, exit vocabulary"),
-        ("latency.py", "base", ["--questions", 2], "latent_against_prose"),
-        (
-            "serve.py",
-            "base",
-            ["--concurrency", 2, "--rounds", 1, "--fewest_requests", 1, "--only", "latents, batched"],
-            "latents, batched",
-        ),
-        ("train_step.py", "base", ["--rows", 2, "--only", "ours", "CODI's schedule"], "ratios"),
+        ("decode.py", {}, "--questions 2 --tokens 9 --batch_sizes 1 2 --peer_tokens 2", "batch 2"),
+        ("exit_costs.py", {"exit_map": "attention"}, "--passes 1", "a whole draft: its layers, map and head"),
+        ("thinking.py", {"latent_exits": True, "latent_exit_threshold": 0.1}, "--questions 2", "both"),
+        ("train_step.py", None, "--rows 2 --only ours --count_only", "ours"),
     ],
 )
-def test_a_benchmark_writes_its_ratios_with_the_hardware(tmp_path, script, model, options, key):
-    backbone().save_pretrained(tmp_path / "base")
-    tokenizer().save_pretrained(tmp_path / "base")
-    with_random_gates("llama", exit_vocab_size=8).save_pretrained(tmp_path / "latent")
+def test_a_benchmark_writes_its_results_with_the_hardware(tmp_path, script, config, options, key):
+    if config is not None:
+        model = with_random_gates("llama", exit_vocab_size=8, **config)
+        model.generation_config.max_new_tokens = 2
+        model.save_pretrained(tmp_path / "model")
     (data := tmp_path / "data").mkdir()
     for split in ("train", "test"):
         row = {"question": "1 + 1 ?", "answer": "So <<1+1=2>>2\n#### 2"}
         (data / f"{split}.jsonl").write_text((json.dumps(row) + "\n") * 2)
-    run(
-        script, "--model", tmp_path / model, "--data", data, "--repeats", 1, "--output", tmp_path / "out.json", *options
-    )
+    source = "toy" if config is None else tmp_path / "model"
+    run(script, "--model", source, "--data", data, "--repeats", 1, "--output", tmp_path / "out.json", *options.split())
     report = json.loads((tmp_path / "out.json").read_text())
     assert report["hardware"] and report["results"][key]
+
+
+def test_the_gpu_report_runs_every_kind_of_job_at_toy_size(tmp_path):
+    command = [sys.executable, ROOT / "benchmarks/gpu_report.py", "--toy", "--output", tmp_path / "report.json"]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=600)
+    assert done.returncode == 0, done.stdout + done.stderr[-3000:]
+    report = json.loads((tmp_path / "report.json").read_text())
+    kinds = Counter(
+        name.partition("/")[0] for name, job in report.items() if isinstance(job, dict) and "results" in job
+    )
+    assert kinds == {"tests": 1, "training": 3, "answers": 1, "exits": 1, "serving": 1} and report["hardware"]
 
 
 def test_the_families_that_need_special_care_pass_the_sweep_or_are_refused_by_name(tmp_path):

@@ -33,7 +33,9 @@ def commands():
     texts += [text for page in PAGES for text in re.findall(r"\| `(hf-latent export .*?)`", page.read_text())]
     for verb in VERBS:
         texts += re.findall(
-            r"^ *((?:hf-latent|accelerate) .*)", import_module(f"hf_latent.cli.{verb}").__doc__, re.MULTILINE
+            r"^ *((?:hf-latent|accelerate) .*)",
+            import_module(f"hf_latent.cli.{verb}".replace("-", "_")).__doc__,
+            re.MULTILINE,
         )
     lines = [line for text in texts for line in text.replace("\\\n", " ").splitlines()]
     return sorted({shlex.join(words) for line in lines if (words := shlex.split(line, comments=True))})
@@ -64,13 +66,14 @@ def stand_ins(tmp_path_factory):
     for name in ("train.csv", "test.csv", "questions.csv", "train.jsonl", "test.jsonl"):
         write_rows(folder / name, ROWS)
     for name in ("held_out.csv", "held_out.jsonl"):
-        write_rows(folder / name, ROWS * 20)
+        write_rows(folder / name, ROWS * 50)
     gsm8k = [{"question": f"{n} + 1 ?", "answer": "So\nso\n#### 2"} for n in range(40)]
     write_rows(folder / "openai/gsm8k/main/train.jsonl", gsm8k)
     for entry in read_recipe(ROOT / "recipes/eval/codi-sets.yaml")["sets"]:
         row = {entry.get("prompt_column", "question"): "4", entry.get("completion_column", "answer"): 2}
         for split in entry["split"].split("+"):
             write_rows(folder / entry["dataset_name"] / entry.get("dataset_config", "") / f"{split}.jsonl", [row])
+    shutil.copytree(folder / "out", folder / "fast")
     (folder / "questions.txt").write_text("3 + 5 ?\n4 - 1 ?\n")
     recipe = {"model_name_or_path": "tiny", "dataset_name": "train.csv", "max_steps": 1, "use_cpu": True}
     (folder / "recipe.yaml").write_text(json.dumps(recipe))
@@ -85,6 +88,11 @@ def run_verb(words, monkeypatch):
     monkeypatch.setattr(calibration, "TIMED_REPEATS", 1)
     if words[0] == "train" or "--from" in words:
         shutil.rmtree("out")
+    if words[0] == "trace":
+        Path(words[2]).unlink(missing_ok=True)
+    if words[0] == "train-exits":
+        # The stand-ins have few positions, tokens and rows.
+        words += ["--max_new_tokens", "4", "--exit_vocab_size", "8", "--max_steps", "1", "--overwrite_output_dir"]
     if "<" in words:
         monkeypatch.setattr(sys, "stdin", io.StringIO(Path(words.pop()).read_text()))
         words.pop()
@@ -100,9 +108,16 @@ def test_a_command_runs_as_it_is_written(command, stand_ins, tmp_path, monkeypat
         assert run_verb(words, monkeypatch) == 0
         return
     if program == "transformers":
-        assert words == ["serve", "out", "--trust-remote-code"]
-        with serving(Path("out").resolve()):
-            return
+        # The test of the request to it starts this server.
+        assert words == ["serve", "out", "--trust-remote-code", "--continuous-batching"]
+        return
+    if program == "curl":
+        with serving(Path("out"), "--continuous-batching") as url:
+            if not shutil.which("curl"):
+                pytest.skip("the server started, but the request needs curl")
+            words = [word.replace("http://localhost:8000/v1", url) for word in words]
+            assert json.loads(subprocess.run([program, *words], capture_output=True, timeout=60).stdout)["choices"]
+        return
     if program == "make":
         # These would run the demo and this very suite; tests/cli/test_demo.py runs the first.
         words = ["--dry-run", "-C", ROOT, *words]

@@ -4,7 +4,7 @@ import copy
 
 import pytest
 import torch
-from transformers import AutoModel
+from transformers import AutoModel, ContinuousBatchingConfig, GenerationConfig
 
 from hf_latent.cli import main
 
@@ -29,9 +29,9 @@ pytestmark = pytest.mark.gpu
 
 def scrambled(family):
     model = with_random_lora(
-        latent_model(family, exit_threshold=0.7, exit_vocab_size=20 if family == "llama" else None)
+        latent_model(family, exit_threshold=0.7, latent_exits=True, exit_vocab_size=20 if family == "llama" else None)
     )
-    scramble(model.exit_gates, std=0.5)
+    scramble(model.exit_gates, model.latent_exits.gates, std=0.5)
     scramble(model.exit_maps, model.halt_head, std=0.1)
     return with_random_ranking(model)
 
@@ -51,7 +51,10 @@ def test_every_way_of_generating_equals_the_cpu(family):
         (QUESTIONS, {"early_exit": "skip"}),
         (QUESTIONS, {"halt_threshold": 0.5}),
         (QUESTIONS, {"latent_iterations": 2, "num_beams": 2}),
+        (QUESTIONS, {"reasoning": "auto", "min_confidence": 0.5}),
+        (QUESTIONS, {"latent_exit_threshold": 0.6}),
         (QUESTIONS[1], {"early_exit": "verified"}),
+        (QUESTIONS, {"early_exit": "verified", "prompt_lookup_num_tokens": 3}),
     ]:
         expected, actual = (generate(each, questions, 12, **options) for each in (model, on_gpu))
         for name in ("sequences", "latent_counts", "exit_depths"):
@@ -66,6 +69,26 @@ def test_every_term_and_gradient_equals_the_cpu(family):
     gpu_logs, gpu_gradients = loss_and_gradients(gpu_trainer(scrambled(family), **options))
     assert gpu_logs == pytest.approx(logs, abs=1e-3)
     assert_close({name: gradient.cpu() for name, gradient in gpu_gradients.items()}, gradients, 2e-3)
+
+
+def test_a_static_cache_and_continuous_batching_give_the_tokens_of_generate():
+    model = latent_model(base={"hidden_size": 128}).cuda()
+    expected = generate(model).sequences[:, -6:].tolist()
+    for _ in range(3):
+        assert generate(model, cache_implementation="static").sequences[:, -6:].tolist() == expected
+    options = GenerationConfig(max_new_tokens=6, eos_token_id=-1, do_sample=False)
+    engine = ContinuousBatchingConfig(num_blocks=16, max_batch_tokens=64)
+    outputs = model.generate_batch(model.tokenizer(QUESTIONS).input_ids, options, engine)
+    assert [one.generated_tokens for one in outputs.values()] == expected
+
+
+def test_a_latent_step_that_cuda_graphs_replay_trains_as_an_eager_one():
+    def losses(**options):
+        model = latent_model(base={"num_hidden_layers": 2})
+        (trainer := gpu_trainer(model, peft_config=lora(), max_steps=6, optim="sgd", **options)).train()
+        return [entry["loss"] for entry in trainer.state.log_history[:6]]
+
+    assert losses(torch_compile_mode="reduce-overhead") == pytest.approx(losses(), rel=2e-3)
 
 
 @pytest.mark.parametrize("precision", ["bf16", "fp16"])
@@ -101,6 +124,7 @@ def test_the_commands_use_the_gpu(tmp_path, capsys):
         ["generate", out, QUESTIONS[0]],
         ["inspect", out, QUESTIONS[0], "--output", tmp_path / "page.html"],
         ["calibrate", out, *rows, "--max_new_tokens", 2],
+        ["train-exits", "--model_name_or_path", out, *data, "--max_steps", 2, "--output_dir", tmp_path / "fast"],
     ]:
         before = torch.cuda.memory_stats().get("allocation.all.allocated", 0)
         assert not main(list(map(str, command))), capsys.readouterr().err

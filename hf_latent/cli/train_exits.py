@@ -1,7 +1,7 @@
 """Train exits that draft tokens for a model which stays as it is. It then writes the same text, faster.
 
   hf-latent train-exits --model_name_or_path HuggingFaceTB/SmolLM2-135M --dataset_name train.csv --output_dir fast
-  hf-latent train-exits --config recipes/frozen/exits-smollm2-instruct.yaml
+  hf-latent train-exits --config recipes/frozen/exits-smollm2-instruct.yaml --dataset_train_split "train[:32]"
 
 The rows need only a prompt, like those that the model will get. It also takes the options of
 transformers.TrainingArguments; --help-all lists them.

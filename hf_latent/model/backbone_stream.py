@@ -156,7 +156,8 @@ class UncachedStream(Stream):
 
     def feed(self, embeds: Tensor, valid: Tensor | None = None, plan: Plan | None = None) -> Tensor:
         self.like = embeds.new_empty(0)
-        inputs = self.advance(embeds.shape[1], embeds.device, valid) | {"use_cache": False}
+        inputs = self.advance(embeds.shape[1], embeds.device, valid)
+        inputs["use_cache"] = False
         self.fed = self.fed | {"embeds": join(embeds, self.fed.get("embeds", embeds[:, :0]), embeds)}
         if self.takes_positions:
             positions = inputs["position_ids"].expand(len(embeds), -1)

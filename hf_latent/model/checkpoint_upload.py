@@ -2,7 +2,6 @@
 
 import hashlib
 import json
-import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -14,7 +13,7 @@ from huggingface_hub.errors import EntryNotFoundError, HfHubHTTPError, RevisionN
 from .checkpoint_staging import REPLACED_FILES
 
 CARD = "README.md"
-STAMP = re.compile(r"\n<!-- Written by hf_latent; an edited card is never replaced\. (\w+) -->\n\Z")
+STAMP = "\n<!-- Written by hf_latent; an edited card is never replaced. {} -->\n"
 REMEDIES = {
     401: "log in with `hf auth login`, or pass a token",
     403: "use a token that may write to this repo",
@@ -28,12 +27,11 @@ def _digest(text: str) -> str:
 
 
 def stamp(card: str) -> str:
-    return f"{card}\n<!-- Written by hf_latent; an edited card is never replaced. {_digest(card)} -->\n"
+    return card + STAMP.format(_digest(card))
 
 
 def is_as_written(card: str) -> bool:
-    found = STAMP.search(card)
-    return found is not None and found[1] == _digest(card[: found.start()])
+    return card == stamp(card.rpartition(STAMP.partition("{}")[0])[0])
 
 
 def is_edited(path: Path) -> bool:

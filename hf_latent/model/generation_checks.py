@@ -29,7 +29,7 @@ REFUSED_OPTIONS = (
     "use_mtp",
 )
 NO_PROMPT = "generate needs a prompt: input_ids of shape [batch, tokens], with at least one token"
-ONLY_VALUES = {
+ONLY_VALUES: dict[str, list[Any]] = {
     "use_cache": [True],
     "cache_implementation": ["dynamic", "static"],
     "guidance_scale": [1],

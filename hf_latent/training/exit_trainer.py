@@ -95,7 +95,8 @@ class ExitTrainer(PersistentTrainer):
             )
         _give_attention_maps(model, args)
         model.extra_losses = nn.ModuleDict()
-        super().__init__(model, args, collate, self.prompts, processing_class=model.tokenizer, callbacks=callbacks)
+        # Given the tokenizer, Trainer would align the model's EOS with it, which could change where answers end.
+        super().__init__(model, args, collate, self.prompts, callbacks=callbacks)
         self.data_summary: dict[str, Any] = {"rows": len(rows)}
         shorten_log(self)
 
@@ -163,7 +164,7 @@ def open_frozen(name: str, **options: Any) -> LatentForCausalLM:
 
 def _give_attention_maps(model: LatentForCausalLM, args: ExitTrainingArguments) -> None:
     """In place of any linear ones. Attention maps that are there already are trained further."""
-    config, size = model.config, model.exit_gates[0].gate_proj.in_features
+    config, size = model.config, len(model.exit_gates[0].get_parameter("gate_proj.weight").T)
     if not supports_exits(config):
         raise ValueError(f"{config.text_config.model_type} has no exits, since its layers cannot be run apart")
     keeps_layers = config.latent_exits or config.exit_map == "attention"

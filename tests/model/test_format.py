@@ -42,3 +42,15 @@ def test_a_checkpoint_of_format_2_gives_its_recorded_outputs():
     inputs = AutoTokenizer.from_pretrained(FOLDER / "small")(questions, padding=True, return_tensors="pt")
     assert (model.config.format_version, model.config.reasoning, model.config.latent_projection) == (2, "mixed", False)
     assert model.generate(**inputs, max_new_tokens=8).tolist() == json.loads((folder / "expected.json").read_text())
+
+
+def test_a_checkpoint_of_format_2_keeps_its_attention_maps_its_latent_exits_and_auto():
+    folder = FOLDER.with_name("format_2") / "exits"
+    questions = json.loads((FOLDER / "expected.json").read_text())["questions"]
+    model = AutoModel.from_pretrained(folder, base_model_name_or_path=str(FOLDER / "base"))
+    inputs = AutoTokenizer.from_pretrained(FOLDER / "small")(questions, padding=True, return_tensors="pt")
+    output = model.generate(**inputs, max_new_tokens=8, return_dict_in_generate=True)
+    expected = json.loads((folder / "expected.json").read_text())
+    mapped = model.exit_maps["0"](model.embed(inputs.input_ids[:1]))[0, -1]
+    assert_close(mapped, torch.tensor(expected.pop("mapped")))
+    assert {name: output[name].tolist() for name in expected} == expected

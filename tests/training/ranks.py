@@ -29,6 +29,7 @@ def make_trainer(folder, variant, ranks, **options):
     # With the helpers' larger weights, each update would magnify rounding some twenty times.
     family, calm = "gpt2" if variant == "full" else "llama", {"initializer_range": 0.08}
     exits = {"exit_threshold": 0.5, "exit_vocab_size": 12 if variant == "full" else None}
+    exits["latent_exits"] = variant == "lora"
     model = latent_model(family, base=calm, pmps_options={"direction": "both"}, **exits)
     scramble(model.exit_gates, model.halt_head, std=0.05)
     settings = {

@@ -37,8 +37,9 @@ def test_two_ranks_train_evaluate_save_and_resume_like_one_process(engine, tmp_p
         )
         assert (report["world_size"], alone["world_size"]) == (2, 1)
         assert set(report["sharded"]) == {engine == "fsdp2"}
-        assert len([name for name in report["logs"][0] if name.startswith("loss/")]) == (
-            14 if variant == "methods" else 11
+        assert (
+            len([name for name in report["logs"][0] if name.startswith("loss/")])
+            == {"lora": 12, "full": 11, "methods": 14}[variant]
         )
         for ours, expected in zip(report["logs"], alone["logs"], strict=True):
             assert ours == pytest.approx(expected, abs=1e-3, rel=1e-3)
