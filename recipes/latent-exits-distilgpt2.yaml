@@ -1,6 +1,7 @@
-# Exits inside latent steps, with halting. Run on 1 CPU core; global batch 16.
+# Exits inside latent steps, with halting. Run on 1 CPU core with bf16; global batch 16.
 model_name_or_path: distilbert/distilgpt2
 dtype: float32
+attn_implementation: eager  # on a CPU, bf16 sdpa is several times slower
 num_latent_steps: 4
 cue: " =>"
 latent_exits: true
@@ -32,6 +33,7 @@ disable_dropout: true
 learning_rate: 1.5e-3
 warmup_steps: 0.03
 adam_beta2: 0.98
+bf16: true
 use_cpu: true
 logging_steps: 25
 eval_strategy: steps

@@ -10,8 +10,8 @@ from torch import Tensor, nn
 # A layer and its input, to its output; or to None, to run the layer as usual.
 Shortcut = Callable[[nn.Linear, Tensor], Tensor | None]
 _shortcut: ContextVar[Shortcut | None] = ContextVar("hf_latent_shortcut", default=None)
-# The other order is for narrow passes; its gain fades as they widen.
-FEW_ROWS = 8
+# The most rows for the other order of multiplying, and for oneDNN. Past them MKL's usual product is as fast.
+WEIGHTS_FIRST_ROWS, FEW_ROWS = 4, 32
 
 
 class LinearHook:
@@ -48,20 +48,27 @@ def use_linear_shortcut(shortcut: Shortcut | None) -> Iterator[None]:
 def few_rows_shortcut(backbone: nn.Module) -> Shortcut | None:
     """The shortcut for a pass over a few tokens, where there is one.
 
-    In MKL, `x @ W.T` takes twice as long for two rows as for one. `W @ x.T` takes little longer for up to four.
+    In MKL, `x @ W.T` takes up to twice as long for two rows as for one. `W @ x.T` takes no longer for up to four, and
+    oneDNN's product for up to eight.
     """
-    weight = next(backbone.parameters())
-    if not (weight.is_cpu and weight.dtype == torch.float32 and torch.backends.mkl.is_available()):
+    weight, backends = next(backbone.parameters()), torch.backends
+    if not (weight.is_cpu and weight.dtype == torch.float32):
+        return None
+    if not (backends.mkl.is_available() and backends.mkldnn.is_available()):
         return None
     hook_linears(backbone.modules())
-    return _weights_first
+    return _few_rows_product
 
 
-def _weights_first(linear: nn.Linear, input: Tensor) -> Tensor | None:
+def _few_rows_product(linear: nn.Linear, input: Tensor) -> Tensor | None:
     rows = input.reshape(-1, linear.in_features)
-    if not 1 < len(rows) <= FEW_ROWS:
+    if not 1 < len(rows) <= FEW_ROWS or rows.dtype != linear.weight.dtype or torch.is_autocast_enabled("cpu"):
         return None
-    # MKL is faster on 4 rows than on 3.
-    padded = nn.functional.pad(rows, (0, 0, 0, 1)) if len(rows) % 4 == 3 else rows
-    output = (linear.weight @ padded.T).T[: len(rows)].contiguous().view(*input.shape[:-1], -1)
+    if len(rows) <= WEIGHTS_FIRST_ROWS:
+        # MKL is faster on 4 rows than on 3.
+        padded = nn.functional.pad(rows, (0, 0, 0, 1)) if len(rows) == 3 else rows
+        output = (linear.weight @ padded.T).T[: len(rows)].contiguous()
+    else:
+        output = nn.functional.linear(rows.to_mkldnn(), linear.weight).to_dense()
+    output = output.view(*input.shape[:-1], -1)
     return output if linear.bias is None else output.add_(linear.bias)

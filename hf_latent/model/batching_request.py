@@ -61,7 +61,7 @@ class LatentRequest(RequestState):
 
     def create_equivalent_initial_request(self) -> "LatentRequest":
         fresh = LatentRequest(self.request_id, [])
-        vars(fresh).update(vars(super().create_equivalent_initial_request()), thinking=self.thinking)
+        fresh.__dict__.update(vars(super().create_equivalent_initial_request()), thinking=self.thinking)
         return fresh
 
     def to_generation_output(self) -> LatentBatchOutput:

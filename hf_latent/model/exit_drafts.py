@@ -70,6 +70,8 @@ class ExitDrafter:
         self.model, self.threshold, self.head = model, threshold, ExitHead(model)
         self.memories: dict[int, MapMemory] = {}
         self.mapped: dict[int, Tensor] = {}
+        # How many drafts were kept, and how many should have been by their chances.
+        self.kept = self.promised = float(PRIOR_WEIGHT)
         if model.config.exit_map == "attention":
             ids = pad_sequence([torch.tensor(prompt) for prompt in prompts], batch_first=True).to(model.device)
             for layer, states in exit_states(model, ids).items():
@@ -82,11 +84,17 @@ class ExitDrafter:
         if layer in self.memories:
             self.mapped[layer] = self.model.exit_maps[str(layer)](states, self.memories[layer])[:, -1]
 
+    def judge(self, draft: Draft, chosen: int) -> None:
+        """Under sampling, or on text unlike its training's, an attention map is too sure, and must draft less."""
+        if draft.depth:
+            self.kept, self.promised = self.kept + (draft.token == chosen), self.promised + draft.chance
+
     def drafts(self, layer: int, states: Tensor, needed: float) -> list[Draft] | None:
         """Each row's draft after the last of `states`. A linear map runs only if a row's gate reaches `needed`."""
         if layer in self.memories:
             probabilities = self.head(self.mapped[layer]).float().softmax(-1)
-            chances = draft_logit(self.model, layer, self.mapped[layer], probabilities.amax(-1)).sigmoid().tolist()
+            sureness = draft_logit(self.model, layer, self.mapped[layer], probabilities.amax(-1)).sigmoid()
+            chances = (sureness * min(1.0, self.kept / self.promised)).tolist()
             tokens = self.head.best(probabilities)
         else:
             chances = self.model.exit_gates[layer].layer_confidence(states[:, -1]).tolist()

@@ -64,6 +64,8 @@ class _Row:
     text: list[int]
     chosen: int
     ready: deque[VerifiedToken] = field(default_factory=deque)
+    # The draft for the token that is being chosen.
+    guess: Draft | None = None
 
     def count_greedy(self) -> int:
         """How many of the ready logits greedy decoding would reach."""
@@ -116,7 +118,9 @@ class Verifier:
         self.room -= 1
         verified = {row.index: row.ready.popleft() for row in self.rows}
         for row in self.rows:
-            row.chosen += 1
+            if self.drafter is not None and row.guess is not None:
+                self.drafter.judge(row.guess, chosen[row.index])
+            row.chosen, row.guess = row.chosen + 1, verified[row.index].draft
             if self.lookup is not None:
                 self.lookup.observe(row.text, row.chosen)
         nothing = VerifiedToken(torch.zeros_like(verified[self.rows[0].index].logits), 0, None)
@@ -248,7 +252,7 @@ class _Round:
             nonlocal states, reached, drafted
             if call.layer < first:
                 return incoming
-            states = call.run(incoming if call.layer == 0 else states)
+            states = call.run(states if call.layer == first > 0 else incoming)
             drafted = self._consult(call.layer, states)
             if drafted or call.layer + 1 == stop < self.verifier.depth:
                 reached = call.layer + 1

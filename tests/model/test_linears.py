@@ -10,7 +10,7 @@ from ..helpers import QUESTIONS, assert_close, generate, with_random_gates
 pytestmark = pytest.mark.skipif(not torch.backends.mkl.is_available(), reason="the shortcut is for MKL")
 
 
-@pytest.mark.parametrize("shape", [(1, 1), (1, 2), (3,), (1, 7), (2, 4), (1, 20)])
+@pytest.mark.parametrize("shape", [(1, 1), (1, 2), (3,), (1, 7), (2, 4), (1, 20), (3, 20)])
 @pytest.mark.parametrize("bias", [False, True])
 def test_the_other_order_gives_the_same_product(shape, bias):
     layer, x = nn.Linear(6, 5, bias=bias), torch.randn(*shape, 6)
@@ -21,9 +21,22 @@ def test_the_other_order_gives_the_same_product(shape, bias):
     assert actual.is_contiguous()
 
 
+@pytest.mark.parametrize("rows", [2, 7])
+def test_a_transposed_weight_and_autocast_give_the_same_product(rows):
+    layer, x = nn.Linear(6, 5), torch.randn(6, rows).T
+    layer.weight = nn.Parameter(torch.randn(6, 5).T)
+    for casts in (False, True):
+        with torch.autocast("cpu", enabled=casts):
+            expected = layer(x)
+            with use_linear_shortcut(few_rows_shortcut(layer)):
+                torch.testing.assert_close(layer(x), expected)
+
+
 def test_only_verifying_passes_multiply_in_the_other_order(monkeypatch):
-    model, rows, product = with_random_gates("llama"), set(), backbone_linears._weights_first
-    monkeypatch.setattr(backbone_linears, "_weights_first", lambda layer, x: rows.add(x.shape[1]) or product(layer, x))
+    model, rows, product = with_random_gates("llama"), set(), backbone_linears._few_rows_product
+    monkeypatch.setattr(
+        backbone_linears, "_few_rows_product", lambda layer, x: rows.add(x.shape[1]) or product(layer, x)
+    )
     generate(model, QUESTIONS[0], 12, early_exit="verified", exit_threshold=0.5)
     assert min(rows) == 2
     rows.clear()

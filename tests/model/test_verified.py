@@ -260,6 +260,17 @@ def test_an_attention_map_drafts_in_a_batch_what_it_would_from_the_whole_text(fa
     assert compared > 20
 
 
+def test_an_attention_map_whose_drafts_keep_failing_makes_fewer(monkeypatch):
+    model, made, run_round = latent_model(exit_map="attention", exit_layers=[0]), [], Verifier._run_round
+    scramble(model.exit_maps, std=1.0)
+    model.exit_gates[0].gate_proj.bias.data.fill_(9.0)
+    monkeypatch.setattr(
+        Verifier, "_run_round", lambda self, new: (run_round(self, new), made.append(len(self.rows[0].ready)))
+    )
+    generate(model, QUESTIONS[0], 60, early_exit="verified", exit_threshold=0.1)
+    assert made[0] == 7 and set(made[-20:]) == {1}
+
+
 def test_an_attention_map_refuses_to_skip():
     with pytest.raises(ValueError, match="attention maps only draft"):
         generate(latent_model(exit_map="attention"), early_exit="skip")

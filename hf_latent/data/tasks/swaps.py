@@ -3,7 +3,8 @@
 After "tracking shuffled objects" of BIG-Bench Hard (Suzgun et al., 2022), in wording of our own. As there, the people's
 initials run from A, and the lettered options list the things in the order of their first holders.
 
-The chain undoes the swaps from last to first. Each step names one person: who held the asked-for thing before.
+The chain undoes the swaps from last to first. Each step ends with who held the asked-for thing before, as an initial:
+a step target is a bag of tokens, in which a third name could not be told from the two who swap.
 """
 
 import random
@@ -94,9 +95,9 @@ def draw_swaps(rng: random.Random, people: int | None = None) -> dict[str, Any]:
     steps = []
     for first, second in reversed(swaps):
         holder = {first: second, second: first}.get(holder, holder)
-        steps.append(f"Before {first} and {second}, with {holder}")
-    letter = LETTERS[names.index(holder)]
-    steps.append(f"{holder} began with option {letter}")
+        steps.append(f"Undo {first} and {second}: {holder[0]}")
+    letter = holder[0]
+    steps.append(f"So it is option {letter}")
     return {"prompt": _question(rng, scene, things, swaps, asked), "steps": steps, "completion": f"({letter})"}
 
 
