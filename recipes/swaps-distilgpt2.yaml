@@ -3,19 +3,20 @@ model_name_or_path: distilbert/distilgpt2
 dtype: bfloat16
 attn_implementation: eager  # on a CPU, bf16 sdpa is several times slower
 use_peft: true
+gate_weight: 0  # saves time; the gates do not move the backbone
 
 dataset_name: task:swaps
-dataset_train_split: train[:12800]
+dataset_train_split: train[:8000]
 dataset_test_split: validation[:100]
 
 output_dir: outputs/swaps-distilgpt2
-max_steps: 800
+max_steps: 500
 per_device_train_batch_size: 16
 per_device_eval_batch_size: 50
 bf16: true
 use_cpu: true
 logging_steps: 25
 eval_strategy: steps
-eval_steps: 100
-save_steps: 100
+eval_steps: 125
+save_steps: 125
 save_total_limit: 1

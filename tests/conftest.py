@@ -1,3 +1,4 @@
+import gc
 import os
 import tempfile
 
@@ -10,6 +11,11 @@ for _name in ("OPENAI_API_KEY", "HF_TOKEN", "HF_HUB_CACHE", "HF_DATASETS_CACHE",
 
 import pytest  # noqa: E402
 import torch  # noqa: E402
+
+
+def pytest_collection_finish():
+    # Trainer often collects garbage, which would else walk through everything that was imported.
+    gc.freeze()
 
 
 def pytest_runtest_setup(item):

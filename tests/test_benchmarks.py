@@ -63,6 +63,7 @@ def test_the_gpu_report_runs_every_kind_of_job_at_toy_size(tmp_path):
 
 def test_the_families_that_need_special_care_pass_the_sweep_or_are_refused_by_name(tmp_path):
     passing = [
+        "ctrl",
         "deepseek_v32",
         "falcon_h1",
         "gemma4_text",
@@ -77,7 +78,7 @@ def test_the_families_that_need_special_care_pass_the_sweep_or_are_refused_by_na
     assert {name: result["outcome"] for name, result in results.items()} == dict.fromkeys(passing, "passes") | {
         "mamba": "refused"
     }
-    assert all("cache" in results[name]["shortcuts"] for name in passing if name != "falcon_h1")
+    assert all("cache" in results[name]["shortcuts"] for name in passing if name not in ("ctrl", "falcon_h1"))
 
 
 def test_the_manuals_table_of_families_is_the_recorded_sweep():
@@ -93,7 +94,7 @@ def test_the_manuals_table_of_families_is_the_recorded_sweep():
     assert {result["outcome"] for result in results.values()} == {"passes", "refused"}
 
 
-def test_the_ablation_keeps_its_finished_runs(tmp_path):
+def test_the_ablation_keeps_its_finished_runs(tmp_path, capfd):
     options = [
         ROOT / "recipes/ablation/codi.yaml",
         "--vary",
@@ -109,8 +110,9 @@ def test_the_ablation_keeps_its_finished_runs(tmp_path):
         "--output_dir",
         tmp_path,
     ]
-    assert "graph, codi, seed 0" in run("ablation.py", *options)
-    assert "seed 0" not in (again := run("ablation.py", *options)) and "| graph | codi |" in again
+    run("ablation.py", *options)
+    assert "graph, codi, seed 0" in capfd.readouterr().out
+    assert "| graph | codi |" in (again := run("ablation.py", *options)) and "seed 0" not in capfd.readouterr().out
     assert (tmp_path / "curves.png").exists() and "| codi with distill_weight: 3 |" in again
     settings = [json.loads(path.read_text())["settings"] for path in tmp_path.glob("*/codi/results.json")]
     assert sorted((run["distill_weight"], run["num_latent_steps"]) for run in settings) == [(1, 2), (3, 2)]

@@ -149,6 +149,12 @@ def calibrate(
         ]
 
     answer(Setting())
+    boldest_skip = Setting("skip", THRESHOLDS[-1])
+    if any(boldest_skip in sequence for sequence in sequences) and _work(answer(boldest_skip)) == _work(
+        answer(Setting())
+    ):
+        # No token skips, so the mixes with skipping would repeat those without. They keep their share of the error.
+        sequences = [one if one[-1].early_exit == "off" or boldest_skip in one else [] for one in sequences]
     verdicts = {Setting(): Verdict(0.0, 0.0, True)}
     verdicts |= learn_then_test(sequences, changes, tolerance, confidence) if sequences else {}
     trials = [_trial(setting, verdict, answers[setting]) for setting, verdict in verdicts.items()]

@@ -59,6 +59,9 @@ Plan = Callable[[LayerCall, Tensor], Tensor]
 _plan: ContextVar[Plan | None] = ContextVar("hf_latent_plan", default=None)
 # The compiler cannot read a `ContextVar`. A plan that is entered within compiled code stands here while it is traced.
 _traced_plans: list[Plan | None] = []
+# One entry for each plan that eager code has entered, in any thread. A backbone that was compiled in place must not
+# run its graph under one, since the graph knows nothing of it.
+_eager_plans: list[None] = []
 
 
 class StopAtUpdate:
@@ -86,7 +89,10 @@ class LayerHook:
         self.spare_linears: set[nn.Linear] | None = None
 
     def __call__(self, hidden_states: Tensor, *args: Any, **kwargs: Any) -> Any:
-        plan = (_traced_plans or [None])[-1] if torch.compiler.is_dynamo_compiling() else _plan.get()
+        if torch.compiler.is_dynamo_compiling() and _traced_plans:
+            plan = _traced_plans[-1]
+        else:
+            plan = _plan.get() if _eager_plans else None
         if plan is None:
             return self.forward(hidden_states, *args, **kwargs)
         states = plan(LayerCall(self, args, kwargs), hidden_states)
@@ -107,9 +113,11 @@ def use_layer_plan(plan: Plan | None) -> Iterator[None]:
         _traced_plans.pop()
         return
     token = _plan.set(plan)
+    _eager_plans.append(None)
     try:
         yield
     finally:
+        _eager_plans.pop()
         _plan.reset(token)
 
 

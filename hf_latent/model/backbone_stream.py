@@ -163,8 +163,10 @@ class UncachedStream(Stream):
             positions = inputs["position_ids"].expand(len(embeds), -1)
             everywhere = torch.cat([self.fed.get("positions", positions[:, :0]), positions], dim=1)
             inputs["position_ids"] = self.fed["positions"] = everywhere
+        # A copy, since CTRL scales its input in place.
+        inputs |= embedding_arguments(self.backbone, self.fed["embeds"].clone())
         with use_layer_plan(plan):
-            hidden = self.decoder(**embedding_arguments(self.backbone, self.fed["embeds"]), **inputs).last_hidden_state
+            hidden = self.decoder(**inputs).last_hidden_state
         if isinstance(plan, Recorder):
             plan.keep_last(embeds.shape[1])
         return hidden[:, -embeds.shape[1] :]

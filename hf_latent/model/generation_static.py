@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from transformers import Cache, CompileConfig, GenerationConfig, PreTrainedModel, StaticLayer
 
 from .backbone import embedding_arguments
-from .backbone_layers import Plan
+from .backbone_layers import Plan, use_layer_plan
 from .backbone_stream import Stream
 
 # Lengths are rounded up to a power of two, from this one on, so that other prompts find their step compiled.
@@ -21,11 +21,14 @@ def _latent_step(
     decoder: PreTrainedModel, thinker: nn.Module, state: Tensor, like: Tensor, inputs: dict[str, Any]
 ) -> tuple[Tensor, Tensor]:
     latent = thinker(state).to(like)
-    return latent, decoder(**embedding_arguments(decoder, latent), **inputs).last_hidden_state
+    with use_layer_plan(None):
+        return latent, decoder(**embedding_arguments(decoder, latent), **inputs).last_hidden_state
 
 
 def _token_step(backbone: PreTrainedModel, ids: Tensor, inputs: dict[str, Any]) -> Tensor:
-    return backbone(input_ids=ids, **inputs).logits
+    # Otherwise a plan in another thread would break the graph.
+    with use_layer_plan(None):
+        return backbone(input_ids=ids, **inputs).logits
 
 
 class StaticStream(Stream):

@@ -62,7 +62,7 @@ def test_eval_scores_several_sets_and_writes_its_predictions(folder, tmp_path, c
     results = json.loads((tmp_path / "results.json").read_text())["sets"]
     assert [results[name][mode]["accuracy"] for name in results for mode in ("latent", "explicit")] == [1, 1, 0, 0]
     assert (results["seen"]["latent"]["latents"], results["seen"]["latent"]["written_tokens"]) == (2, 2)
-    assert len((tmp_path / "predictions.jsonl").read_text().splitlines()) == 7 * 6 and "51.0%–100.0%" in table
+    assert len((tmp_path / "predictions.jsonl").read_text().splitlines()) == 7 * 7 and "51.0%–100.0%" in table
 
 
 def test_eval_takes_the_likeliest_choice_and_refuses_choices_that_lack_the_answer(folder, tmp_path, capsys):
@@ -90,7 +90,8 @@ def test_eval_counts_cut_off_answers_and_takes_a_scorer(folder, tmp_path, capsys
     (tmp_path / "my_scorer.py").write_text("def half(answer, reference):\n    return 0.5\n")
     run(capsys, "eval", folder / "out", folder / "rows.csv", "--max_new_tokens", 2, "--scorer", "my_scorer:half")
     (results,) = json.loads((tmp_path / "outputs/eval/out/results.json").read_text())["sets"].values()
-    assert [(result["cut_off"], result["accuracy"]) for result in results.values()] == [(0, 0.5), (4, 0.5)]
+    scores = {mode: (result["cut_off"], result["accuracy"]) for mode, result in results.items()}
+    assert scores == {"latent": (0, 0.5), "explicit": (4, 0.5), "auto": (0, 0.5)}
 
 
 def test_calibrate_stores_its_choice_and_leaves_the_weights(folder, tmp_path, capsys):

@@ -43,7 +43,7 @@ def test_a_collapse_and_an_untrained_supervisor_are_reported(model):
 def test_the_page_shows_the_halt_keeps_text_as_text_and_loads_nothing(model):
     hostile = {"prompt": "<script>alert(1)</script>", "steps": ["<img>"], "completion": "</code><b>"}
     page = inspect(model, [hostile], halt_threshold=0.0).to_html("<script>")
-    assert "&lt;script&gt;alert(1)" in page and "z1 · halted here" in page
+    assert "&lt;script&gt;alert(1)" in page and f"z1 · {len(model.exit_gates)} layers · halted here" in page
     assert not any(text in page for text in ("<script", "<img", "</code><b>", "src=", "href=", "url("))
 
 

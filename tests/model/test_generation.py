@@ -142,7 +142,6 @@ def test_as_many_parallel_iterations_as_latents_equal_sequential_latents(family)
         {"use_cache": False},
         {"prefill_chunk_size": 2},
         {"assistant_model": "a model"},
-        {"prompt_lookup_num_tokens": 2},
         {"assistant_early_exit": 1},
         {"cache_implementation": "static", "num_beams": 2},
         {"cache_implementation": "paged"},

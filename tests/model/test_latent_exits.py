@@ -171,6 +171,8 @@ def test_calibration_tests_them_with_halting_and_stores_the_choice(monkeypatch, 
     monkeypatch.setattr(calibration, "TIMED_REPEATS", 1)
     result = calibrate(model, [f"{n % 6} + {n // 6} ?" for n in range(30)], 0.2, max_new_tokens=2, batch_size=30)
     assert any(trial.setting.halt_threshold and trial.setting.latent_exit_threshold for trial in result.trials)
+    # No token's gate fires, so skipping is not tried again in each mix.
+    assert {trial.setting[2:] for trial in result.trials if trial.setting.early_exit == "skip"} == {(None, None)}
     result.apply(model.config)
     model.save_pretrained(tmp_path)
     loaded = AutoModel.from_pretrained(tmp_path)

@@ -38,7 +38,7 @@ def test_only_verifying_passes_multiply_in_the_other_order(monkeypatch):
         backbone_linears, "_few_rows_product", lambda layer, x: rows.add(x.shape[1]) or product(layer, x)
     )
     generate(model, QUESTIONS[0], 12, early_exit="verified", exit_threshold=0.5)
-    assert min(rows) == 2
+    assert {2, 7} <= rows
     rows.clear()
     generate(model, QUESTIONS[0], 12)
     assert not rows

@@ -174,9 +174,10 @@ def test_forward_and_the_callers_backbone_compile_as_one_graph_even_after_exits_
         assert_close(torch.compile(module, fullgraph=True, backend="eager")(ids).logits, own(ids).logits)
 
 
-def test_a_backbone_that_was_compiled_in_place_still_runs_the_latents():
+@pytest.mark.parametrize("only_decoder", [False, True])
+def test_a_backbone_that_was_compiled_in_place_still_runs_the_latents(only_decoder):
     model = latent_model(base={"num_hidden_layers": 2})
-    expected = logits_of(generate(model, "4", 1))
-    model.backbone.compile(backend="eager")
+    expected = logits_of(generate(model, "4", 3))
+    (model.backbone.model if only_decoder else model.backbone).compile(backend="eager")
     model(torch.tensor([[3]]))
-    assert_close(logits_of(generate(model, "4", 1)), expected)
+    assert_close(logits_of(generate(model, "4", 3)), expected)

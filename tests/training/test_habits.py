@@ -29,7 +29,8 @@ full_determinism seed data_seed use_cpu accelerator_config dataloader_drop_last 
 dataloader_pin_memory dataloader_persistent_workers dataloader_prefetch_factor dataloader_multiprocessing_context
 dataloader_in_order remove_unused_columns label_names ddp_find_unused_parameters ddp_bucket_cap_mb
 ddp_broadcast_buffers ddp_backend ddp_timeout fsdp fsdp_config skip_memory_metrics do_train do_eval do_predict
-resume_from_checkpoint local_rank train_sampling_strategy ddp_static_graph
+resume_from_checkpoint local_rank train_sampling_strategy ddp_static_graph torch_compile torch_compile_backend
+torch_compile_mode
 """
 PARTLY_REFUSED = {
     "include_for_metrics": ["loss"],
