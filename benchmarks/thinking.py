@@ -46,9 +46,12 @@ def main() -> None:
     parser = make_parser(__doc__, "thinking", "outputs/latent-exits-distilgpt2")
     parser.add_argument("--questions", type=int, default=1000)
     parser.add_argument("--timed_questions", type=int, default=24)
+    parser.add_argument("--halt_threshold", type=float, help="By default the checkpoint's own.")
+    parser.add_argument("--latent_exit_threshold", type=float, help="Likewise.")
     args = parser.parse_args()
     model, rows = merged_model(args), benchmark_rows(args.data, "test", args.questions)
-    calibrated = {name: getattr(model.config, name) for name in ("halt_threshold", "latent_exit_threshold")}
+    names = ("halt_threshold", "latent_exit_threshold")
+    calibrated = {name: getattr(args, name) or getattr(model.config, name) for name in names}
     off = dict.fromkeys(calibrated)
     ways = {"off": off, **{name: off | {name: value} for name, value in calibrated.items()}, "both": calibrated}
     prompts = [model.tokenizer(row["prompt"], return_tensors="pt").input_ids for row in rows[: args.timed_questions]]

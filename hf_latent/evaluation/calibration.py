@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from itertools import product
+from itertools import product, zip_longest
 from statistics import median
 from typing import Any, NamedTuple
 
@@ -17,6 +17,8 @@ from .scoring import Scorer, is_correct
 from .summary import costs
 
 THRESHOLDS = (0.99, 0.97, 0.95, 0.9, 0.85, 0.8, 0.7, 0.6, 0.5)
+# A latent's gate estimates a likeness, on which 0.5 means unrelated, so most of its useful range is near 1.
+LATENT_THRESHOLDS = (0.995, 0.99, 0.98, 0.97, 0.96, 0.95, 0.94, 0.93, 0.92, 0.9, 0.85, 0.8, 0.7, 0.5)
 VERIFIED_THRESHOLDS = {"linear": (0.7, 0.5, 0.3), "attention": (0.3, 0.1)}
 # A setting must beat the simpler one by this factor, so that the clock's noise cannot turn exits on.
 MIN_SPEEDUP = 1.03
@@ -86,8 +88,10 @@ def threshold_sequences(config: Any) -> list[list[Setting]]:
     mixes = product(*([False, True][: 1 + has] for has in (thinks and config.latent_exits, skips, thinks)))
     return [
         [
-            Setting("skip" if skip else "off", *(value if is_on else None for is_on in (skip, halt, in_latents)))
-            for value in THRESHOLDS
+            Setting("skip" if skip else "off", *(value if is_on else None for is_on in (skip, halt)), likeness)
+            for value, likeness in zip_longest(
+                THRESHOLDS, LATENT_THRESHOLDS if in_latents else [None] * len(THRESHOLDS), fillvalue=THRESHOLDS[-1]
+            )
         ]
         for in_latents, skip, halt in mixes
         if in_latents or skip or halt
