@@ -85,8 +85,15 @@ def measure(model: LatentForCausalLM, prompts: list[list[int]], batch_size: int,
             end = ids.index(eos) + 1 if eos in ids else len(ids)
             answers[name][row], depths[name][row] = ids[:end], used[:end]
 
-    for name in racing:
-        run(name, 0, batches[0], 4)
+    refusals = {}
+    for name in list(racing):
+        try:
+            run(name, 0, batches[0], 4)
+        except Exception as error:  # A peer may not fit this model, or this version of Transformers.
+            if not name.startswith("economize"):
+                raise
+            refusals[name] = {"not_run": repr(error)}
+            del racing[name]
     for start, batch in list(zip(starts, batches, strict=True)) * args.repeats:
         for name in racing:
             taken = seconds(partial(run, name, start, batch, args.tokens), args.device)
@@ -112,7 +119,7 @@ def measure(model: LatentForCausalLM, prompts: list[list[int]], batch_size: int,
         }
     if "skip" in racing:
         results["skip"]["agreement"] = agreement(model, prompts, list(answers["skip"].values()))
-    return results
+    return results | refusals
 
 
 def main() -> None:

@@ -1,4 +1,5 @@
 # The defaults on a task in English, which it therefore does not pin. Run on 1 CPU core with bf16; global batch 16.
+# The published run was stopped at its checkpoint 375.
 model_name_or_path: distilbert/distilgpt2
 dtype: bfloat16
 attn_implementation: eager  # on a CPU, bf16 sdpa is several times slower
