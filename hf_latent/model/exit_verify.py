@@ -25,7 +25,7 @@ MAX_DRAFTS = 6
 # As shares of a full pass over one token: an exit's map and head, and each further token in a pass.
 HEAD_COST, TOKEN_COST = 0.05, 0.075
 # A batch in which one more token a row costs this share of a pass gains too little to pay for its rounds.
-DEAREST_WIDENING = 0.45
+DEAREST_WIDENING = 0.28
 
 
 def widening_cost(rows: int) -> float:
