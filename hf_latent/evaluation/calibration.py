@@ -88,7 +88,7 @@ def threshold_sequences(config: Any) -> list[list[Setting]]:
     mixes = product(*([False, True][: 1 + has] for has in (thinks and config.latent_exits, skips, thinks)))
     return [
         [
-            Setting("skip" if skip else "off", *(value if is_on else None for is_on in (skip, halt)), likeness)
+            Setting("skip" if skip else "off", value if skip else None, value if halt else None, likeness)
             for value, likeness in zip_longest(
                 THRESHOLDS, LATENT_THRESHOLDS if in_latents else [None] * len(THRESHOLDS), fillvalue=THRESHOLDS[-1]
             )
