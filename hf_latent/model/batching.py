@@ -105,8 +105,10 @@ def batching_fault(model: PreTrainedModel, config: ContinuousBatchingConfig | No
         trial.use_cuda_graph, trial.auto_switch_to_flash = config.use_cuda_graph, config.auto_switch_to_flash
     kind = (text._attn_implementation, model.device, model.dtype, trial.use_cuda_graph, trial.auto_switch_to_flash)
     if kind not in model.batching_trials:
+        was_training = model.training
         with torch.random.fork_rng(devices=[model.device] * (model.device.type == "cuda")):
             model.batching_trials[kind] = _try_requests(model, trial)
+        model.train(was_training)
     return model.batching_trials[kind]
 
 
@@ -114,7 +116,7 @@ def batching_fault(model: PreTrainedModel, config: ContinuousBatchingConfig | No
 def _try_requests(model: PreTrainedModel, config: ContinuousBatchingConfig) -> str | None:
     latent = {"reasoning": "latent", "num_latent_steps": min(2, model.config.num_latent_steps)}
     latent |= {"halt_threshold": None, "latent_exit_threshold": None}
-    options, was_training = GenerationConfig(do_sample=False, eos_token_id=-1, max_new_tokens=2), model.training
+    options = GenerationConfig(do_sample=False, eos_token_id=-1, max_new_tokens=2)
     vars(options).update(latent)
     # Ordinary tokens, which no chat template takes for the start of a turn.
     prompts = [[model.config.vocab_size // 2 + index for index in range(length)] for length in (3, 2)]
@@ -132,5 +134,4 @@ def _try_requests(model: PreTrainedModel, config: ContinuousBatchingConfig) -> s
         expected = model.score(prompt, answer, torch.ones_like(prompt), **latent).logprobs[0].cpu()
         if not torch.allclose(torch.tensor(output.logprobs), expected, atol=5e-3 if exact else 1.0):
             return "a trial request did not get the logits of a plain pass"
-    model.train(was_training)
     return None

@@ -219,12 +219,13 @@ def test_a_family_that_the_engine_cannot_run_is_refused_by_name(family):
 
 
 def test_a_family_that_the_engine_runs_wrongly_is_refused():
-    model = latent_model("llama")
+    model = latent_model("llama").train()
     model.backbone.model.layers[0].register_forward_hook(
         lambda _, args, kwargs, output: output.flip(-1) if "read_index" in kwargs else output, with_kwargs=True
     )
     with pytest.raises(ValueError, match="llama: a trial request did not get the logits"):
         model.init_continuous_batching()
+    assert model.training
 
 
 @pytest.mark.parametrize(
