@@ -13,8 +13,11 @@ import pytest  # noqa: E402
 import torch  # noqa: E402
 
 
-def pytest_collection_finish():
-    # Trainer often collects garbage, which would else walk through everything that was imported.
+@pytest.fixture(scope="module", autouse=True)
+def cheap_garbage_collection():
+    # Trainer often collects garbage, which would else walk through everything that was imported so far.
+    gc.set_threshold(100_000)
+    gc.collect()
     gc.freeze()
 
 

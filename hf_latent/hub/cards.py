@@ -12,7 +12,7 @@ import torch
 import transformers
 from huggingface_hub import ModelCard, ModelCardData
 from huggingface_hub.repocard_data import EvalResult
-from jinja2 import Environment, StrictUndefined
+from jinja2 import Environment, StrictUndefined, Template
 
 from ..model import LatentConfig
 from ..model.checkpoint_staging import staged
@@ -116,6 +116,13 @@ def _dataset_id(held_out: str) -> str:
     return re.sub(r"[^\w.-]+", "-", source, flags=re.ASCII)
 
 
+@functools.cache
+def _template() -> Template:
+    environment = Environment(undefined=StrictUndefined, trim_blocks=True, lstrip_blocks=True)
+    environment.filters |= {"text": _text, "python": _python}
+    return environment.from_string(Path(__file__).with_name("card.md.jinja").read_text(encoding="utf-8"))
+
+
 def render_card(run: dict[str, Any]) -> str:
     accuracy, held_out = run["metrics"].get("eval_accuracy"), run["data"].get("held_out") or UNNAMED_ROWS
     metadata = ModelCardData(
@@ -130,7 +137,4 @@ def render_card(run: dict[str, Any]) -> str:
         if accuracy is None
         else [EvalResult("text-generation", _dataset_id(held_out), held_out, "accuracy", accuracy)],
     )
-    environment = Environment(undefined=StrictUndefined, trim_blocks=True, lstrip_blocks=True)
-    environment.filters |= {"text": _text, "python": _python}
-    template = environment.from_string(Path(__file__).with_name("card.md.jinja").read_text(encoding="utf-8"))
-    return stamp(template.render(metadata=metadata.to_yaml(), **{"notes": []} | run))
+    return stamp(_template().render(metadata=metadata.to_yaml(), **{"notes": []} | run))

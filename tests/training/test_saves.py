@@ -1,6 +1,8 @@
 """Every write, rename and delete of a save fails in turn. A whole model must remain, and no mix of two may load."""
 
 import errno
+import functools
+import io
 import itertools
 import json
 import multiprocessing
@@ -99,9 +101,14 @@ def test_a_save_over_a_model_leaves_the_old_one_or_the_new_one(kill, tmp_path, m
     assert found == {3, 5} and index > 30
 
 
+@functools.cache
+def initial_rate(optimizer_file):
+    return torch.load(io.BytesIO(optimizer_file))["param_groups"][0]["initial_lr"]
+
+
 def contents(checkpoint):
     """The files, whose run the weights, the optimizer's state and the trainer's state each belong to."""
-    rate = torch.load(checkpoint / "optimizer.pt")["param_groups"][0]["initial_lr"]
+    rate = initial_rate((checkpoint / "optimizer.pt").read_bytes())
     start = load_file(checkpoint / "model.safetensors")["thinker.start"].tolist()
     history = json.loads((checkpoint / "trainer_state.json").read_text())["log_history"]
     return sorted(path.name for path in checkpoint.iterdir()), rate, start, history[0]["loss"]
