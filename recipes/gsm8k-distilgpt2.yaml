@@ -13,4 +13,3 @@ output_dir: outputs/gsm8k-distilgpt2
 max_steps: 100
 bf16: true
 use_cpu: true
-save_strategy: "no"
