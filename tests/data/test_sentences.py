@@ -50,7 +50,7 @@ def test_dropping_the_last_step_keeps_the_other_sentences_of_a_lone_step():
     assert [sentence in chain for sentence in PARAGRAPH] == [True, True, False]
 
 
-def test_the_swaps_answers_are_those_of_playing_the_question_forwards():
+def test_the_swaps_answers_and_steps_are_those_of_playing_the_question_forwards():
     sizes = set()
     for row in generate_rows("swaps", size=500):
         story, options = row["prompt"].split("\nOptions:\n")
@@ -59,8 +59,12 @@ def test_the_swaps_answers_are_those_of_playing_the_question_forwards():
         *named, asked = names[len(things) :] if story.startswith("Alice, ") else names
         assert sorted(things, key=lambda thing: re.search(rf" {thing}[,.]", story).start()) == things
         holding, swaps = dict(zip(named, "ABCDEFG"[: len(things)], strict=False)), named[len(things) :]
+        moves = {letter: [] for letter in holding.values()}
         for first, second in zip(swaps[::2], swaps[1::2], strict=True):
             holding[first], holding[second] = holding[second], holding[first]
+            moves[holding[first]].append(f"{first} got it from {second}")
+            moves[holding[second]].append(f"{second} got it from {first}")
+        assert row["steps"] == [*reversed(moves[holding[asked]]), f"So it is option {holding[asked]}"]
         assert row["completion"] == f"({holding[asked]})"
         sizes.add(len(things))
     assert sizes == {3, 4, 5, 6, 7}

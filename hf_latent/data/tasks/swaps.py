@@ -3,8 +3,7 @@
 After "tracking shuffled objects" of BIG-Bench Hard (Suzgun et al., 2022), in wording of our own. As there, the people's
 initials run from A, and the lettered options list the things in the order of their first holders.
 
-The chain undoes the swaps from last to first. Each step ends with who held the asked-for thing before, as an initial:
-a step target is a bag of tokens, in which a third name could not be told from the two who swap.
+The chain follows the asked-for thing back to its first holder, with a step for each swap that moved it.
 """
 
 import random
@@ -85,17 +84,18 @@ WORDY = 0.3
 
 
 def draw_swaps(rng: random.Random, people: int | None = None) -> dict[str, Any]:
-    """With `people`, there are as many swaps. Otherwise there are 3-7 people, and half of the rows have fewer swaps."""
+    """With `people`, there are as many swaps. Otherwise there are 3-7 people, and one row in three may have fewer."""
     size = people or rng.randint(3, len(NAMES))
-    count = people or rng.choice([size, rng.randint(1, size)])
+    count = people or rng.choice([size, size, rng.randint(1, size)])
     names, scene = NAMES[:size], rng.choice(SCENES)
     things = rng.sample(scene.things.split(","), size)
     swaps = [rng.sample(names, 2) for _ in range(count)]
     holder = asked = rng.choice(names)
     steps = []
-    for first, second in reversed(swaps):
-        holder = {first: second, second: first}.get(holder, holder)
-        steps.append(f"Undo {first} and {second}: {holder[0]}")
+    for pair in reversed(swaps):
+        if holder in pair:
+            receiver, holder = holder, pair[1 - pair.index(holder)]
+            steps.append(f"{receiver} got it from {holder}")
     letter = holder[0]
     steps.append(f"So it is option {letter}")
     return {"prompt": _question(rng, scene, things, swaps, asked), "steps": steps, "completion": f"({letter})"}
