@@ -1,21 +1,30 @@
 """A tiny backbone with random weights and its tokenizer, for the generated tasks. Nothing is downloaded."""
 
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
 from transformers import LlamaConfig, LlamaForCausalLM, PreTrainedTokenizerFast
 
 from .tasks import generate_rows
+from .tasks.arithmetic import OPENING
 
 TINY = "tiny"
 BOS, EOS = "<s>", "</s>"
 # Fixed, because another word would renumber the tokens of every saved tiny model.
 SYMBOLIC_TASKS = ("chain", "chain3", "graph")
+ENGLISH_TASKS = ("arithmetic",)
 
 
-def tiny_tokenizer() -> PreTrainedTokenizerFast:
-    """A byte-level BPE that has one token for each word of the symbolic tasks, and can still spell anything."""
-    rows = [row for task in SYMBOLIC_TASKS for row in generate_rows(task, size=200)]
+def tasks_for(rows: Iterable[Mapping[str, Any]] | None) -> tuple[str, ...]:
+    """The tasks whose words the tokenizer should have, for training on `rows`."""
+    first = next(iter(rows or ()), None)
+    return ENGLISH_TASKS if first is not None and OPENING in str(first["prompt"]) else SYMBOLIC_TASKS
+
+
+def tiny_tokenizer(tasks: tuple[str, ...] = SYMBOLIC_TASKS) -> PreTrainedTokenizerFast:
+    """A byte-level BPE that has one token for each word of `tasks`, and can still spell anything."""
+    rows = [row for task in tasks for row in generate_rows(task, size=200)]
     words = {word for row in rows for text in (row["prompt"], *row["steps"]) for word in text.split()}
     tokenizer = Tokenizer(models.BPE())
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=True)
@@ -27,9 +36,11 @@ def tiny_tokenizer() -> PreTrainedTokenizerFast:
     return PreTrainedTokenizerFast(tokenizer_object=tokenizer, bos_token=BOS, eos_token=EOS)
 
 
-def tiny_backbone(**config: Any) -> tuple[LlamaForCausalLM, PreTrainedTokenizerFast]:
+def tiny_backbone(
+    tasks: tuple[str, ...] = SYMBOLIC_TASKS, **config: Any
+) -> tuple[LlamaForCausalLM, PreTrainedTokenizerFast]:
     """A Llama with 2 layers of width 96."""
-    tokenizer = tiny_tokenizer()
+    tokenizer = tiny_tokenizer(tasks)
     defaults = {
         "vocab_size": len(tokenizer),
         "hidden_size": 96,

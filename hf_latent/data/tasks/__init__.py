@@ -9,11 +9,14 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
+from .arithmetic import MOST_STEPS, draw_arithmetic
 from .chain import draw_chain
 from .graph import draw_graph
 from .swaps import draw_swaps
 
 TASKS: dict[str, Callable[[random.Random], dict[str, Any]]] = {
+    "arithmetic": draw_arithmetic,
+    "arithmetic16": partial(draw_arithmetic, fewest=MOST_STEPS),
     "chain": draw_chain,
     "chain3": partial(draw_chain, longest=3),
     "graph": draw_graph,
