@@ -175,6 +175,9 @@ def arguments(output_dir=None, **options):
 
 
 def trainer_for(model, output_dir=None, rows=None, peft_config=None, extra_losses=None, eval_rows=None, **options):
+    """On the default rows it is unrolled, unless `options` say otherwise."""
+    if rows is None:
+        options = {"latent_training": "unrolled"} | options
     return LatentTrainer(
         model,
         args=arguments(output_dir, **options),

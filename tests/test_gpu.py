@@ -71,6 +71,17 @@ def test_every_term_and_gradient_equals_the_cpu(family):
     assert_close({name: gradient.cpu() for name, gradient in gpu_gradients.items()}, gradients, 2e-3)
 
 
+@pytest.mark.parametrize("family", FAMILIES)
+def test_the_teacher_forced_terms_and_gradients_equal_the_cpu(family):
+    found = [
+        loss_and_gradients(make(with_random_lora(latent_model(family)), latent_training="teacher_forced"))
+        for make in (trainer_for, gpu_trainer)
+    ]
+    (logs, gradients), (gpu_logs, gpu_gradients) = found
+    assert gpu_logs == pytest.approx(logs, abs=1e-3)
+    assert_close({name: gradient.cpu() for name, gradient in gpu_gradients.items()}, gradients, 2e-3)
+
+
 def test_a_static_cache_and_continuous_batching_give_the_tokens_of_generate():
     model = latent_model(base={"hidden_size": 128}).cuda()
     expected = generate(model).sequences[:, -6:].tolist()
@@ -92,9 +103,10 @@ def test_a_latent_step_that_cuda_graphs_replay_trains_as_an_eager_one():
 
 
 @pytest.mark.parametrize("precision", ["bf16", "fp16"])
-def test_mixed_precision_follows_fp32(precision):
+@pytest.mark.parametrize("way", [{"skip_weight": 1}, {"latent_training": "teacher_forced"}], ids=["unrolled", "forced"])
+def test_mixed_precision_follows_fp32(precision, way):
     def losses(**options):
-        trainer = gpu_trainer(latent_model(), learning_rate=1e-3, max_steps=12, exit_weight=1, skip_weight=1, **options)
+        trainer = gpu_trainer(latent_model(), learning_rate=1e-3, max_steps=12, exit_weight=1, **way, **options)
         trainer.train()
         return [entry["loss"] for entry in trainer.state.log_history[:12]]
 

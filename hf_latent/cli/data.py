@@ -12,10 +12,12 @@ from transformers import AutoConfig, AutoTokenizer, GenerationConfig
 from ..data import load_examples, load_prompts
 from ..data.encoding import Encoder
 from ..data.summary import PERCENTILES, as_the_model_sees, describe_examples, latent_count_for, no_steps_notice
-from ..data.tiny import TINY, tiny_backbone
+from ..data.tiny import TINY, tasks_for, tiny_backbone
 from ..model import LatentConfig
 from ..model.configuration_latent import DEFAULT_CUE
 from ..model.prompts import adopt_tokenizer
+from ..training import LatentTrainingArguments
+from ..training.teacher_forcing.choice import check_can_teacher_force, choose_latent_training, fit_latents_to_chains
 from .options import ReadOptions, held_out, option, options_set
 from .parser import Parser
 from .terminal import say, show_table
@@ -32,15 +34,18 @@ class PreviewOptions:
     prompt_format: str | None = option(None, "As for train.", choices=["text", "chat"])
     cue: str | None = option(None, "As for train.")
     num_latent_steps: int | None = option(None, "As for train.")
+    latent_training: str | None = option(None, "As for train.", choices=["teacher_forced", "unrolled"])
+    tokens_per_latent: int | None = option(None, "As for train.")
+    max_length: int | None = option(None, "As for train.")
     drop_last_step: bool | None = option(None, "As for train.")
     examples: int = option(2, "How many rows to show.")
 
 
-def _encoder(name: str, rows: Any, options: PreviewOptions) -> Encoder:
-    """The encoder that training would build, without reading the model's weights."""
+def _encoder(name: str, rows: Any, options: PreviewOptions) -> tuple[Encoder, int | None]:
+    """The encoder that training would build, and with teacher forcing its `tokens_per_latent`. No weights are read."""
     config: Any
     if name == TINY:
-        backbone, tokenizer = tiny_backbone()
+        backbone, tokenizer = tiny_backbone(tasks_for(rows))
         config = backbone.config
     else:
         config = AutoConfig.from_pretrained(name, trust_remote_code=False)
@@ -51,13 +56,20 @@ def _encoder(name: str, rows: Any, options: PreviewOptions) -> Encoder:
     )
     if is_new:
         count = latent_count_for(rows) or LatentConfig.num_latent_steps
-        config = LatentConfig(text_config=config, **{"num_latent_steps": count, **chosen})
+        config = LatentConfig(text_config=config, latent_training=None, **{"num_latent_steps": count, **chosen})
     else:
         config.update(chosen | ({"cue_ids": None} if "cue" in chosen else {}))
     if not config.num_latent_steps and config.cue is None and any(rows["steps"]):
         config.cue = DEFAULT_CUE
     config.prompt_format = config.prompt_format or ("text" if isinstance(rows[0]["prompt"], str) else "chat")
-    return Encoder(adopt_tokenizer(config, GenerationConfig(), tokenizer, is_new and options.cue is None), config)
+    tokenizer = adopt_tokenizer(config, GenerationConfig(), tokenizer, is_new and options.cue is None)
+    settings = options_set(options, "latent_training", "tokens_per_latent", "max_length", "drop_last_step")
+    args = LatentTrainingArguments(use_cpu=True, **settings)
+    if choose_latent_training(config, args, {}, rows) == "teacher_forced":
+        check_can_teacher_force(config, args, {})
+        count_is_open = is_new and options.num_latent_steps is None
+        fit_latents_to_chains(config, args, Encoder(tokenizer, config), rows, count_is_open)
+    return Encoder(tokenizer, config), args.tokens_per_latent if config.num_latent_steps else None
 
 
 def run(argv: list[str]) -> None:
@@ -68,14 +80,16 @@ def run(argv: list[str]) -> None:
     test = options.test and held_out(load_prompts, options.test, options.test_split, "test", **reading.for_loading())
     name = options.model_name_or_path or (TINY if given_args.source.startswith("task:") else DEFAULT_MODEL)
     try:
-        encoder = _encoder(name, rows, options)
+        encoder, tokens_per_latent = _encoder(name, rows, options)
     except OSError:
         if options.model_name_or_path:
             raise
         say(f"{name} is out of reach, so the lengths are about one token per byte. Pass --model_name_or_path.")
-        encoder = _encoder(name := TINY, rows, options)
+        encoder, tokens_per_latent = _encoder(name := TINY, rows, options)
     summary = describe_examples(rows, encoder, test)
     lengths = summary.pop("lengths")
+    if tokens_per_latent and options.num_latent_steps is None:
+        summary["suggested_num_latent_steps"] = encoder.latent_positions - 2
     show_table(
         given_args.source,
         ["", "found"],
@@ -90,13 +104,15 @@ def run(argv: list[str]) -> None:
         ["", *PERCENTILES],
         [(key, *values) for key, values in lengths.items()],
     )
-    drops_last = bool(encoder.latent_positions) and options.drop_last_step is not False
+    drops_last = bool(encoder.latent_positions) and not tokens_per_latent and options.drop_last_step is not False
     for index in range(min(options.examples, len(rows))):
         say(f"\nRow {index + 1}, as the model will see it")
-        for part, text in as_the_model_sees(rows[index], encoder, drops_last).items():
+        for part, text in as_the_model_sees(rows[index], encoder, drops_last, tokens_per_latent).items():
             say(f"  {part:<9}{text!r}")
     if summary["suggested_num_latent_steps"]:
         note = " The teacher's chain leaves out the last step, which gives the answer away." * drops_last
+        if tokens_per_latent:
+            note = f" They are teacher-forced, with tokens_per_latent={tokens_per_latent}, and a shorter chain takes fewer."
         say(f"\nTraining will use {max(0, encoder.latent_positions - 2)} latents.{note}")
     else:
         say(f"\n{no_steps_notice(rows.column_names)}")

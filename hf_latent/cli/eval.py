@@ -103,7 +103,7 @@ def _choice_runs(model: Any, rows: list[Any], options: EvalOptions, generation: 
     if options.controls:
         changes |= {
             "no_latents": {"num_latent_steps": 0},
-            "noise": {"latent_hook": noise_hook(0), "halt_threshold": None},
+            "noise": {"latent_hook": noise_hook(0), "halt_threshold": model.config.trained_halt_threshold},
         }
     texts = [list(map(str, one or ())) for one in choices]
     return {

@@ -40,7 +40,9 @@ class ModelOptions:
     dtype: str | None = option(None, "The base weights' type; float32 by default.", choices=DTYPES)
     attn_implementation: str | None = option(None, "Such as sdpa or eager.")
     load_in_4bit: bool = option(False, "Quantize the base with bitsandbytes (QLoRA).")
-    num_latent_steps: int | None = option(None, "By default one for each step of 95%% of the rows. 0 gives a plain LM.")
+    num_latent_steps: int | None = option(
+        None, "The most latents. By default fitted to the chains. 0 gives a plain LM."
+    )
     latent_iterations: int | None = option(None, "Refine all latents together this many times, not one by one.")
     latent_projection: bool | None = option(None, "If false, a latent is the last hidden state itself, as in Coconut.")
     projection_gain: float | None = option(None, "The projection's first scale; that of the embeddings by default.")
@@ -60,7 +62,7 @@ class ModelOptions:
     lora_dropout: float | None = option(None, "LoRA's dropout; 0 by default.")
     lora_target_modules: list[str] | None = option(None, "By default every linear layer.")
 
-    def open(self, args: LatentTrainingArguments) -> Any:
+    def open(self, args: LatentTrainingArguments, examples: Any = None) -> Any:
         options = options_set(
             self,
             "dtype",
@@ -89,7 +91,7 @@ class ModelOptions:
                 load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_compute_dtype=self.dtype
             )
             options |= {"quantization_config": quantization, "device_map": args.device}
-        return open_model(str(self.model_name_or_path), **options)
+        return open_model(str(self.model_name_or_path), examples=examples, **options)
 
     def peft_config(self, resumed: Path | None = None) -> LoraConfig | None:
         """A `resumed` checkpoint's rank and scale take the place of the defaults."""
@@ -157,7 +159,8 @@ def build_trainer(argv: list[str]) -> LatentTrainer:
     with args.main_process_first(desc="reading the data"):
         train, held = data.load(reading, args.seed)
     set_seed(args.seed)
-    trainer = LatentTrainer(model.open(args), args, train_dataset=train, eval_dataset=held, peft_config=peft_config)
+    opened = model.open(args, train)
+    trainer = LatentTrainer(opened, args, train_dataset=train, eval_dataset=held, peft_config=peft_config)
     trainer.data_summary |= data.describe()
     return trainer
 
@@ -167,7 +170,8 @@ def run(argv: list[str]) -> None:
     if trainer.is_world_process_zero():
         rows, latents = trainer.data_summary["rows"], trainer.model.config.num_latent_steps
         source = "a stream" if rows is None else f"{rows:,} rows"
-        say(f"Training on {source} with {latents} latents. Terms: {', '.join(trainer.objective.weights)}")
+        way = f", {trainer.args.latent_training.replace('_', '-')}" if latents else ""
+        say(f"Training on {source} with {latents} latents{way}. Terms: {', '.join(trainer.objective.weights)}")
     trainer.train()
     if trainer.was_preempted:
         raise SystemExit(128 + signal.SIGTERM)

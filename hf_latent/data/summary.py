@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from .chunks import chunk_chain
 from .encoding import Encoder, tokenize
 from .holdout import prompt_key
 from .reading.columns import OWN_COLUMNS, listing
@@ -24,14 +25,17 @@ def no_steps_notice(columns: Iterable[str]) -> str:
     return f"No row has steps, so nothing teaches the latents what to think.{remedy}"
 
 
+def sample_rows(examples: Any, size: int = COUNTED_ROWS) -> list[dict[str, Any]]:
+    """The rows that settings are chosen from: evenly spaced, as a file may be sorted, or the start of a stream."""
+    if not hasattr(examples, "__len__"):
+        return list(islice(examples, COUNTED_STREAM_ROWS))
+    columns = examples[:: max(1, len(examples) // size)]
+    return [dict(zip(columns, values, strict=True)) for values in zip(*columns.values(), strict=True)]
+
+
 def latent_count_for(examples: Any) -> int:
-    """A latent for each step of 95% of the rows that have steps; 0 if none has."""
-    if hasattr(examples, "__len__"):
-        # Evenly spaced, since a file may be sorted by difficulty.
-        chains = examples.select_columns("steps")[:: max(1, len(examples) // COUNTED_ROWS)]["steps"]
-    else:
-        chains = [row["steps"] for row in islice(examples, COUNTED_STREAM_ROWS)]
-    counts = [len(training_steps(chain)) for chain in chains if chain]
+    """For unrolled training, a latent for each step of 95% of the rows that have steps; 0 if none has."""
+    counts = [len(training_steps(row["steps"])) for row in sample_rows(examples) if row["steps"]]
     return min(int(np.percentile(counts, 95, method="higher")), MOST_SUGGESTED_LATENTS) if counts else 0
 
 
@@ -64,7 +68,9 @@ def describe_examples(examples: Any, encoder: Encoder, test: Any = None) -> dict
     }
 
 
-def as_the_model_sees(row: dict[str, Any], encoder: Encoder, drop_last_step: bool = False) -> dict[str, str]:
+def as_the_model_sees(
+    row: dict[str, Any], encoder: Encoder, drop_last_step: bool = False, tokens_per_latent: int | None = None
+) -> dict[str, str]:
     """A row's ids, decoded again, for each way of answering. `steps` are what the latents are taught, one each."""
     encoded = {name: values[0] for name, values in encoder({name: [value] for name, value in row.items()}).items()}
     decode = encoder.tokenizer.decode
@@ -74,9 +80,10 @@ def as_the_model_sees(row: dict[str, Any], encoder: Encoder, drop_last_step: boo
     )
     steps = encoded["step_ids"]
     chain = decode([token for piece in encoder.chain_ids(steps[:-1] if drop_last_step else steps) for token in piece])
+    taught = chunk_chain(steps, tokens_per_latent, encoder.latent_positions - 2) if tokens_per_latent else steps
     return {
         "prompt": prompt,
-        "steps": " | ".join(map(decode, steps)) or "(none)",
+        "steps": " | ".join(map(decode, taught)) or "(none)",
         "explicit": f"{chain}{ending}[end]" if steps else "(no steps)",
         "latent": f"[latents]{ending}[end]",
     }

@@ -78,12 +78,15 @@ def calibrate_auto(
         raise ValueError("this model writes part of its chain after its latents, so it has no latent answer to keep")
     rows, options = list(rows), {**options, "do_sample": False, "early_exit": "off", "latent_exit_threshold": None}
     sequences = [[AutoSetting(value, value if halts else None) for value in MIN_CONFIDENCES] for halts in (False, True)]
+    if (trained := model.config.trained_halt_threshold) is not None:
+        # A teacher-forced model always halts as it was trained to.
+        sequences = [[AutoSetting(value, trained) for value in MIN_CONFIDENCES]]
     check_rows(len(rows), tolerance, confidence, len(sequences))
 
     @functools.cache
     def from_latents(halt_threshold: float | None) -> list[Prediction]:
-        if halt_threshold is not None and all(
-            float(one.confidence or 0) <= halt_threshold for one in from_latents(None)
+        if halt_threshold not in (None, trained) and all(
+            float(one.confidence or 0) <= (halt_threshold or 0) for one in from_latents(None)
         ):
             return from_latents(None)
         settings = {"reasoning": "auto", "min_confidence": 0, "halt_threshold": halt_threshold}
@@ -96,15 +99,15 @@ def calibrate_auto(
         answers = zip(keeps(setting), from_latents(setting.halt_threshold), chains, strict=True)
         return [kept * (1 - scorer(one.answer, chain.answer) if chain.answer else 1.0) for kept, one, chain in answers]
 
-    from_latents(None)
-    settings = {"reasoning": "auto", "min_confidence": 1, "halt_threshold": None}
+    from_latents(trained)
+    settings = {"reasoning": "auto", "min_confidence": 1, "halt_threshold": trained}
     chains = predict(model, rows, batch_size, progress="written chain", **settings | options)
     if (unanswered := sum(not one.answer for one in chains)) > len(rows) / 2:
         raise ValueError(
             f"the written chain reaches no answer on {unanswered} of {len(rows)} rows, so there is nothing to fall "
             "back on; train with steps and teacher_weight above 0, or raise max_new_tokens"
         )
-    trials = [AutoTrial(AutoSetting(1.0), 0.0, True, 1.0, model.config.num_latent_steps)]
+    trials = [AutoTrial(AutoSetting(1.0, trained), 0.0, True, 1.0, fmean(one.latents for one in from_latents(trained)))]
     for setting, verdict in learn_then_test(sequences, changes, tolerance, confidence).items():
         latents = fmean(one.latents for one in from_latents(setting.halt_threshold))
         trials.append(AutoTrial(setting, verdict.risk, verdict.holds, 1 - fmean(keeps(setting)), latents))

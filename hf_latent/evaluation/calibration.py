@@ -35,7 +35,7 @@ class Setting(NamedTuple):
 @dataclass
 class Trial:
     setting: Setting
-    changed: float  # the share of answers that differ from those with exits and halting off
+    changed: float  # the share of answers that differ from those of the model without a calibration
     holds: bool
     latents: float
     depth: float
@@ -82,13 +82,19 @@ def check_rows(count: int, tolerance: float, confidence: float, sequences: int) 
 
 
 def threshold_sequences(config: Any) -> list[list[Setting]]:
-    """For each mix of skipping, halting and exits in latents that the model has, its settings from careful to bold."""
+    """For each mix of skipping, halting and exits in latents that the model has, its settings from careful to bold.
+
+    A teacher-forced model always halts as it was trained to, so its halting is not among them.
+    """
+    trained = config.trained_halt_threshold
     thinks = config.reasoning != "explicit" and config.num_latent_steps > 1 and config.latent_iterations is None
     skips = bool(config.exit_layers) and supports_exits(config) and config.exit_map == "linear"
-    mixes = product(*([False, True][: 1 + has] for has in (thinks and config.latent_exits, skips, thinks)))
+    mixes = product(
+        *([False, True][: 1 + has] for has in (thinks and config.latent_exits, skips, thinks and not trained))
+    )
     return [
         [
-            Setting("skip" if skip else "off", value if skip else None, value if halt else None, likeness)
+            Setting("skip" if skip else "off", value if skip else None, value if halt else trained, likeness)
             for value, likeness in zip_longest(
                 THRESHOLDS, LATENT_THRESHOLDS if in_latents else [None] * len(THRESHOLDS), fillvalue=THRESHOLDS[-1]
             )
@@ -133,6 +139,7 @@ def calibrate(
     elif not rows:
         raise ValueError("calibrate needs at least one row to time the drafts on")
     answers: dict[Setting, list[Prediction]] = {}
+    reference = Setting(halt_threshold=config.trained_halt_threshold)
 
     def answer(setting: Setting) -> list[Prediction]:
         if setting not in answers:
@@ -144,22 +151,22 @@ def calibrate(
     def changes(setting: Setting) -> list[float]:
         # If nothing fires at a sequence's lowest threshold, nothing does at any other.
         lowest = next(sequence[-1] for sequence in sequences if setting in sequence)
-        if _work(answer(lowest)) == _work(answers[Setting()]):
+        if _work(answer(lowest)) == _work(answers[reference]):
             answers[setting] = answers[lowest]
         return [
             # Two texts that never reached their cue have no answers to agree on.
             0.0 if new.text == old.text else 1 - scorer(new.answer, old.answer) if old.answer else 1.0
-            for new, old in zip(answer(setting), answers[Setting()], strict=True)
+            for new, old in zip(answer(setting), answers[reference], strict=True)
         ]
 
-    answer(Setting())
-    boldest_skip = Setting("skip", THRESHOLDS[-1])
+    answer(reference)
+    boldest_skip = Setting("skip", THRESHOLDS[-1], reference.halt_threshold)
     if any(boldest_skip in sequence for sequence in sequences) and _work(answer(boldest_skip)) == _work(
-        answer(Setting())
+        answer(reference)
     ):
         # No token skips, so the mixes with skipping would repeat those without. They keep their share of the error.
         sequences = [one if one[-1].early_exit == "off" or boldest_skip in one else [] for one in sequences]
-    verdicts = {Setting(): Verdict(0.0, 0.0, True)}
+    verdicts = {reference: Verdict(0.0, 0.0, True)}
     verdicts |= learn_then_test(sequences, changes, tolerance, confidence) if sequences else {}
     trials = [_trial(setting, verdict, answers[setting]) for setting, verdict in verdicts.items()]
     # Of the halting thresholds that hold, the one with the fewest latents; the clock could only add noise to that.

@@ -15,14 +15,19 @@ from .predicting import Prediction, predict, record_latents
 Rows = Sequence[Mapping[str, Any]]
 
 
-def _donors(rows: Rows, seed: int) -> list[Mapping[str, Any]]:
-    """For each row, a random one with another prompt."""
+def _donors(rows: Rows, counts: Sequence[int], seed: int) -> list[Mapping[str, Any]]:
+    """For each row, a random one with another prompt and, where there is one, the same count of latents.
+
+    With another count, an answer could be wrong only because the latents end at the wrong time.
+    """
     prompts, rng = [json.dumps(row["prompt"]) for row in rows], random.Random(seed)
     if len(set(prompts)) < 2:
         raise ValueError("the controls need at least two different questions")
+    alike = {count: [index for index, other in enumerate(counts) if other == count] for count in set(counts)}
+    alike = {count: pool for count, pool in alike.items() if len({prompts[index] for index in pool}) > 1}
     donors = []
-    for prompt in prompts:
-        while prompts[index := rng.randrange(len(rows))] == prompt:
+    for prompt, count in zip(prompts, counts, strict=True):
+        while prompts[index := rng.choice(alike.get(count, range(len(rows))))] == prompt:
             pass
         donors.append(rows[index])
     return donors
@@ -47,7 +52,7 @@ def noise_hook(seed: int) -> LatentHook:
 def predict_controls(
     model: LatentForCausalLM, rows: Rows, batch_size: int = 16, *, seed: int = 0, **options: Any
 ) -> dict[str, list[Prediction]]:
-    """Answer under each control, with halting off. Compare the results with those of `predict`.
+    """Answer under each control, halting only as the model was trained to. Compare the results with those of `predict`.
 
     Args:
         model, rows, batch_size, **options: As for `predict`. The rows need two different questions.
@@ -60,13 +65,16 @@ def predict_controls(
     if not steps:
         raise ValueError("the controls replace latents, but this model uses none")
     reasoning = "mixed" if model.config.reasoning == "mixed" else "latent"
-    options |= {"reasoning": reasoning, "halt_threshold": None, "num_latent_steps": steps}
-    rows = list(rows)
-    donors = _donors(rows, seed)
+    halt_threshold, rows = model.config.trained_halt_threshold, list(rows)
+    options |= {"reasoning": reasoning, "halt_threshold": halt_threshold, "num_latent_steps": steps}
 
     def run(name: str, **change: Any) -> list[Prediction]:
         return predict(model, rows, batch_size, progress=name, **options | change)
 
+    counts = [steps] * len(rows)
+    if halt_threshold is not None:
+        counts = [one.latents for one in run("counting latents", max_new_tokens=1)]
+    donors = _donors(rows, counts, seed)
     results = {"no_latents": run("no latents", num_latent_steps=0)}
     if steps > 1:
         results["fewer_latents"] = run("fewer latents", num_latent_steps=steps // 2)

@@ -94,7 +94,9 @@ def _read_latents(
     model: LatentForCausalLM, row: Mapping[str, Any], prompt: list[int], question: Question, options: dict[str, Any]
 ) -> Tensor:
     assert model.thinker is not None
-    latents = record_latents(model, [row], options)
+    # A teacher-forced model is taught a step's tokens at the state that makes its latent, one position earlier.
+    is_forced = model.config.latent_training == "teacher_forced"
+    latents = record_latents(model, [row], options)[: question.latents_used if is_forced else None]
     embeds = model.embed(torch.tensor([prompt], device=model.device))
     threshold = options.get("latent_exit_threshold", model.config.latent_exit_threshold)
     stream, depths = (
@@ -103,8 +105,9 @@ def _read_latents(
     )
     pieces = [join(embeds, embeds, model.thinker.start), *(latent[:, None] for latent in latents)]
     plans = [_Watching(depths.next_plan()) for _ in pieces]
-    hidden = [stream.feed(piece, plan=plan)[0] for piece, plan in zip(pieces, plans, strict=True)]
-    states, outputs = torch.cat(hidden[1:]), torch.cat([plan.outputs[-1][0] for plan in plans[1:]])
+    hidden = [stream.feed(piece, plan=plan)[0, -1] for piece, plan in zip(pieces, plans, strict=True)]
+    read = slice(-1) if is_forced else slice(1, None)
+    states, outputs = torch.stack(hidden[read]), torch.stack([plan.outputs[-1][0, -1] for plan in plans[read]])
     top = model.readout(outputs).float().softmax(-1).topk(TOP_TOKENS)
     question.latents = [
         [(model.tokenizer.decode([token]), share) for token, share in zip(tokens, shares, strict=True)]
@@ -126,6 +129,9 @@ def _read_chain(
         raise ValueError(f"a prompt and its steps take {len(prompt + ids)} tokens, over the model's position limit")
     question.chain = [model.tokenizer.decode([token]) for token in ids]
     embeds = model.embed(torch.tensor([prompt + ids], device=model.device))
+    if model.config.latent_training == "teacher_forced":
+        # Its PMPS reads the tokens' embeddings, and no states.
+        return model.get_input_embeddings()(torch.tensor(ids, dtype=torch.long, device=model.device))
     return Stream(model.backbone, DynamicCache(config=model.config)).feed(embeds)[0, len(prompt) :]
 
 
@@ -141,7 +147,10 @@ def _add_pmps(model: LatentForCausalLM, result: Inspection, latents: list[Tensor
         masks[name] = pad_sequence([torch.ones(len(x), dtype=torch.bool) for x in states], batch_first=True).to(
             model.device
         )
-        scores[name] = pmps.scores(pad_sequence(states, batch_first=True).to(model.device), masks[name])
+        is_embedded = name == "chain tokens" and model.config.latent_training == "teacher_forced"
+        scores[name] = (pmps.fixed_scores if is_embedded else pmps.scores)(
+            pad_sequence(states, batch_first=True).to(model.device), masks[name]
+        )
         codes[name] = pmps.codes(scores[name], masks[name])
         # Nearest prototypes, since Sinkhorn's codes are balanced by construction and would hide a collapse.
         nearest = scores[name][masks[name]].argmax(-1)

@@ -25,6 +25,8 @@ UNNAMED_ROWS = "held-out rows"
 MODEL_SETTINGS = (
     "reasoning",
     "num_latent_steps",
+    "latent_training",
+    "tokens_per_latent",
     "latent_iterations",
     "cue",
     "exit_layers",

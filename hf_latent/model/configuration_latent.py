@@ -110,6 +110,12 @@ class LatentConfig(PreTrainedConfig):
     halt_threshold: float | None = None
     calibration: dict[str, Any] | None = None
 
+    # How the latents were trained; None while they are new. A checkpoint that does not say was unrolled.
+    latent_training: str | None = "unrolled"
+    tokens_per_latent: int | None = None
+    # `halt_threshold` without a calibration. Teacher-forced latents have not learnt to think past a chain's end.
+    trained_halt_threshold: float | None = None
+
     prompt_format: str | None = None
     step_joiner: str = "line"
     cue: str | None = None
@@ -179,7 +185,8 @@ class LatentConfig(PreTrainedConfig):
             )
 
     def forget_calibration(self) -> None:
-        self.calibration, self.early_exit, self.halt_threshold, self.latent_exit_threshold = None, "off", None, None
+        self.calibration, self.early_exit, self.latent_exit_threshold = None, "off", None
+        self.halt_threshold = self.trained_halt_threshold
         self.exit_threshold, self.min_confidence = DEFAULT_EXIT_THRESHOLD, DEFAULT_MIN_CONFIDENCE
 
     def get_text_config(self, decoder: bool | None = None, encoder: bool | None = None) -> PreTrainedConfig:

@@ -22,7 +22,8 @@ from .latent_pass import SETTINGS, Settings
 class LatentGenerateOutput(ModelOutput):
     """The stock outputs, plus `latent_states` `[B, N, D]`, `latent_counts` `[B]` and `exit_depths` `[B, new]`.
 
-    A token that prompt lookup drafted has depth 0. `latent_depths` `[B, N]` are the latents', and 0 after halting.
+    `latents` `[B, N, D]` are the vectors that were fed, and `latent_depths` `[B, N]` the layers that each ran. Like
+    the states, they are 0 after a row has halted. A token that prompt lookup drafted has depth 0.
     With `reasoning="auto"`, `used_chain` `[B]` says which rows wrote a chain, and `confidence` `[B]` why.
     """
 
@@ -40,6 +41,7 @@ class LatentGenerateOutput(ModelOutput):
     used_chain: Tensor | None = None
     confidence: Tensor | None = None
     latent_depths: Tensor | None = None
+    latents: Tensor | None = None
 
 
 class LatentGenerationMixin(GenerationMixin):
@@ -153,9 +155,11 @@ class LatentGenerationMixin(GenerationMixin):
 
     def _without_latents(self, output: ModelOutput, ids: Tensor | None) -> LatentGenerateOutput:
         tokens = output.sequences[:, 0 if ids is None else ids.shape[1] :]
+        no_latents = self.get_input_embeddings()(tokens[:, :0])
         return LatentGenerateOutput(
             **output,
-            latent_states=self.get_input_embeddings()(tokens[:, :0]),
+            latents=no_latents,
+            latent_states=no_latents,
             latent_counts=tokens.new_zeros(len(tokens)),
             exit_depths=torch.full_like(tokens, len(self.exit_gates)),
             latent_depths=tokens[:, :0],

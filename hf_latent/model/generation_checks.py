@@ -51,10 +51,10 @@ def check_request(
         raise ValueError(NO_PROMPT)
     check_left_padding(ids, kwargs.get("attention_mask"), options.pad_token_id)
     check_cue(model.config, settings)
-    uneven = (settings.halt_threshold, settings.latent_exit_threshold, options.prompt_lookup_num_tokens)
+    uneven = (settings.latent_exit_threshold, options.prompt_lookup_num_tokens)
     if model.is_sharded and (settings.early_exit != "off" or any(value is not None for value in uneven)):
         raise ValueError(
-            "early_exit, halt_threshold, latent_exit_threshold and prompt lookup cannot be used while the model is "
+            "early_exit, latent_exit_threshold and prompt lookup cannot be used while the model is "
             "sharded, because every rank must run the same layers; save the model and load it in one process"
         )
     if settings.early_exit != "off" and not supports_exits(model.config):

@@ -120,6 +120,7 @@ class Decoding:
             before_latents, after_prompt, ids, mask = stream.fork(), last.states, ids[:, :0], None
         done = read_prompt(model, stream, settings, ids, mask, ids[:, :0], last)
         self.latent_states, self.latent_counts = done.states.to(ids.device), done.counts
+        self.latents = done.latents.to(ids.device)
         self.latent_depths = done.depths.of(done.counts)
         if settings.reasoning == "auto":
             self.confidence = done.confidence
@@ -151,7 +152,7 @@ class Decoding:
         depths = torch.tensor(self.depths[: tokens.shape[1]], device=tokens.device).T.gather(0, sources)
         if self.verifier is not None:
             depths = depths.masked_fill(tokens != tokens.new_tensor(self.drafts[: tokens.shape[1]]).T, self.depth)
-        per_row = {name: getattr(self, name) for name in ("latent_states", "latent_counts", "latent_depths")}
+        per_row = {name: getattr(self, name) for name in ("latents", "latent_states", "latent_counts", "latent_depths")}
         if self.confidence is not None:
             per_row |= {"used_chain": self.used_chain, "confidence": self.confidence}
         return {name: values[sources[:, 0].to(values.device)] for name, values in per_row.items()} | {

@@ -48,8 +48,9 @@ class Settings:
         if values["reasoning"] == "auto":
             if not config.num_latent_steps:
                 raise ValueError("reasoning='auto' chooses between latents and a chain, but this model has no latents")
-            if values["halt_threshold"] is not None:
-                # A row that halted before it was sure enough would write a chain that it may not need.
+            if values["halt_threshold"] is not None and config.trained_halt_threshold is None:
+                # A row that halted before it was sure enough would write a chain that it may not need. Teacher-forced
+                # latents are the exception: what they do past the end of a chain was never trained.
                 values["halt_threshold"] = max(values["halt_threshold"], values["min_confidence"])
         return cls(**values)
 
@@ -75,8 +76,8 @@ SETTINGS = [field.name for field in fields(Settings)]
 class LatentPass:
     """Call `think`, then `close`. Afterwards `stream` holds the whole pass, and can be continued.
 
-    `latents` `[B, N, D]` are the vectors that were fed, `states` `[B, N, D]` the final hidden states at them, zero
-    after a row has halted, `counts` `[B]` how many each row used, and `depths` knows the layers that each ran.
+    `latents` `[B, N, D]` are the vectors that were fed, and `states` `[B, N, D]` the final hidden states at them. Both
+    are zero after a row has halted. `counts` `[B]` are how many each row used, and `depths` the layers that each ran.
     """
 
     def __init__(self, model: PreTrainedModel, stream: Stream, settings: Settings) -> None:
@@ -94,7 +95,8 @@ class LatentPass:
         self.prompt, self.counts = prompt, torch.full((len(prompt),), steps, device=prompt.device)
         # Until the steps are over, a fork has fed every latent that it has.
         self.latents = self.states = self.pending = prompt[:, :0, : len(self.model.thinker.start)]
-        halting = None if threshold is None else Halting(self.model.halt_head, threshold, self.counts)
+        may_stop = not self.model.is_sharded
+        halting = None if threshold is None else Halting(self.model.halt_head, threshold, self.counts, may_stop)
         options: dict[str, Any] = {"valid": mask, "hook": self.settings.latent_hook, "after_latent": after_latent}
         self.depths = LatentDepths(self.model, len(prompt), steps, self.settings.latent_exit_threshold)
         iterations, plan = self.settings.latent_iterations, plan or self.depths.next_plan
@@ -131,8 +133,11 @@ class LatentPass:
         hidden = self.stream.feed(embeds, None if tail_mask is None else self.closing_mask(tail_mask), plan)
         self.states = torch.cat([self.states, hidden[:, : self.pending.shape[1]]], dim=1)
         if self.settings.halt_threshold is not None:
-            states = nn.functional.pad(self.states, (0, 0, 0, steps - self.states.shape[1])).to(counts.device)
-            self.states = states * (torch.arange(steps, device=counts.device) < counts[:, None])[..., None]
+            used = (torch.arange(steps, device=counts.device) < counts[:, None])[..., None]
+            self.latents, self.states = (
+                nn.functional.pad(x, (0, 0, 0, steps - x.shape[1])).to(counts.device) * used
+                for x in (self.latents, self.states)
+            )
         return hidden
 
 
@@ -153,6 +158,6 @@ def read_prompt(
         result.think(prompt, mask).close(tail, plan=plan)
     else:
         mask = None if mask is None else nn.functional.pad(mask, (0, tail.shape[1]), value=1)
-        result.states = stream.feed(join(prompt, prompt, tail), mask, plan)[:, :0]
+        result.latents = result.states = stream.feed(join(prompt, prompt, tail), mask, plan)[:, :0]
         result.counts, result.depths = ids.new_zeros(len(ids)), LatentDepths(model, len(ids), 0, None)
     return result

@@ -27,12 +27,14 @@ class ScoreOutput(ModelOutput):
         latent_states: `[B, N, D]`, the hidden state at each latent, and 0 after a row has halted.
         latent_counts: `[B]`, how many latents each row used.
         is_greedy: `[B, T]`, whether greedy decoding would choose the token; true on padding.
+        latents: `[B, N, D]`, the vectors that were fed, and 0 after a row has halted.
     """
 
     logprobs: Tensor | None = None
     latent_states: Tensor | None = None
     latent_counts: Tensor | None = None
     is_greedy: Tensor | None = None
+    latents: Tensor | None = None
 
 
 class ScoreMixin(PreTrainedModel):
@@ -92,6 +94,7 @@ class ScoreMixin(PreTrainedModel):
             latent_states=done.states,
             latent_counts=done.counts,
             is_greedy=is_greedy.new_ones(valid.shape).index_put(places, is_greedy),
+            latents=done.latents,
         )
 
     def _inferred_mask(self, ids: Tensor) -> Tensor:

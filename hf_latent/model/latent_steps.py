@@ -34,6 +34,16 @@ class Thinker(nn.Module):
     def forward(self, states: Tensor) -> Tensor:
         return self.projection(states.to(self.start))
 
+    def predict_codes(self, states: Tensor) -> Tensor:
+        """The first half of `forward`. A code is a latent before its learnt scale and shift, with unit variance."""
+        *layers, norm = self.projection
+        return nn.functional.layer_norm(nn.Sequential(*layers)(states.to(self.start)).float(), norm.normalized_shape)
+
+    def latents_from_codes(self, codes: Tensor) -> Tensor:
+        """The second half of `forward`."""
+        norm = self.projection[-1]
+        return torch.addcmul(norm.bias, codes, norm.weight)
+
 
 class HaltHead(nn.Module):
     """Latent states `[..., D]` to the logit `[...]` of "the answer is ready"."""
@@ -50,15 +60,16 @@ class HaltHead(nn.Module):
 class Halting:
     """Which rows have stopped thinking. `counts` `[B]` are the latents that each row keeps."""
 
-    def __init__(self, head: HaltHead, threshold: float, counts: Tensor) -> None:
-        self.head, self.threshold, self.counts = head, threshold, counts
+    def __init__(self, head: HaltHead, threshold: float, counts: Tensor, may_stop: bool = True) -> None:
+        """Unless it `may_stop`, every step is run, with the same result. Sharded ranks must all run the same."""
+        self.head, self.threshold, self.counts, self.may_stop = head, threshold, counts, may_stop
         self.some_halted = self.all_halted = False
 
     def update(self, count: int, state: Tensor, may_wait: bool) -> None:
         """Ask the head after latent `count`. Unless it `may_wait` for the device, the steps run to their end."""
         ready = (self.head(state).sigmoid() > self.threshold).to(self.counts.device)
         self.counts = self.counts.masked_fill(ready & (self.counts > count), count)
-        halted = (self.counts <= count).tolist() if may_wait else [True, False]
+        halted = (self.counts <= count).tolist() if may_wait and self.may_stop else [True, False]
         self.some_halted, self.all_halted = any(halted), all(halted)
 
 

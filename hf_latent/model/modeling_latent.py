@@ -123,6 +123,7 @@ class LatentForCausalLM(CheckpointMixin, ScoreMixin, BatchingMixin, LatentGenera
             "base_model_name_or_path": str(Path(name).resolve()) if is_local else name or None,
             "base_revision": None if is_local or revision is None else str(getattr(revision, "resolved", revision)),
             "base_subfolder": hub.get("subfolder", ""),
+            "latent_training": None,
         }
         # A copy, because building the outer config resets the attention implementation of the inner one.
         model = cls(LatentConfig(text_config=copy.deepcopy(backbone.config), **{**base, **config}), backbone)

@@ -164,6 +164,18 @@ class PMPSLatentSupervisor(nn.Module):
         loss = {"cot_to_latent": c2l, "latent_to_cot": l2c, "both": stats["pmps_loss"]}[self.direction]
         return loss, {name: value.detach() for name, value in stats.items()}
 
+    def match_features(
+        self, latent_hidden: Tensor, features: Tensor, latent_mask: Tensor, cot_mask: Tensor, strength: float
+    ) -> tuple[Tensor, dict[str, Tensor]]:
+        """`forward`'s "cot_to_latent" loss with `target_features`. That needs no states at the chain's tokens."""
+        latent_mask = latent_mask & cot_mask.any(1, keepdim=True)
+        with torch.autocast(latent_hidden.device.type, enabled=False):
+            scores = self.scores(latent_hidden, latent_mask)
+            cot_codes = self.codes(self.fixed_scores(features, cot_mask), cot_mask)
+            to_latent, _ = self.match(self.codes(scores, latent_mask), cot_codes, latent_mask, cot_mask, strength)
+            loss = self._mean(self._cross_entropy(cot_codes, to_latent, scores), cot_mask)
+            return loss, {"code_entropy_cot": self._mean(torch.special.entr(cot_codes).sum(-1), cot_mask)}
+
     def scores(self, hidden: Tensor, mask: Tensor) -> Tensor:
         """Cosines `[B, T, K]` between the valid tokens and the prototypes; 0 elsewhere."""
         valid = mask.reshape(-1, 1)

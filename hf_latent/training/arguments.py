@@ -10,7 +10,12 @@ from .defaults import FORMER
 from .terms import TERMS
 
 DEFAULT_HALT_WEIGHT = 0.5
-TARGETS = {"pmps_target": ("embeddings", "shared"), "halt_target": ("correct", "steps")}
+CHOICES = {
+    "latent_training": ("teacher_forced", "unrolled"),
+    "pmps_target": ("embeddings", "shared"),
+    "halt_target": ("correct", "steps"),
+}
+TEACHER_FORCED_TERMS = ("next_latent", "commitment")
 # The options of `TrainingArguments` that would do nothing here, or the wrong thing, each with its reason or remedy.
 UNSUPPORTED = {
     "label_smoothing_factor": "the loss terms take no smoothing",
@@ -46,9 +51,13 @@ class LatentTrainingArguments(TrainingArguments):
 
     answer_weight: float = option(1.0, "Cross-entropy of the answer after the latents.")
     teacher_weight: float = option(1.0, "Cross-entropy of the written steps, the cue and the answer.")
-    distill_weight: float = option(1.0, "Pulls each layer's state before the answer towards the teacher's.")
+    distill_weight: float = option(
+        None, "Pulls each layer's state before the answer towards the teacher's. By default 1 when unrolled."
+    )
     pmps_weight: float = option(0.5, "Matches the latents to the chain's tokens through prototypes.")
-    step_target_weight: float = option(1.0, "Makes latent i predict the tokens of step i.")
+    step_target_weight: float = option(
+        None, "Ties latent i to the tokens of step i. By default 3 with teacher forcing, and 1 when unrolled."
+    )
     gate_weight: float = option(0.1, "Trains the exit gates and maps, without moving the backbone.")
     decisiveness_weight: float = option(None, "Pushes the gates' confidence away from 0.5. By default 0.")
     exit_weight: float = option(0.0, "Teaches the backbone's early layers to finish easy tokens.")
@@ -72,13 +81,13 @@ class LatentTrainingArguments(TrainingArguments):
         None,
         "Where PMPS gets the chain's codes. By default from its tokens' embeddings, which cannot collapse; "
         "`shared` is the paper's way, through the projector and prototypes that are being trained.",
-        choices=TARGETS["pmps_target"],
+        choices=CHOICES["pmps_target"],
     )
     halt_target: str = option(
         None,
         "When the halting head should say ready. By default once a row's steps are done and its answer is `correct`; "
         "with `steps`, once they are done or the latents have run out.",
-        choices=TARGETS["halt_target"],
+        choices=CHOICES["halt_target"],
     )
     position_bias_start: float = option(50.0, "PMPS's position bias at the first update.")
     position_bias_ratio: float = option(1.0, "The share of the updates over which the position bias falls to 0.")
@@ -99,21 +108,45 @@ class LatentTrainingArguments(TrainingArguments):
     logging_steps: float = option(10, "Log the loss terms this often: in updates, or as a share of the run.")
     overwrite_output_dir: bool = option(False, "Replace the run that output_dir already holds.")
 
+    latent_training: str = option(
+        None,
+        "`teacher_forced` trains all latents in one pass, from the written steps; `unrolled` makes each from the one "
+        "before. By default teacher-forced if the rows have steps, and no other setting needs the unrolled loop.",
+        choices=CHOICES["latent_training"],
+    )
+    tokens_per_latent: int | None = option(
+        None, "Teacher forcing: a step with more tokens gets several latents. By default 16, or 8 if steps are long."
+    )
+    next_latent_weight: float = option(1.0, "Teacher forcing: the state before a latent predicts that latent.")
+    commitment_weight: float = option(0.5, "Teacher forcing: the step encoder drops what cannot be predicted.")
+    latent_noise: float = option(0.3, "Teacher forcing: noise on the given latents, as a share of their spread.")
+    written_chain_interval: int = option(
+        8, "Teacher forcing: one update in this many trains the written chain. teacher_weight 0 turns those off."
+    )
+
     def __post_init__(self) -> None:
         self._chosen = {name: value for name, value in FORMER.items() if getattr(self, name) is None}
         self.__dict__.update(self._chosen)
-        for name, choices in TARGETS.items():
+        for name, choices in CHOICES.items():
             if getattr(self, name) not in choices:
                 raise ValueError(f"{name} is {getattr(self, name)!r}, but must be one of {choices}")
-        for name in (*(f"{term}_weight" for term in TERMS), "position_bias_start", "eval_generation_rows"):
+        weights = [f"{term}_weight" for term in (*TERMS, *TEACHER_FORCED_TERMS)]
+        for name in (*weights, "position_bias_start", "eval_generation_rows", "latent_noise"):
             if (value := getattr(self, name)) is not None and not 0 <= value < math.inf:
                 raise ValueError(f"{name} is {value}, but must be 0 or more")
         for name in ("step_decay", "position_bias_ratio", "max_dropped_ratio"):
             if not 0 <= getattr(self, name) <= 1:
                 raise ValueError(f"{name} is {getattr(self, name)}, but must be between 0 and 1")
-        for name in ("exit_sample_size", "max_length", "max_new_tokens"):
+        for name in ("exit_sample_size", "max_length", "max_new_tokens", "tokens_per_latent"):
             if (value := getattr(self, name)) is not None and value < 1:
                 raise ValueError(f"{name} is {value}, but must be 1 or more")
+        if not self.next_latent_weight:
+            raise ValueError("next_latent_weight is 0, but must be more: no other term teaches the model its latents")
+        if self.written_chain_interval < 2:
+            raise ValueError(
+                f"written_chain_interval is {self.written_chain_interval}, but must be 2 or more; to train no written "
+                "chain, set teacher_weight to 0"
+            )
         for name, reason in UNSUPPORTED.items():
             if getattr(self, name):
                 raise ValueError(f"{name} is not supported by LatentTrainer: {reason}. Leave it out")
@@ -166,7 +199,7 @@ class LatentTrainingArguments(TrainingArguments):
 
     def choose(self, settings: dict[str, Any]) -> None:
         """Take those of `settings` that were left to the trainer."""
-        self._chosen = {name: settings[name] for name in self._chosen if self.is_automatic(name)}
+        self._chosen = {name: settings.get(name, old) for name, old in self._chosen.items() if self.is_automatic(name)}
         self.__dict__.update(self._chosen)
 
     def get_warmup_steps(self, num_training_steps: int) -> int:
@@ -186,7 +219,10 @@ class LatentTrainingArguments(TrainingArguments):
         """
         weights = {term: getattr(self, f"{term}_weight") for term in TERMS}
         is_parallel = config.latent_iterations is not None
-        if self.halt_weight is None:
+        is_forced = self.latent_training == "teacher_forced" and config.num_latent_steps > 0
+        if self.halt_weight is None and is_forced:
+            weights["halt"] = DEFAULT_HALT_WEIGHT
+        elif self.halt_weight is None:
             # Its label, "latent i finishes a row of i steps", holds when step targets tie latent i to step i.
             weights["halt"] = DEFAULT_HALT_WEIGHT * bool(
                 self.answer_weight and self.step_target_weight and not is_parallel
@@ -197,7 +233,10 @@ class LatentTrainingArguments(TrainingArguments):
             raise ValueError("exit_weight and skip_weight train linear maps; set them to 0, or exit_map to 'linear'")
         has = {None: True, "latents": config.num_latent_steps, "latent_exits": config.latent_exits}
         has["exits"] = config.exit_layers and config.exit_map == "linear"
-        return {term: weight for term, weight in weights.items() if weight and has[TERMS[term].needs]}
+        weights = {term: weight for term, weight in weights.items() if has[TERMS[term].needs]}
+        if is_forced:
+            weights |= {term: getattr(self, f"{term}_weight") for term in TEACHER_FORCED_TERMS}
+        return {term: weight for term, weight in weights.items() if weight}
 
     def position_bias(self, progress: float) -> float:
         ratio = self.position_bias_ratio

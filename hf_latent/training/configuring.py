@@ -12,14 +12,22 @@ from .defaults import read_record
 from .objective import Objective
 from .preparation import (
     fitting_new_tokens,
+    record_latent_training,
 )
+from .teacher_forcing.objective import TeacherForcedObjective
 from .untrained_tokens import drop_trainable_tokens
 
 
 class ConfiguringTrainer(Trainer):
+    def _build_objective(self, config: LatentConfig) -> Objective:
+        is_forced = self.args.latent_training == "teacher_forced" and config.num_latent_steps > 0
+        return (TeacherForcedObjective if is_forced else Objective)(config, self.args, self._extra_losses)
+
     def _apply_settings(self, model: Any) -> None:
         """Build the objective from the arguments, and fit the model's trainable weights and dropout to them."""
-        self.objective = Objective(model.config, self.args, self._extra_losses)
+        self.objective = self._build_objective(model.config)
+        if self._examples is not None:
+            record_latent_training(model.config, self.objective)
         for (module, name), rate in self._dropout_rates.items():
             setattr(module, name, 0.0 if self.args.disable_dropout else rate)
         self.objective.prepare(model)
@@ -30,7 +38,13 @@ class ConfiguringTrainer(Trainer):
     def _adopt_choices_of(self, checkpoint: str) -> None:
         """What was left to the trainer stays as it was when the resumed run started."""
         config, stored, before = self.model.config, LatentConfig.from_pretrained(checkpoint), self.args.to_dict()
-        self.args.choose(read_record(checkpoint))
+        self.args.choose(record := read_record(checkpoint))
+        for name in ("latent_training", "tokens_per_latent") if config.num_latent_steps else ():
+            if record[name] != getattr(self.args, name):
+                raise ValueError(
+                    f"{checkpoint} has {name}={record[name]!r}, but this run has {getattr(self.args, name)!r}; resume "
+                    "with the settings that it was started with"
+                )
         changed = {
             name for name in self._open_settings if getattr(stored, name) not in (0, None, getattr(config, name))
         }
@@ -65,18 +79,8 @@ class ConfiguringTrainer(Trainer):
             return encode_examples(rows, self.encoder, max_length, self.args.max_dropped_ratio)
 
     def _collator(self, model: Any) -> Collator:
-        eos, drop_last_step = model.generation_config.eos_token_id, self.args.drop_last_step
-        terms = self.objective.terms.values()
-        drop_last_step = any(term.drops_last_step for term in terms) if drop_last_step is None else drop_last_step
-        return Collator(
-            self.encoder,
-            eos_id=eos[0] if isinstance(eos, list) else eos,
-            num_latent_steps=model.config.num_latent_steps,
-            writes_chains=self.objective.teacher,
-            # A model that answers only by writing its chain needs the whole of it.
-            drop_last_step=self.objective.student and model.thinker is not None and drop_last_step,
-            additions=[term.collate for term in terms],
-        )
+        eos = model.generation_config.eos_token_id
+        return self.objective.collator(self.encoder, eos[0] if isinstance(eos, list) else eos)
 
     def _set_max_new_tokens(self, model: Any, encoded: Any) -> None:
         generation = model.generation_config

@@ -20,8 +20,13 @@ FORMER = {
     "pmps_target": "shared",
     "decisiveness_weight": 0.01,
     "halt_target": "steps",
+    "latent_training": "unrolled",
+    "tokens_per_latent": None,
+    "distill_weight": 1.0,
+    "step_target_weight": 1.0,
 }
 OBJECTIVE = {"pmps_target": "embeddings", "decisiveness_weight": 0.0, "halt_target": "correct"}
+TEACHER_FORCED = {"latent_training": "teacher_forced", "distill_weight": 0.0, "step_target_weight": 3.0}
 LORA = {"warmup_steps": 0.03, "adam_beta2": 0.98, "disable_dropout": True}
 # The rates are for models up to this width. A wider one gets them in inverse proportion, as its layers sum more terms.
 TUNED_WIDTH = 768
@@ -29,14 +34,17 @@ MUON_RATE, ADAMW_RATE = 1.5e-3, 1e-3
 LORA_RANK, LORA_ALPHA = 32, 32
 
 
-def choose_settings(model: Any, args: TrainingArguments, uses_lora: bool, can_use_muon: bool) -> dict[str, Any]:
+def choose_settings(
+    model: Any, args: TrainingArguments, uses_lora: bool, can_use_muon: bool, latent_training: str = "unrolled"
+) -> dict[str, Any]:
     """A value for each key of `FORMER`. Training every weight keeps the stock optimizer, rate and dropout."""
+    settings = FORMER | OBJECTIVE | (TEACHER_FORCED if latent_training == "teacher_forced" else {})
     if not uses_lora:
-        return FORMER | OBJECTIVE
+        return settings
     use_muon = can_use_muon and not args.chooses_optimizer if args.is_automatic("use_muon") else args.use_muon
     width = model.get_input_embeddings().weight.shape[-1]
     rate = (MUON_RATE if use_muon else ADAMW_RATE) * min(1, TUNED_WIDTH / width)
-    return FORMER | OBJECTIVE | LORA | {"use_muon": use_muon, "learning_rate": rate}
+    return settings | LORA | {"use_muon": use_muon, "learning_rate": rate}
 
 
 def write_record(checkpoint: Path, args: TrainingArguments) -> None:

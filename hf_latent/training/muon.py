@@ -5,6 +5,7 @@ that of `torch.optim.Muon`. That one always multiplies in bf16, which many CPUs 
 """
 
 from collections import defaultdict
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -37,7 +38,15 @@ def orthogonalize(matrices: Tensor) -> Tensor:
 
 
 class MuonWithAdamW(torch.optim.Optimizer):
-    def __init__(self, model: Any, lr: float, weight_decay: float, betas: tuple[float, float], eps: float) -> None:
+    def __init__(
+        self,
+        model: Any,
+        lr: float,
+        weight_decay: float,
+        betas: tuple[float, float],
+        eps: float,
+        adamw_modules: Iterable[nn.Module | None] = (),
+    ) -> None:
         # A loss term may hold a second LM.
         models = [
             model,
@@ -46,6 +55,7 @@ class MuonWithAdamW(torch.optim.Optimizer):
         ends = {
             end.weight for one in models for end in (one.get_input_embeddings(), one.get_output_embeddings()) if end
         }
+        ends |= {weight for module in adamw_modules if module is not None for weight in module.parameters()}
         matrices: list[nn.Parameter] = []
         rest: list[nn.Parameter] = []
         for name, weight in model.named_parameters():

@@ -7,13 +7,15 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ..data.encoding import Encoder
 from ..model import LatentForCausalLM
 from ..model.backbone import supports_exits
 from .arguments import LatentTrainingArguments
+from .collator import Collator
 from .fast_pass.compiled import compile_step
 from .fast_pass.shortcuts import Shortcuts
 from .passes import count_padding, run_passes
-from .states import Update
+from .states import LatentStates, Update
 from .terms import TERMS, LossTerm
 from .terms.base import ModuleTerm
 
@@ -23,9 +25,13 @@ ExtraLosses = dict[str, tuple[nn.Module, float]]
 
 
 class Objective:
+    """The objective of an unrolled run, and of a model without latents. `TeacherForcedObjective` changes its passes."""
+
+    built_in_terms = TERMS
+
     def __init__(self, config: Any, args: LatentTrainingArguments, extra_losses: ExtraLosses) -> None:
         self.config, self.args, self.weights = config, args, args.term_weights(config)
-        self.terms: dict[str, LossTerm] = {name: TERMS[name]() for name in self.weights}
+        self.terms: dict[str, LossTerm] = {name: self.built_in_terms[name]() for name in self.weights}
         self.extras: dict[str, nn.Module] = {}
         for name, entry in extra_losses.items():
             if name in self.terms or not (isinstance(entry, tuple | list) and isinstance(entry[0], nn.Module)):
@@ -60,8 +66,7 @@ class Objective:
         for term in self.terms.values():
             term.branches = branches
             term.prepare(model)
-        with_weights = {name: term for name, term in self.terms.items() if term.state_dict()}
-        model.extra_losses = nn.ModuleDict(with_weights | self.extras)
+        model.extra_losses = nn.ModuleDict(self._training_modules(model))
         for layer, gate in enumerate(model.exit_gates):
             gate.requires_grad_(layer in self.config.exit_layers and "exit_gates" in self.trained)
         model.exit_maps.requires_grad_("exit_maps" in self.trained)
@@ -80,20 +85,67 @@ class Objective:
             if weight.requires_grad and weight not in unmoved and weight.dtype in (torch.float16, torch.bfloat16):
                 weight.data = weight.data.float()
 
-    def plan_update(self, batches: list[dict[str, Any]], step: int = 0, total_steps: int = 1) -> Update:
-        """Count the whole update. The counts are read back here, together, so that no pass has to wait for one."""
-        update, latents = Update(step, max(total_steps, 1), len(batches)), self.config.num_latent_steps
+    def _training_modules(self, model: LatentForCausalLM) -> dict[str, nn.Module]:
+        """The modules that are trained and resumed, and never published."""
+        return {name: term for name, term in self.terms.items() if term.state_dict()} | self.extras
+
+    def collator(self, encoder: Encoder, eos_id: int) -> Collator:
+        terms, drop_last_step = self.terms.values(), self.args.drop_last_step
+        drop_last_step = any(term.drops_last_step for term in terms) if drop_last_step is None else drop_last_step
+        return Collator(
+            encoder,
+            eos_id,
+            self.config.num_latent_steps,
+            writes_chains=self.teacher,
+            # A model that answers only by writing its chain needs the whole of it.
+            drop_last_step=self.student and self.config.num_latent_steps > 0 and drop_last_step,
+            additions=[term.collate for term in terms],
+        )
+
+    def adamw_modules(self, model: LatentForCausalLM) -> list[nn.Module | None]:
+        """The modules whose matrices Muon leaves to AdamW."""
+        return []
+
+    def fed_mask(self, batch: dict[str, Tensor], step: int) -> Tensor:
+        """The tokens that are fed: the prompt once, the teacher's text, and the answer after the latents."""
+        has_latents = self.config.num_latent_steps > 0
+        fed = {"prompt": True, "teacher": self.teacher or not has_latents, "answer": self.student and has_latents}
+        return torch.cat([batch[f"{name}_mask"] for name, is_fed in fed.items() if is_fed], dim=1)
+
+    def _new_update(self, step: int, total_steps: int, micro_batches: int) -> Update:
+        update, latents = Update(step, total_steps, micro_batches), self.config.num_latent_steps
         if "early" in self.passes and latents > 1:
             update.early = random.Random(f"{self.args.seed}/{step}").randrange(1, latents)
+        return update
+
+    def _terms_of(self, update: Update) -> dict[str, LossTerm]:
+        return self.terms
+
+    def _count_padding(self, batch: dict[str, Tensor], update: Update) -> Tensor:
+        return count_padding(batch)
+
+    def _run(self, model: LatentForCausalLM, batch: dict[str, Tensor], update: Update, padding: Any) -> LatentStates:
+        """`padding` is `_count_padding`'s result, as numbers."""
+        passes = {"student": self.student, "teacher": self.teacher}
+        passes |= {name: name in self.passes for name in ("skip", "latent_exits")}
+        compiled_step = self.compiled_step if torch.is_grad_enabled() else None
+        return run_passes(model, batch, update, self.shortcuts, **passes, padding=padding, compiled_step=compiled_step)
+
+    def plan_update(self, batches: list[dict[str, Any]], step: int = 0, total_steps: int = 1) -> Update:
+        """Count the whole update. The counts are read back here, together, so that no pass has to wait for one."""
+        update = self._new_update(step, max(total_steps, 1), len(batches))
+        terms = self._terms_of(update)
         counts = [
-            {name: count for name, term in self.terms.items() if (count := term.count(batch, update)) is not None}
+            {name: count for name, term in terms.items() if (count := term.count(batch, update)) is not None}
             for batch in batches
         ]
-        for name in self.terms:
+        for name in terms:
             if parts := [own[name] for own in counts if name in own]:
                 update.counts[name] = torch.stack(parts).sum(0).float()
-        counts = [own | {COUNTS: count_padding(batch)} for own, batch in zip(counts, batches, strict=True)]
-        device = batches[0]["prompt_ids"].device
+        counts = [
+            own | {COUNTS: self._count_padding(batch, update)} for own, batch in zip(counts, batches, strict=True)
+        ]
+        device = batches[0]["teacher_ids"].device
         numbers = iter(torch.cat([x.flatten().to(device, torch.long) for own in counts for x in own.values()]).tolist())
         for batch, own in zip(batches, counts, strict=True):
             batch[COUNTS] = {
@@ -105,15 +157,10 @@ class Objective:
         self, model: LatentForCausalLM, batch: dict[str, Any], update: Update
     ) -> tuple[Tensor, dict[str, Tensor]]:
         """This micro-batch's share of the update's loss, and of each logged term and statistic."""
-        passes = {"student": self.student, "teacher": self.teacher}
-        passes |= {name: name in self.passes for name in ("skip", "latent_exits")}
         counts, batch = batch[COUNTS], {name: value for name, value in batch.items() if name != COUNTS}
-        compiled_step = self.compiled_step if torch.is_grad_enabled() else None
-        states = run_passes(
-            model, batch, update, self.shortcuts, **passes, padding=counts[COUNTS], compiled_step=compiled_step
-        )
+        states = self._run(model, batch, update, counts[COUNTS])
         losses, statistics = {}, {}
-        for name, term in self.terms.items():
+        for name, term in self._terms_of(update).items():
             states.count, count = counts.get(name), update.counts.get(name)
             result, shape = term(states), () if count is None else count.shape
             if not (isinstance(result, tuple) and len(result) == 2 and getattr(result[0], "shape", None) == shape):

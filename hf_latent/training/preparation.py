@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 from ..data.summary import no_steps_notice
-from ..data.tiny import TINY, tiny_backbone
+from ..data.tiny import TINY, tasks_for, tiny_backbone
 from ..model import LatentConfig, LatentForCausalLM
 from ..model.checkpoint_load import HUB_OPTIONS, is_latent_checkpoint
 from ..model.configuration_latent import DEFAULT_CUE
@@ -21,17 +21,21 @@ logger = logging.getLogger(__name__)
 # How many rows decide the prompt format and whether there are chains.
 SAMPLE_ROWS = 1000
 STREAM_NEW_TOKENS = 256
+TRAINED_HALT_THRESHOLD = 0.5
 
 
-def open_model(name: str | Path, for_base: dict[str, Any] | None = None, **options: Any) -> LatentForCausalLM:
+def open_model(
+    name: str | Path, for_base: dict[str, Any] | None = None, examples: Any = None, **options: Any
+) -> LatentForCausalLM:
     """A latent checkpoint, a base model to wrap, or "tiny" for the random model of the generated tasks.
 
-    The options `for_base` are left out for a latent checkpoint.
+    The options `for_base` are left out for a latent checkpoint. The training `examples` decide tiny's vocabulary.
     """
     wrapping = (for_base or {}) | options
     if name == TINY and not Path(name).exists():
         dtype = getattr(torch, wrapping.pop("dtype", "float32"))
-        backbone, tokenizer = tiny_backbone(attn_implementation=wrapping.pop("attn_implementation", None))
+        attention = wrapping.pop("attn_implementation", None)
+        backbone, tokenizer = tiny_backbone(tasks_for(examples), attn_implementation=attention)
         return LatentForCausalLM.from_backbone(backbone.to(dtype), tokenizer, **wrapping)
     hub = {key: options[key] for key in HUB_OPTIONS if key in options}
     if is_latent_checkpoint(name, hub):
@@ -39,9 +43,9 @@ def open_model(name: str | Path, for_base: dict[str, Any] | None = None, **optio
     return LatentForCausalLM.from_backbone(name, **wrapping)
 
 
-def as_latent_model(model: Any, tokenizer: Any, peft_config: Any) -> LatentForCausalLM:
+def as_latent_model(model: Any, tokenizer: Any, peft_config: Any, examples: Any) -> LatentForCausalLM:
     if isinstance(model, str | Path):
-        model = open_model(model)
+        model = open_model(model, examples=examples)
     elif not isinstance(model, LatentForCausalLM):
         model = LatentForCausalLM.from_backbone(model)
     if tokenizer is None and model.tokenizer is None:
@@ -114,9 +118,21 @@ def _choose_reasoning(config: LatentConfig, objective: Objective, has_steps: boo
         raise ValueError("answer_weight is 0 and no row has steps, so there is nothing to learn from")
 
 
+def record_latent_training(config: LatentConfig, objective: Objective) -> None:
+    """Note how the latents are trained. Teacher forcing turns halting on, unless the user has set a threshold."""
+    if not objective.thinks:
+        return
+    config.latent_training, config.tokens_per_latent = objective.args.latent_training, objective.args.tokens_per_latent
+    halts = config.latent_training == "teacher_forced" and "halt" in objective.terms
+    threshold = TRAINED_HALT_THRESHOLD if halts else None
+    if config.calibration is None and config.halt_threshold == config.trained_halt_threshold:
+        config.halt_threshold = threshold
+    config.trained_halt_threshold = threshold
+
+
 def forget_calibration(config: LatentConfig) -> None:
     if config.calibration is not None:
-        logger.warning("training voids the calibration, so exits and halting are now off; calibrate again afterwards")
+        logger.warning("training voids the calibration, so its thresholds are dropped; calibrate again afterwards")
         config.forget_calibration()
 
 

@@ -17,6 +17,7 @@ class Update:
     micro_batches: int = 1
     early: int | None = None  # the number of latents after which the student also answers
     counts: dict[str, Tensor] = field(default_factory=dict)
+    only_branch: str | None = None  # a teacher-forced update runs either "answer" or "teacher"
 
     @property
     def progress(self) -> float:

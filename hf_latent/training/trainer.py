@@ -20,7 +20,7 @@ from .evaluating import EvaluatingTrainer
 from .exit_vocab import rank_tokens
 from .fast_pass.shortcuts import choose_shortcuts, training_attention
 from .muon import MuonWithAdamW
-from .objective import ExtraLosses, Objective
+from .objective import ExtraLosses
 from .persistence import PersistentTrainer
 from .preemption import outlive_sigterm, saving_on_sigterm
 from .preparation import (
@@ -35,6 +35,8 @@ from .report import describe_run
 from .savability import check_can_be_saved
 from .sharding import gather_full_tensor, hidden_from_accelerate, mean_over_ranks, shard, wants_sharding
 from .states import Update
+from .teacher_forcing.choice import choose_latent_training, fit_latents_to_chains
+from .teacher_forcing.objective import TeacherForcedObjective
 from .untrained_tokens import with_untrained_tokens
 from .update_log import UpdateLog
 
@@ -73,17 +75,24 @@ class LatentTrainer(ConfiguringTrainer, EvaluatingTrainer, PersistentTrainer):
         args = _checked(args, kwargs)
         self._shards = wants_sharding(args)
         set_seed(args.seed)
-        model = as_latent_model(model, processing_class, peft_config)
         examples = None if train_dataset is None else as_examples(train_dataset)
+        model = as_latent_model(model, processing_class, peft_config, examples)
         self._examples, self._open_settings = examples, set() if examples is None else take_open_settings(model)
         if "num_latent_steps" in self._open_settings:
             model.config.num_latent_steps = latent_count_for(examples) or model.config.num_latent_steps
-        has_optimizer = kwargs.get("optimizers", (None,))[0] is not None or kwargs.get("optimizer_cls_and_kwargs")
-        uses_lora = peft_config is not None or model.config.adapter_config is not None
-        args.choose(choose_settings(model, args, uses_lora, can_use_muon=not (self._shards or has_optimizer)))
         self.args, self._extra_losses = args, extra_losses or {}
-        objective = Objective(model.config, args, self._extra_losses)
+        has_built_optimizer = kwargs.get("optimizers", (None,))[0] is not None
+        latent_training = choose_latent_training(
+            model.config, args, self._extra_losses, examples, data_collator is not None, has_built_optimizer
+        )
+        can_use_muon = not (self._shards or has_built_optimizer or kwargs.get("optimizer_cls_and_kwargs"))
+        uses_lora = peft_config is not None or model.config.adapter_config is not None
+        args.choose(choose_settings(model, args, uses_lora, can_use_muon, latent_training))
+        objective = self._build_objective(model.config)
         fit_to_run(model, processing_class, objective, examples, cue_is_open="cue" in self._open_settings)
+        if latent_training == "teacher_forced":
+            count_is_open = "num_latent_steps" in self._open_settings
+            fit_latents_to_chains(model.config, args, Encoder(model.tokenizer, model.config), examples, count_is_open)
         fitted = peft_config and with_untrained_tokens(model, peft_config)
         self._added_tokens = fitted is not peft_config and model.config.adapter_config is None
         if fitted is not None:
@@ -157,8 +166,10 @@ class LatentTrainer(ConfiguringTrainer, EvaluatingTrainer, PersistentTrainer):
             and self.train_dataset is not None
         ):
             rank_tokens(self.model, self.train_dataset, self.data_collator)
+        # One causal pass needs no mask, so teacher forcing keeps FlashAttention.
+        is_forced = isinstance(self.objective, TeacherForcedObjective)
         try:
-            with saving_on_sigterm(self) as preemption, training_attention(self.model):
+            with saving_on_sigterm(self) as preemption, nullcontext() if is_forced else training_attention(self.model):
                 result = super().train(checkpoint, **kwargs)
         finally:
             self.model.eval()
@@ -181,14 +192,9 @@ class LatentTrainer(ConfiguringTrainer, EvaluatingTrainer, PersistentTrainer):
         return loader
 
     def _track_num_input_tokens(self, inputs: dict[str, Tensor]) -> None:
-        """The tokens that are fed: the prompt once, the teacher's text, and the answer after the latents."""
-        if self.args.include_num_input_tokens_seen == "no":
-            return
-        has_latents = self.model.thinker is not None
-        fed = {"prompt": True, "teacher": self.objective.teacher or not has_latents}
-        fed["answer"] = self.objective.student and has_latents
-        mask = torch.cat([inputs[f"{name}_mask"] for name, is_fed in fed.items() if is_fed], dim=1)
-        super()._track_num_input_tokens({"input_ids": mask, "attention_mask": mask})
+        if self.args.include_num_input_tokens_seen != "no":
+            mask = self.objective.fed_mask(inputs, self.state.global_step)
+            super()._track_num_input_tokens({"input_ids": mask, "attention_mask": mask})
 
     def _defer_fsdp_gradient_reduction(self) -> Any:
         # Deferring would keep every gradient whole on every rank, which is the memory that sharding should save.
@@ -198,7 +204,8 @@ class LatentTrainer(ConfiguringTrainer, EvaluatingTrainer, PersistentTrainer):
         args = self.args
         if args.use_muon and self.optimizer is None:
             betas = (args.adam_beta1, args.adam_beta2)
-            self.optimizer = MuonWithAdamW(self.model, args.learning_rate, args.weight_decay, betas, args.adam_epsilon)
+            settings = args.learning_rate, args.weight_decay, betas, args.adam_epsilon
+            self.optimizer = MuonWithAdamW(self.model, *settings, self.objective.adamw_modules(self.model))
         return super().create_optimizer(model)
 
     def _wrap_model(self, model: Any, training: bool = True, dataloader: Any = None) -> Any:

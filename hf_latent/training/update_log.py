@@ -1,7 +1,7 @@
 """The loss terms and statistics of an update. They stay on the device, and are read back together, once."""
 
 import math
-from collections import defaultdict
+from collections import Counter, defaultdict
 
 import torch
 from torch import Tensor
@@ -13,7 +13,7 @@ class UpdateLog:
     def __init__(self) -> None:
         self.pending: dict[str, Tensor] = {}
         self.totals: dict[str, float] = defaultdict(float)
-        self.updates = 0
+        self.updates: Counter[str] = Counter()
 
     def add(self, values: dict[str, Tensor]) -> None:
         """One micro-batch's shares."""
@@ -38,12 +38,12 @@ class UpdateLog:
             )
         for name, value in values.items():
             self.totals[name] += value
-        self.updates += 1
+        self.updates.update(values.keys())
         return values
 
     def pop_means(self) -> dict[str, float]:
-        """Over the updates since the last call."""
-        means = {name: total / self.updates for name, total in self.totals.items()}
+        """Each over the updates since the last call that had it."""
+        means = {name: total / self.updates[name] for name, total in self.totals.items()}
         self.totals.clear()
-        self.updates = 0
+        self.updates.clear()
         return means

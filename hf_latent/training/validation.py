@@ -49,14 +49,16 @@ def _answer_loss(trainer: Any, model: LatentForCausalLM, rows: Rows) -> list[tup
         opener = encoder.think_open_ids * (reasoning == "explicit")
         texts.append((opener + chain + encoder.cue_ids) * (reasoning != "latent") + row["answer_ids"] + [eos])
     inputs = pad(prompts, eos, left=True), pad(texts, eos), mask_of(prompts, left=True), mask_of(texts)
-    logprobs = model.score(*(tensor.to(model.device) for tensor in inputs), halt_threshold=None).logprobs
+    halt_threshold = model.config.trained_halt_threshold
+    logprobs = model.score(*(tensor.to(model.device) for tensor in inputs), halt_threshold=halt_threshold).logprobs
     assert logprobs is not None
     return [(-float(logprobs.sum()), sum(map(len, texts)))]
 
 
 def generate_answers(trainer: Any, prompts: list[list[int]], **options: Any) -> list[Prediction]:
-    """A prediction for each of `prompts`, in their order, with exits and halting off."""
-    options |= {"early_exit": "off", "halt_threshold": None, "synced_gpus": trainer.model.is_sharded}
+    """A prediction for each of `prompts`, in their order, with no exits, and halting only as it was trained."""
+    options |= {"early_exit": "off", "synced_gpus": trainer.model.is_sharded}
+    options["halt_threshold"] = trainer.model.config.trained_halt_threshold
     # The engine's thread would run outside the trainer's autocast.
     options["continuous_batching"] = False
 

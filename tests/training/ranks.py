@@ -19,6 +19,13 @@ VARIANTS = {
     "lora": {"peft_config": lora(), "activation_checkpointing": True},
     "full": {"gradient_accumulation_steps": 2},
     "methods": {"sim_cot_weight": 1, "coconut_weight": 1, "codi_answer_weight": 1, "activation_checkpointing": True},
+    "forced": {
+        "latent_training": "teacher_forced",
+        "tokens_per_latent": 4,
+        "skip_weight": 0,
+        "peft_config": lora(),
+        "activation_checkpointing": True,
+    },
 }
 
 
@@ -30,7 +37,8 @@ def make_trainer(folder, variant, ranks, **options):
     family, calm = "gpt2" if variant == "full" else "llama", {"initializer_range": 0.08}
     exits = {"exit_threshold": 0.5, "exit_vocab_size": 12 if variant == "full" else None}
     exits["latent_exits"] = variant == "lora"
-    model = latent_model(family, base=calm, pmps_options={"direction": "both"}, **exits)
+    pmps = {"direction": "cot_to_latent" if variant == "forced" else "both"}
+    model = latent_model(family, base=calm, pmps_options=pmps, **exits)
     scramble(model.exit_gates, model.halt_head, std=0.05)
     settings = {
         "optim": "sgd",
@@ -46,7 +54,7 @@ def make_trainer(folder, variant, ranks, **options):
         "save_steps": 2,
         "max_new_tokens": 4,
     }
-    extras = {"mine": (ChainMean(), 0.5)}
+    extras = {} if variant == "forced" else {"mine": (ChainMean(), 0.5)}
     return trainer_for(
         model,
         folder,
@@ -101,6 +109,15 @@ if __name__ == "__main__":
     # Adam has a state to restore.
     run(root / "adam", "lora", 2, optim="adamw_torch", learning_rate=1e-2, ddp_static_graph=True)
     run(root / "resumed", "lora", 2, str(root / "adam/checkpoint-2"), optim="adamw_torch", learning_rate=1e-2)
+    adam = {"optim": "adamw_torch", "learning_rate": 1e-2}
+    run(root / "forced-adam", "forced", 2, **adam)
+    run(root / "forced-resumed", "forced", 2, str(root / "forced-adam/checkpoint-2"), **adam)
+    # A trainer that would choose teacher forcing goes back to the unrolled loop, even once it is sharded.
+    plain = {"rows": generate_rows("chain", size=8), "max_steps": 3, "save_strategy": "steps", "save_steps": 2}
+    for name, way, resume in (("old", "unrolled", None), ("old-resumed", None, str(root / "old/checkpoint-2"))):
+        trainer = trainer_for(latent_model(), root / name, latent_training=way, **plain)
+        trainer.train(resume)
+        trainer.save_model()
     preempted = make_trainer(root / "preempted", "lora", 2, save_strategy="no", enable_jit_checkpoint=True)
     preempted.add_callback(PreemptSecondRank())
     preempted.train()

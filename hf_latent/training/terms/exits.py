@@ -102,15 +102,18 @@ class _ExitTerm(LossTerm):
     def prepare(self, model: Any) -> None:
         self.sums_per_token = len(model.config.exit_layers)
 
+    def _branches_of(self, update: Update) -> list[str]:
+        return [update.only_branch] if update.only_branch else self.branches
+
     def count(self, batch: dict[str, Tensor], update: Update) -> Tensor:
-        counts = [generated(batch[f"{name}_labels"]).sum(1) for name in self.branches]
+        counts = [generated(batch[f"{name}_labels"]).sum(1) for name in self._branches_of(update)]
         return torch.cat(counts).clamp(max=self.args.exit_sample_size).sum() * self.sums_per_token
 
     def forward(self, states: LatentStates) -> Result:
         if "exits" not in states.shared:
             names = {term.name for term in _ExitTerm.__subclasses__() if getattr(self.args, f"{term.name}_weight")}
-            branches, size = [states.branches[name] for name in self.branches], self.args.exit_sample_size
-            tokens = states.count // self.sums_per_token
+            branches = [states.branches[name] for name in self._branches_of(states.update)]
+            size, tokens = self.args.exit_sample_size, states.count // self.sums_per_token
             states.shared["exits"] = _exit_losses(states.model, branches, names, size, states.update.step, tokens)
         return states.shared["exits"][self.name], {}
 

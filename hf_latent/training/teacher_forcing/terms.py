@@ -1,0 +1,111 @@
+"""The loss terms that read teacher-forced latents. Each returns a sum, which the objective divides by its count."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from ..collator import pad
+from ..fast_pass.head import cross_entropy
+from ..states import LatentStates, Update
+from ..terms.base import LossTerm, Result
+from .passes import ForcedLatents
+
+# A step target's weight stops falling this many tokens from the chunk's end, so that every token has some.
+DECAYING_TOKENS = 8
+# PMPS matches chain tokens to latents within runs of this many latents, which keeps its memory linear in the chain.
+PMPS_WINDOW = 32
+
+
+def _forced(states: LatentStates) -> ForcedLatents:
+    return states.shared["forced"]
+
+
+class _PerLatentTerm(LossTerm):
+    passes = ("student",)
+
+    def count(self, batch: dict[str, Tensor], update: Update) -> Tensor:
+        return batch["latent_mask"].sum()
+
+
+class NextLatent(_PerLatentTerm):
+    """The state before a latent should predict its code. This is what lets the model answer without the chain."""
+
+    def forward(self, states: LatentStates) -> Result:
+        forced = _forced(states)
+        return (forced.predicted_codes - forced.codes.detach()).square().mean(-1).sum(), {}
+
+
+class Commitment(_PerLatentTerm):
+    """The same error, for the encoder alone. It rewards dropping what cannot be predicted, such as the wording."""
+
+    def forward(self, states: LatentStates) -> Result:
+        forced = _forced(states)
+        return (forced.codes - forced.predicted_codes.detach()).square().mean(-1).sum(), {}
+
+
+class StepTokens(_PerLatentTerm):
+    """Through the LM head, the state before a latent should predict its chunk's tokens, and most of all the last."""
+
+    def count(self, batch: dict[str, Tensor], update: Update) -> Tensor:
+        return batch["is_from_chain"].sum()
+
+    def forward(self, states: LatentStates) -> Result:
+        ids, mask = states.batch["chunk_ids"], states.batch["chunk_mask"]
+        weights = mask * self.args.step_decay ** torch.arange(ids.shape[1], device=ids.device).clamp(
+            max=DECAYING_TOKENS
+        )
+        weights = weights / weights.sum(1, keepdim=True) * states.batch["is_from_chain"][:, None]
+        return cross_entropy(states.model.backbone, _forced(states).outputs_before, ids, weights), {}
+
+
+class Halting(_PerLatentTerm):
+    """The head should say "ready" at a row's last latent, and the backbone learns to mark it.
+
+    With `halt_target="correct"`, a row whose chunks had to be merged is never ready, so that `auto` writes its chain.
+    """
+
+    trains = ("halt_head",)
+
+    def forward(self, states: LatentStates) -> Result:
+        ready = states.batch["is_last"]
+        if self.args.halt_target == "correct":
+            ready = ready & states.batch["row_fits"]
+        logits = states.model.halt_head(_forced(states).states_at)
+        return F.binary_cross_entropy_with_logits(logits, ready.float(), reduction="sum"), {}
+
+
+class PrototypeMatching(LossTerm):
+    """PMPS between the states that make the latents and the embeddings of the chain's tokens."""
+
+    passes, trains = ("student",), ("pmps",)
+
+    def collate(self, rows: list[dict[str, Any]], collator: Any) -> dict[str, Tensor]:
+        """For each window, its latents' indices among the batch's M, and its tokens. Both are padded with -1."""
+        latents: list[list[int]] = []
+        tokens: list[list[int]] = []
+        first = 0
+        for row in rows:
+            chunks = collator.chunks(row)
+            for start in range(0, len(chunks), PMPS_WINDOW):
+                window = chunks[start : start + PMPS_WINDOW]
+                latents.append(list(range(first + start, first + start + len(window))))
+                tokens.append([token for chunk in window for token in chunk] if row["step_ids"] else [])
+            first += len(chunks)
+        return {"pmps_latents": pad(latents, -1), "pmps_tokens": pad(tokens, -1)}
+
+    def forward(self, states: LatentStates) -> Result:
+        supervisor, bias = states.model.pmps, self.args.position_bias(states.progress)
+        latents, tokens = states.batch["pmps_latents"], states.batch["pmps_tokens"]
+        with torch.no_grad():
+            embeds = states.model.get_input_embeddings()(tokens.clamp(min=0))
+        hidden = (
+            _forced(states).states_before.index_select(0, latents.clamp(min=0).flatten()).unflatten(0, latents.shape)
+        )
+        supervisor.across_ranks = self.args.world_size > 1
+        try:
+            loss, stats = supervisor.match_features(hidden, embeds, latents >= 0, tokens >= 0, bias)
+        finally:
+            supervisor.across_ranks = False
+        return loss, stats | {"position_bias": bias}

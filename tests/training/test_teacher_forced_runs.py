@@ -1,0 +1,219 @@
+"""When a run is teacher-forced, what it saves and resumes, and what the trained model can do."""
+
+import json
+from statistics import fmean
+
+import pytest
+import torch
+from safetensors.torch import load_file
+from transformers import AutoModel, BitsAndBytesConfig
+
+from hf_latent import LatentForCausalLM, LatentTrainer
+from hf_latent.cli import main
+from hf_latent.data.tasks import generate_rows
+from hf_latent.data.tiny import tiny_backbone
+from hf_latent.evaluation import calibrate, calibrate_auto, predict, predict_controls
+from hf_latent.evaluation.inspection import inspect
+from hf_latent.training.terms import LossTerm
+
+from ..helpers import arguments, assert_close, backbone, latent_model, lora, tokenizer, trainer_for, uneven_rows
+from .test_trainer import ChainMean
+
+ROWS = generate_rows("chain", size=16)
+NEED_UNROLLING = [
+    ({}, {"distill_weight": 1.0}, "distill_weight"),
+    ({}, {"codi_answer_weight": 1}, "codi_answer_weight"),
+    ({}, {"sim_cot_weight": 1}, "sim_cot_weight"),
+    ({}, {"coconut_weight": 1}, "coconut_weight"),
+    ({}, {"skip_weight": 1}, "skip_weight"),
+    ({}, {"pmps_target": "shared"}, "pmps_target"),
+    ({}, {"drop_last_step": True}, "drop_last_step"),
+    ({}, {"extra_losses": {"mine": (LossTerm(), 1.0)}}, "extra_losses"),
+    ({"latent_exits": True}, {}, "latent_exits"),
+    ({"latent_iterations": 2}, {}, "latent_iterations|sequential"),
+    ({"latent_projection": False}, {}, "latent_projection"),
+    ({"pmps_options": {"direction": "both"}}, {}, "direction"),
+]
+
+
+def new_model():
+    return LatentForCausalLM.from_backbone(backbone(), tokenizer())
+
+
+def test_rows_with_steps_are_teacher_forced_with_a_latent_for_each_step_of_the_longest():
+    rows = [*generate_rows("chain3", size=60), {"prompt": "1 ?", "steps": ["1"] * 30, "completion": "1"}]
+    trainer = trainer_for(new_model(), rows=rows)
+    config = trainer.model.config
+    assert (config.latent_training, config.num_latent_steps, config.halt_threshold) == ("teacher_forced", 30, 0.5)
+    assert {"pmps", "teacher", "halt", "gate"} <= trainer.objective.weights.keys()
+
+
+def test_a_chain_without_step_boundaries_gets_several_latents():
+    trainer = trainer_for(new_model(), rows=[{"prompt": "1 ?", "steps": ["1 + 2 = 3 " * 8], "completion": "1"}])
+    (step,) = trainer.train_dataset[0]["step_ids"]
+    assert (trainer.args.tokens_per_latent, trainer.model.config.num_latent_steps) == (8, -(-len(step) // 8))
+
+
+@pytest.mark.parametrize(("config", "options", "name"), NEED_UNROLLING, ids=[case[2] for case in NEED_UNROLLING])
+def test_what_needs_the_unrolled_loop_gets_it_and_cannot_be_teacher_forced(config, options, name):
+    trainer = trainer_for(latent_model(**config), rows=ROWS, **options)
+    assert (trainer.args.latent_training, trainer.model.config.halt_threshold) == ("unrolled", None)
+    with pytest.raises(ValueError, match=name):
+        trainer_for(latent_model(**config), rows=ROWS, latent_training="teacher_forced", **options)
+
+
+def test_a_run_that_was_made_for_the_unrolled_loop_keeps_it(tmp_path):
+    trained = trainer_for(latent_model(), rows=ROWS, latent_training="unrolled")
+    trained.model.save_pretrained(tmp_path)
+    model = latent_model()
+    trainers = [
+        trainer_for(AutoModel.from_pretrained(tmp_path), rows=ROWS),
+        trainer_for(latent_model(), rows=uneven_rows()),
+        trainer_for(latent_model(), rows=ROWS, extra_losses={"mine": (ChainMean(), 1.0)}),
+        trainer_for(latent_model(), rows=ROWS, step_target_weight=0),
+        LatentTrainer(latent_model(), arguments(), trained.data_collator, ROWS),
+        LatentTrainer(model, arguments(), None, ROWS, optimizers=(torch.optim.SGD(model.parameters()), None)),
+    ]
+    assert [trainer.args.latent_training for trainer in trainers] == ["unrolled"] * 6
+    assert all(trainer.objective.weights["distill"] == 1 for trainer in trainers)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"latent_training": "forced"}, "must be one of"),
+        ({"tokens_per_latent": 0}, "1 or more"),
+        ({"tokens_per_latent": 4, "latent_training": "unrolled"}, "no effect"),
+        ({"written_chain_interval": 1}, "2 or more"),
+        ({"next_latent_weight": 0}, "must be more"),
+        ({"latent_training": "teacher_forced", "rows": [{"prompt": "1", "completion": "1"}]}, "no row has any"),
+    ],
+)
+def test_a_bad_setting_is_refused(options, message):
+    with pytest.raises(ValueError, match=message):
+        trainer_for(latent_model(), **{"rows": ROWS} | options)
+
+
+def test_shared_latents_and_rows_without_steps_are_reported(caplog):
+    trainer_for(latent_model(), rows=uneven_rows(), latent_training="teacher_forced")
+    assert "need more than num_latent_steps=3" in caplog.text and "12.5% of the rows have no steps" in caplog.text
+
+
+@pytest.mark.parametrize("way", ["teacher_forced", "unrolled"])
+def test_a_run_resumes_exactly_and_in_the_way_that_it_began(way, tmp_path):
+    options = {"rows": ROWS, "peft_config": lora(), "max_steps": 6, "save_strategy": "steps", "save_steps": 3}
+    options |= {"written_chain_interval": 3, "gradient_accumulation_steps": 2}
+    whole = trainer_for(new_model(), tmp_path / "whole", latent_training=way, **options)
+    whole.train()
+    checkpoint = tmp_path / "whole/checkpoint-3"
+    if way == "unrolled":
+        # As a release without teacher forcing wrote them.
+        new = ("latent_training", "tokens_per_latent", "trained_halt_threshold", "distill_weight", "step_target_weight")
+        for path in (checkpoint / "chosen_settings.json", checkpoint / "config.json"):
+            path.write_text(json.dumps({k: v for k, v in json.loads(path.read_text()).items() if k not in new}))
+    resumed = trainer_for(new_model(), tmp_path / "resumed", **options)
+    resumed.train(str(checkpoint))
+    assert resumed.model.config.to_dict() == whole.model.config.to_dict()
+    assert_close(resumed.model.state_dict(), whole.model.state_dict(), 1e-6)
+    other = {"latent_training": "teacher_forced"} if way == "unrolled" else {"tokens_per_latent": 2}
+    with pytest.raises(ValueError, match="resume with the settings"):
+        trainer_for(new_model(), tmp_path / "other", **options, **other).train(str(checkpoint))
+
+
+def test_one_update_in_a_few_trains_the_written_chain_unless_that_is_turned_off():
+    def written(**options):
+        (trainer := trainer_for(latent_model(), rows=ROWS, max_steps=6, written_chain_interval=3, **options)).train()
+        return [entry["step"] for entry in trainer.state.log_history if "loss/teacher" in entry]
+
+    assert (written(), written(teacher_weight=0)) == ([2, 5], [])
+
+
+def test_a_4_bit_base_is_teacher_forced(tmp_path):
+    backbone(hidden_size=64, intermediate_size=128).save_pretrained(tmp_path)
+    quantization = BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4")
+    model = LatentForCausalLM.from_backbone(tmp_path, tokenizer(), quantization_config=quantization, device_map="cpu")
+    trainer = trainer_for(model, rows=ROWS[:4], peft_config=lora(), max_steps=8)
+    trainer.train()
+    first, last = trainer.state.log_history[0], trainer.state.log_history[7]
+    assert all(last[name] < first[name] for name in ("loss/answer", "loss/next_latent", "loss/step_target"))
+
+
+def test_the_preview_shows_each_latents_tokens_and_the_whole_chain(tmp_path, capsys):
+    (tmp_path / "rows.jsonl").write_text(json.dumps({"prompt": "3 ?", "steps": ["1 2 3", "4"], "completion": "4"}))
+    assert not main(["data", str(tmp_path / "rows.jsonl"), "--model_name_or_path", "tiny", "--tokens_per_latent", "2"])
+    shown = " ".join(capsys.readouterr().out.split())
+    assert "1 2 | 3 | 4" in shown and "will use 3 latents" in shown and "leaves out" not in shown
+
+
+def counting_rows():
+    """Start at a digit and add 1, as often as the question has signs. The tiny model learns all of them in seconds."""
+    return [
+        {
+            "prompt": f"{start}{' +' * count} ?",
+            "steps": [f"= {(start + step) % 7}" for step in range(1, count + 1)],
+            "completion": str((start + count) % 7),
+        }
+        for start in range(7)
+        for count in range(1, 5)
+    ]
+
+
+@pytest.fixture(scope="module")
+def trained(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("trained")
+    torch.manual_seed(0)
+    model = LatentForCausalLM.from_backbone(*tiny_backbone(), cue="=>")
+    settings = {"max_steps": 300, "per_device_train_batch_size": 28, "use_muon": True, "learning_rate": 5e-3}
+    trainer = trainer_for(model, folder, counting_rows() * 20, written_chain_interval=3, logging_steps=300, **settings)
+    trainer.train()
+    trainer.save_model()
+    assert trainer.evaluate(counting_rows())["eval_accuracy"] == 1
+    return folder
+
+
+def accuracy(predictions):
+    return fmean(one.answer == row["completion"] for one, row in zip(predictions, counting_rows(), strict=True))
+
+
+def test_the_published_model_answers_with_a_latent_for_each_step_and_has_no_step_encoder(trained):
+    model, rows = AutoModel.from_pretrained(trained), counting_rows()
+    assert not [name for name in load_file(trained / "model.safetensors") if "encoder" in name]
+    predictions = predict(model, rows)
+    assert accuracy(predictions) == 1 and [one.latents for one in predictions] == [len(row["steps"]) for row in rows]
+    others = predict_controls(model, rows, max_new_tokens=2)["other_latents"]
+    assert accuracy(others) < 0.3 and [one.latents for one in others] == [one.latents for one in predictions]
+
+
+def test_it_writes_its_whole_chain_and_auto_does_so_only_where_the_latents_run_out(trained):
+    model, rows = AutoModel.from_pretrained(trained), counting_rows()
+    chains = predict(model, rows, reasoning="explicit")
+    assert [one.text.split() for one in chains] == [
+        [*" ".join(r["steps"]).split(), "=>", r["completion"]] for r in rows
+    ]
+    predictions = predict(model, rows, reasoning="auto", num_latent_steps=2)
+    assert accuracy(predictions) == 1
+    assert [one.used_chain for one in predictions] == [len(row["steps"]) > 2 for row in rows]
+
+
+@pytest.mark.parametrize("how", [calibrate, calibrate_auto])
+def test_a_calibration_keeps_the_trained_halting_and_so_does_forgetting_it(how, trained):
+    model = AutoModel.from_pretrained(trained)
+    how(model, counting_rows(), tolerance=0.2, confidence=0.9).apply(model.config)
+    assert model.config.halt_threshold == 0.5 and accuracy(predict(model, counting_rows())) == 1
+    model.config.forget_calibration()
+    assert model.config.halt_threshold == 0.5
+
+
+def test_inspect_shows_the_step_that_each_latent_stands_for(trained):
+    (question,) = inspect(AutoModel.from_pretrained(trained), [counting_rows()[2]]).questions
+    assert [top[0][0].strip() for top in question.latents] == ["1", "2", "3"]
+
+
+def test_generate_and_score_return_the_latents_that_were_fed(trained):
+    model, fed = AutoModel.from_pretrained(trained), {}
+    inputs = model.tokenizer(["0 + ?", "2 + + + ?"], padding=True, return_tensors="pt")
+    output = model.generate(**inputs, return_dict_in_generate=True, latent_hook=fed.__setitem__)
+    assert output.latents.shape == (2, 4, 96) and output.latents.any(-1).sum(1).tolist() == [1, 3]
+    assert_close(output.latents[1, :3], torch.stack([latent[1] for latent in fed.values()]))
+    assert_close(model.score(inputs.input_ids, output.sequences[:, -2:], inputs.attention_mask).latents, output.latents)
+    assert model.generate(**inputs, return_dict_in_generate=True, reasoning="explicit").latents.shape == (2, 0, 96)

@@ -1,0 +1,227 @@
+"""The one teacher-forced pass: its values, its gradients and its cost."""
+
+import pytest
+import torch
+from torch.nn import functional as F
+from torch.nn.utils.rnn import pad_sequence
+from torch.overrides import TorchFunctionMode
+
+from hf_latent.data.chunks import choose_tokens_per_latent, chunk_chain
+from hf_latent.data.tasks import generate_rows
+from hf_latent.model.backbone import decoder_layers
+from hf_latent.training.teacher_forcing.passes import gaussian_noise
+
+from ..data.test_chat_formats import ROW, TEMPLATES, USER, chat_model
+from ..helpers import (
+    FAMILIES,
+    UNUSUAL,
+    assert_close,
+    latent_model,
+    loss_and_gradients,
+    scramble,
+    trainer_for,
+    uneven_rows,
+    with_random_lora,
+)
+
+CHUNK, LATENTS = 4, 6
+
+
+def forced(model, *args, **options):
+    return trainer_for(model, *args, **{"latent_training": "teacher_forced"} | options)
+
+
+def scrambled(family="llama"):
+    model = with_random_lora(latent_model(family, num_latent_steps=LATENTS))
+    scramble(model.halt_head, model.thinker.projection[-1], std=0.2)
+    return model
+
+
+def row_by_row(trainer):
+    """Each term from whole, unpadded passes of the stock backbone, with full logits."""
+    model, thinker, eos = trainer.model, trainer.model.thinker, trainer.model.tokenizer.eos_token_id
+    encoder, embed = model.extra_losses["step_encoder"], model.get_input_embeddings()
+    values = {name: [] for name in ("answer", "next_latent", "commitment", "step_target", "halt")}
+    makers, chains = [], []
+    for row in trainer.train_dataset:
+        pieces = [step[at : at + CHUNK] for step in row["step_ids"] for at in range(0, len(step), CHUNK)]
+        chunks = chunk_chain(row["step_ids"], CHUNK, LATENTS) if len(pieces) > LATENTS else pieces or [[eos]]
+        backwards = [torch.tensor(chunk[::-1]) for chunk in chunks]
+        codes = torch.cat([encoder(embed(ids)[None].detach(), ids[None] >= 0) for ids in backwards])
+        norm = thinker.projection[-1]
+        prompt, tail = torch.tensor(row["prompt_ids"]), torch.tensor(model.config.cue_ids + row["answer_ids"])
+        parts = [embed(prompt), thinker.start[None], codes * norm.weight + norm.bias, thinker.end[None], embed(tail)]
+        output = model.backbone(inputs_embeds=torch.cat(parts)[None], use_cache=False, output_hidden_states=True)
+        logits, states = output.logits[0, len(prompt) :], output.hidden_states[-1][0, len(prompt) :]
+        answer, count = torch.tensor([*row["answer_ids"], eos]), len(chunks)
+        values["answer"] += F.cross_entropy(logits[-len(answer) :], answer, reduction="none")
+        predicted = F.layer_norm(thinker.projection[:-1](states[:count]), codes.shape[1:])
+        values["next_latent"] += [F.mse_loss(a, b.detach()) for a, b in zip(predicted, codes, strict=True)]
+        values["commitment"] += [F.mse_loss(b, a.detach()) for a, b in zip(predicted, codes, strict=True)]
+        ready = torch.zeros(count)
+        ready[-1] = len(pieces) <= LATENTS
+        confidence = model.halt_head(states[1 : count + 1]).sigmoid()
+        values["halt"] += F.binary_cross_entropy(confidence, ready, reduction="none")
+        if pieces:
+            for ids, line in zip(backwards, logits, strict=False):
+                weights = trainer.args.step_decay ** torch.arange(len(ids)).clamp(max=8)
+                values["step_target"].append(-(line.log_softmax(-1)[ids] * weights).sum() / weights.sum())
+            makers.append(states[:count])
+            chains.append(embed(torch.tensor([token for step in row["step_ids"] for token in step])).detach())
+    losses = {name: torch.stack(parts).mean() for name, parts in values.items()}
+    masks = [pad_sequence([torch.ones(len(x)) for x in side], batch_first=True) for side in (makers, chains)]
+    makers, chains = (pad_sequence(side, batch_first=True) for side in (makers, chains))
+    return losses | {"pmps": model.pmps(makers, chains, *masks, trainer.args.position_bias_start, chains)[0]}
+
+
+def assert_matches(trainer, logs, gradients, losses):
+    trainer.model.zero_grad()
+    sum(trainer.objective.weights[name] * loss for name, loss in losses.items()).backward()
+    found = {name.removeprefix("loss/"): value for name, value in logs.items() if name.startswith("loss/")}
+    assert found == pytest.approx({name: loss.item() for name, loss in losses.items()}, abs=2e-4)
+    weights = {name: weight for name, weight in trainer.model.named_parameters() if weight.requires_grad}
+    expected = {name: torch.zeros_like(w) if w.grad is None else w.grad for name, w in weights.items()}
+    assert_close(gradients, expected, 1e-3)
+
+
+@pytest.mark.parametrize("family", [*FAMILIES, *UNUSUAL])
+def test_the_one_pass_and_its_gradients_equal_a_row_by_row_reference(family):
+    trainer = forced(scrambled(family), tokens_per_latent=CHUNK, latent_noise=0, gate_weight=0)
+    batch = trainer.data_collator(list(trainer.train_dataset))
+    assert not batch["row_fits"].all() and len(batch["latent_mask"].sum(1).unique()) > 2
+    logs, gradients = loss_and_gradients(trainer)
+    assert all(gradient.any() for name, gradient in gradients.items() if "step_encoder" in name or "thinker" in name)
+    assert_matches(trainer, logs, gradients, row_by_row(trainer))
+
+
+def test_an_update_on_the_written_chain_is_the_stock_loss_on_every_step():
+    trainer = forced(scrambled(), gate_weight=0)
+    model, trainer.state.global_step = trainer.model, 1
+    logs, gradients = loss_and_gradients(trainer)
+    losses, newline = [], model.tokenizer("\n", add_special_tokens=False).input_ids
+    for row in filter(lambda row: row["step_ids"], trainer.train_dataset):
+        chain = newline + [token for step in row["step_ids"] for token in step + newline]
+        target = torch.tensor([*chain, *model.config.cue_ids, *row["answer_ids"], model.tokenizer.eos_token_id])
+        logits = model.backbone(torch.cat([torch.tensor(row["prompt_ids"]), target[:-1]])[None]).logits[0]
+        losses += F.cross_entropy(logits[-len(target) :], target, reduction="none")
+    assert_matches(trainer, logs, gradients, {"teacher": torch.stack(losses).mean()})
+
+
+@pytest.mark.parametrize("step", [0, 1], ids=["latents", "written chain"])
+def test_accumulation_and_checkpointing_change_no_gradient_with_the_noise_on(step):
+    def gradients(batches=1, checkpoints=False):
+        # PMPS balances its codes over each micro-batch.
+        trainer = forced(scrambled(), pmps_weight=0, exit_weight=1)
+        trainer.state.global_step, trainer.model.checkpoints_layers = step, checkpoints
+        return loss_and_gradients(trainer, batches)[1]
+
+    whole = gradients()
+    assert any(gradient.any() for name, gradient in whole.items() if name.startswith("exit_maps"))
+    assert_close(gradients(batches=4), whole)
+    assert_close(gradients(checkpoints=True), whole)
+
+
+def test_the_noise_is_gaussian_and_new_for_each_latent_row_and_update():
+    batch = {"latent_indices": torch.arange(64) % 8, "latent_seeds": torch.arange(64) // 8 * 1_234_567}
+    noise = torch.cat([gaussian_noise(batch, 2048, step) for step in (0, 1)])
+    assert abs(noise.mean()) < 0.01 and abs(noise.std() - 1) < 0.01 and abs(noise.pow(4).mean() - 3) < 0.1
+    assert (torch.corrcoef(noise) - torch.eye(128)).square().mean().sqrt() < 1.5 / 2048**0.5
+    quiet, noisy = (loss_and_gradients(forced(scrambled(), latent_noise=level))[0] for level in (0, 0.3))
+    assert abs(quiet["loss/answer"] - noisy["loss/answer"]) > 1e-3
+
+
+class AttentionCalls(TorchFunctionMode):
+    def __init__(self):
+        super().__init__()
+        self.masks = []
+
+    def __torch_function__(self, func, types, args=(), kwargs=None):
+        if func is F.scaled_dot_product_attention:
+            self.masks.append(kwargs.get("attn_mask"))
+        return func(*args, **kwargs or {})
+
+
+@pytest.mark.parametrize("step", [0, 1], ids=["latents", "written chain"])
+def test_an_update_with_60_latents_attends_once_in_each_layer_and_builds_no_mask(step):
+    rows = [{"prompt": "3 + 5 ?", "steps": ["1"] * count, "completion": "1"} for count in (60, 7)]
+    trainer = forced(latent_model(num_latent_steps=60, base={"max_position_embeddings": 512}), rows=rows)
+    trainer.state.global_step = step
+    with AttentionCalls() as calls:
+        loss_and_gradients(trainer)
+    assert calls.masks == [None] * len(decoder_layers(trainer.model.backbone))
+
+
+@pytest.mark.parametrize("way", ["teacher_forced", "unrolled"])
+def test_only_teacher_forcing_trains_with_flash_attention(way, monkeypatch):
+    trainer, seen = trainer_for(latent_model(), latent_training=way), []
+    config = trainer.model.backbone.config
+    config._attn_implementation = "flash_attention_2"
+    monkeypatch.setattr("transformers.Trainer.train", lambda *_: seen.append(config._attn_implementation))
+    trainer.train()
+    assert seen == ["flash_attention_2" if way == "teacher_forced" else "sdpa"]
+
+
+@pytest.mark.parametrize("most", [1, 3, 7, 100])
+def test_every_token_is_in_one_chunk_in_order(most):
+    steps = [[1, 2, 3, 4, 5, 6, 7], [8], [], [9, 10, 11], [12, 13, 14, 15]]
+    chunks = chunk_chain(steps, 3, most)
+    assert sum(chunks, []) == list(range(1, 16)) and all(chunks) and len(chunks) == min(most, 7)
+    assert most < 7 or chunks == [[1, 2, 3], [4, 5, 6], [7], [8], [9, 10, 11], [12, 13, 14], [15]]
+
+
+def test_every_token_of_a_long_chunk_moves_its_latent_and_its_step_target():
+    def losses(first):
+        rows = [{"prompt": "3 ?", "steps": [f"{first} " + "1 " * 70, "2"], "completion": "1"}]
+        trainer = forced(latent_model(num_latent_steps=1), rows=rows, tokens_per_latent=100, latent_noise=0)
+        return loss_and_gradients(trainer)[0]
+
+    one, other = losses("3"), losses("5")
+    assert all(abs(one[name] - other[name]) > 1e-5 for name in ("loss/next_latent", "loss/step_target"))
+
+
+def test_short_steps_get_one_latent_each_and_long_ones_several():
+    assert choose_tokens_per_latent([[[0] * 12] * 5]) == 16
+    assert choose_tokens_per_latent([[[0] * 400]]) == 8
+    assert 100 <= choose_tokens_per_latent([[[0] * 400], [[0]] * 9], max_latents=4) < 125
+
+
+@pytest.mark.parametrize("kind", TEMPLATES)
+def test_a_thinking_model_is_trained_on_the_sequence_that_generate_feeds(kind):
+    model, chat = chat_model(TEMPLATES[kind])
+    trainer, fed = forced(model, rows=[ROW]), []
+    with decoder_layers(model.backbone)[0].self_attn.register_forward_pre_hook(
+        lambda _, args, kwargs: fed.append(kwargs["hidden_states"][0]), with_kwargs=True
+    ):
+        loss_and_gradients(trainer)
+        prompt = chat_inputs(model)
+        model.score(prompt, torch.tensor([[*trainer.train_dataset[0]["answer_ids"], 1]]), halt_threshold=None)
+    trained, answered = fed[0], torch.cat(fed[1:])
+    is_latent = torch.zeros(len(trained), dtype=torch.bool)
+    is_latent[trainer.data_collator(list(trainer.train_dataset))["latent_positions"]] = True
+    assert is_latent.sum() == 2
+    assert_close(trained[~is_latent], answered[~is_latent])
+
+
+def chat_inputs(model):
+    return model.tokenizer.apply_chat_template(USER, add_generation_prompt=True, return_tensors="pt").input_ids
+
+
+class LatentNorm(torch.nn.Module):
+    def forward(self, states):
+        self.seen = states
+        return states.latent_states.square().mean(), {}
+
+
+def test_a_users_term_sees_each_rows_own_latents():
+    rows, term = generate_rows("chain", size=4), LatentNorm()
+    loss_and_gradients(forced(latent_model(num_latent_steps=5), rows=rows, extra_losses={"mine": (term, 1.0)}))
+    counts = [len(row["steps"]) for row in rows]
+    assert term.seen.latent_mask.sum(1).tolist() == counts == term.seen.latents.any(-1).sum(1).tolist()
+    logits = term.seen.model.readout(term.seen.latent_outputs)
+    assert_close(logits, term.seen.model.get_output_embeddings()(term.seen.latent_states))
+
+
+def test_without_halting_every_row_takes_every_latent():
+    trainer = forced(latent_model(num_latent_steps=5), rows=uneven_rows(), halt_weight=0)
+    assert trainer.data_collator(list(trainer.train_dataset))["latent_mask"].sum(1).tolist() == [5] * 8
+    assert trainer.model.config.halt_threshold is None
