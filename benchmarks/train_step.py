@@ -3,6 +3,7 @@
   python benchmarks/train_step.py
   python benchmarks/train_step.py --model llama-16-layers --only "ours, default" "stock LoRA" --count_only
 
+The contenders named "ours" are unrolled, and "teacher-forced" is an update on the latents; see also update_cost.py.
 Each contender has its own process. A step is forward, backward and AdamW, with LoRA of rank 128 on every linear layer
 and the model's own dropout. Every contender gets whole chains. Memory is the process's peak on a CPU, and the
 allocator's peak on a GPU. The counts leave the optimizer out, and are of the step as a GPU takes it.
@@ -58,6 +59,7 @@ def _ours(
     args: Any, model: LatentForCausalLM, rows: list[dict[str, Any]], options: dict[str, Any], **shortcuts: bool
 ) -> Step:
     fixed = {"drop_last_step": False, "max_length": 8192, "disable_dropout": False}
+    options = {"latent_training": "unrolled"} | options
     trainer = LatentTrainer(
         model, LatentTrainingArguments(**_settings(args), **fixed, **options), None, rows, peft_config=_lora()
     )
@@ -99,6 +101,7 @@ def _long_chain(args: Any, tokens: int) -> Step:
 CONTENDERS: dict[str, Callable[[Any], Step]] = {
     "ours": lambda args: _ours(args, _model(args), _rows(args), FOUR_TERMS),
     "ours, default": lambda args: _ours(args, _model(args), _rows(args), {}),
+    "teacher-forced": lambda args: _ours(args, _model(args), _rows(args), {"latent_training": "teacher_forced"}),
     "ours, compiled": lambda args: _ours(args, _model(args), _rows(args), _compiling(args)),
     "ours, padding in linear layers": lambda args: _ours(
         args, _model(args), _rows(args), FOUR_TERMS, leave_out_padding=False
@@ -115,6 +118,7 @@ RATIOS = [
     ("CODI's schedule", "ours"),
     ("stock LoRA", "ours"),
     ("stock LoRA", "ours, default"),
+    ("stock LoRA", "teacher-forced"),
     ("CODI's schedule", "ours, compiled"),
     ("stock LoRA", "ours, compiled"),
     ("ours, padding in linear layers", "ours"),
