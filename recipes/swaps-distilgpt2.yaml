@@ -1,8 +1,9 @@
-# The defaults on a task in English, which it therefore does not pin. Run on 1 CPU core with bf16; global batch 16.
+# Unrolled training with its defaults, on a task in English. Run on 1 CPU core with bf16; global batch 16.
 model_name_or_path: distilbert/distilgpt2
 dtype: bfloat16
 attn_implementation: eager  # on a CPU, bf16 sdpa is several times slower
 use_peft: true
+latent_training: unrolled
 gate_weight: 0  # saves time; the gates do not move the backbone
 
 dataset_name: task:swaps

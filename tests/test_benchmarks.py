@@ -58,7 +58,7 @@ def test_the_gpu_report_runs_every_kind_of_job_at_toy_size(tmp_path):
     kinds = Counter(
         name.partition("/")[0] for name, job in report.items() if isinstance(job, dict) and "results" in job
     )
-    assert kinds == {"tests": 1, "training": 3, "answers": 1, "exits": 1, "serving": 1} and report["hardware"]
+    assert kinds == {"tests": 1, "training": 4, "answers": 1, "exits": 1, "serving": 1} and report["hardware"]
 
 
 def test_the_families_that_need_special_care_pass_the_sweep_or_are_refused_by_name(tmp_path):

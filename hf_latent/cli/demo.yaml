@@ -1,14 +1,13 @@
-# The demo's latent model: a tiny Llama, from random weights, on the chain task. Run on 2 CPU cores; global batch 64.
+# The demo's latent model: a tiny Llama, from random weights, on long calculations. Run on 1 CPU core; global batch 32.
 model_name_or_path: tiny
-num_latent_steps: 6
 cue: "=>"
 
-dataset_name: task:chain
-dataset_train_split: train[:64000]
+dataset_name: task:arithmetic
+dataset_train_split: train[:38400]
 
 output_dir: outputs/demo/model
-max_steps: 1000
-per_device_train_batch_size: 64
+max_steps: 1200
+per_device_train_batch_size: 32
 use_muon: true
 learning_rate: 5e-3
 warmup_steps: 50

@@ -23,8 +23,11 @@ def tasks_for(rows: Iterable[Mapping[str, Any]] | None) -> tuple[str, ...]:
 
 
 def tiny_tokenizer(tasks: tuple[str, ...] = SYMBOLIC_TASKS) -> PreTrainedTokenizerFast:
-    """A byte-level BPE that has one token for each word of `tasks`, and can still spell anything."""
-    rows = [row for task in tasks for row in generate_rows(task, size=200)]
+    return tokenizer_for([row for task in tasks for row in generate_rows(task, size=200)])
+
+
+def tokenizer_for(rows: Iterable[Mapping[str, Any]]) -> PreTrainedTokenizerFast:
+    """A byte-level BPE that has one token for each word of `rows`, and can still spell anything."""
     words = {word for row in rows for text in (row["prompt"], *row["steps"]) for word in text.split()}
     tokenizer = Tokenizer(models.BPE())
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=True)

@@ -14,7 +14,7 @@ if tuple(int(part) for part in transformers.__version__.split(".")[:2]) < (5, 27
 from transformers import AutoConfig, PreTrainedConfig
 from transformers.configuration_utils import SubConfigSpec
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 DEFAULT_CUE = "The answer is:"
 DEFAULT_EXIT_THRESHOLD = 0.85
 DEFAULT_MIN_CONFIDENCE = 0.9
@@ -115,6 +115,8 @@ class LatentConfig(PreTrainedConfig):
     tokens_per_latent: int | None = None
     # `halt_threshold` without a calibration. Teacher-forced latents have not learnt to think past a chain's end.
     trained_halt_threshold: float | None = None
+    # Whether the projection and the halting head standardize the states that they read.
+    scales_states: bool = False
 
     prompt_format: str | None = None
     step_joiner: str = "line"
@@ -198,6 +200,8 @@ class LatentConfig(PreTrainedConfig):
     @property
     def oldest_format(self) -> int:
         """The lowest `format_version` that holds this model, so that older releases open what they can."""
+        if self.scales_states:
+            return 3
         has_new_exits = self.latent_exits or self.exit_map != "linear"
         return 1 if self.latent_projection and self.reasoning in ("latent", "explicit") and not has_new_exits else 2
 

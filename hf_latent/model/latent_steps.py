@@ -1,7 +1,7 @@
 """The latent steps: the modules that make and halt them, and the loop that feeds them."""
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -11,6 +11,24 @@ from .backbone_stream import Stream, join
 from .exit_gate import Float32Linear, closed_linear, rms_norm
 
 LatentHook = Callable[[int, Tensor], Tensor | None]
+
+
+class StateScaler(nn.Module):
+    """Standardizes hidden states by a fixed mean and spread.
+
+    Some pretrained models' states are nearly all one constant vector, which a new linear layer cannot learn around.
+    """
+
+    mean: Tensor
+    std: Tensor
+
+    def __init__(self, hidden_size: int) -> None:
+        super().__init__()
+        self.register_buffer("mean", torch.zeros(hidden_size))
+        self.register_buffer("std", torch.ones(hidden_size))
+
+    def forward(self, states: Tensor) -> Tensor:
+        return ((states - self.mean) / self.std).to(states.dtype)
 
 
 class Thinker(nn.Module):
@@ -23,6 +41,7 @@ class Thinker(nn.Module):
         super().__init__()
         self.start = nn.Parameter(torch.randn(hidden_size) * embedding_scale)
         self.end = nn.Parameter(torch.randn(hidden_size) * embedding_scale)
+        self.scaler: nn.Module = nn.Identity()
         self.projection = nn.Sequential()
         if projects:
             norm = nn.LayerNorm(hidden_size)
@@ -32,12 +51,13 @@ class Thinker(nn.Module):
             )
 
     def forward(self, states: Tensor) -> Tensor:
-        return self.projection(states.to(self.start))
+        return self.projection(self.scaler(states.to(self.start)))
 
     def predict_codes(self, states: Tensor) -> Tensor:
         """The first half of `forward`. A code is a latent before its learnt scale and shift, with unit variance."""
         *layers, norm = self.projection
-        return nn.functional.layer_norm(nn.Sequential(*layers)(states.to(self.start)).float(), norm.normalized_shape)
+        projected = nn.Sequential(self.scaler, *layers)(states.to(self.start))
+        return nn.functional.layer_norm(projected.float(), norm.normalized_shape)
 
     def latents_from_codes(self, codes: Tensor) -> Tensor:
         """The second half of `forward`."""
@@ -50,11 +70,19 @@ class HaltHead(nn.Module):
 
     def __init__(self, hidden_size: int, width: int = 128) -> None:
         super().__init__()
+        self.scaler: nn.Module = nn.Identity()
         self.hidden = Float32Linear(hidden_size, width)
         self.ready = closed_linear(width)
 
     def forward(self, states: Tensor) -> Tensor:
-        return self.ready(nn.functional.gelu(self.hidden(rms_norm(states)))).squeeze(-1)
+        return self.ready(nn.functional.gelu(self.hidden(rms_norm(self.scaler(states))))).squeeze(-1)
+
+
+def set_state_scalers(model: Any, scales_states: bool) -> None:
+    """Give the modules that read latent states new scalers, which change nothing until they are filled, or none."""
+    model.config.scales_states = scales_states
+    for reader in (model.thinker, model.halt_head):
+        reader.scaler = StateScaler(len(model.thinker.start)).to(model.device) if scales_states else nn.Identity()
 
 
 class Halting:

@@ -28,7 +28,7 @@ from .generation_state import Decoding
 from .latent_exits import LatentExits
 from .latent_pass import SETTINGS
 from .latent_score import ScoreMixin
-from .latent_steps import HaltHead, Thinker
+from .latent_steps import HaltHead, Thinker, set_state_scalers
 from .pmps import PMPSLatentSupervisor, default_options
 from .prompts import adopt_tokenizer
 
@@ -84,6 +84,8 @@ class LatentForCausalLM(CheckpointMixin, ScoreMixin, BatchingMixin, LatentGenera
             self.halt_head = HaltHead(size) if thinks else None
             self.pmps = PMPSLatentSupervisor(size, **(config.pmps_options or {})) if thinks else None
             self.latent_exits = LatentExits(size, config.exit_layers or []) if config.latent_exits else None
+        if thinks:
+            set_state_scalers(self, config.scales_states)
         if config.adapter_config is not None:
             inject(backbone, config.adapter_config)
         if hasattr(backbone, "hf_device_map"):

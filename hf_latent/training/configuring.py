@@ -6,6 +6,7 @@ from transformers import Trainer
 
 from ..data.encoding import Encoder, encode_examples
 from ..model import LatentConfig
+from ..model.latent_steps import set_state_scalers
 from .collapse import CollapseMonitor
 from .collator import Collator
 from .defaults import read_record
@@ -45,6 +46,8 @@ class ConfiguringTrainer(Trainer):
                     f"{checkpoint} has {name}={record[name]!r}, but this run has {getattr(self.args, name)!r}; resume "
                     "with the settings that it was started with"
                 )
+        if config.num_latent_steps and stored.scales_states != config.scales_states:
+            set_state_scalers(self.model, stored.scales_states)
         changed = {
             name for name in self._open_settings if getattr(stored, name) not in (0, None, getattr(config, name))
         }

@@ -13,6 +13,7 @@ from transformers import TrainingArguments, set_seed
 from ..data import as_examples
 from ..data.encoding import Encoder
 from ..data.summary import latent_count_for
+from ..model import LatentForCausalLM
 from .arguments import LatentTrainingArguments
 from .configuring import ConfiguringTrainer
 from .defaults import choose_settings, write_record
@@ -37,6 +38,7 @@ from .sharding import gather_full_tensor, hidden_from_accelerate, mean_over_rank
 from .states import Update
 from .teacher_forcing.choice import choose_latent_training, fit_latents_to_chains
 from .teacher_forcing.objective import TeacherForcedObjective
+from .teacher_forcing.scaling import fit_state_scalers
 from .untrained_tokens import with_untrained_tokens
 from .update_log import UpdateLog
 
@@ -98,6 +100,8 @@ class LatentTrainer(ConfiguringTrainer, EvaluatingTrainer, PersistentTrainer):
         if fitted is not None:
             model.add_adapters(fitted)
         self._dropout_rates = dropout_rates(model.backbone)
+        has_new_latents = model.config.latent_training is None and examples is not None
+        self._fits_scalers = has_new_latents and latent_training == "teacher_forced"
         self._apply_settings(model)
         check_can_be_saved(model)
         self.encoder = Encoder(model.tokenizer, model.config)
@@ -112,7 +116,7 @@ class LatentTrainer(ConfiguringTrainer, EvaluatingTrainer, PersistentTrainer):
                 self._encode(held_out)
         self._set_max_new_tokens(model, train_dataset)
         if self._shards:
-            self.objective.shortcuts = choose_shortcuts(model, args.device)
+            self._measure_backbone(model, train_dataset)
             shard(model, args)
         collator, self._has_own_collator = data_collator or self._collator(model), data_collator is None
         # The stock handler of SIGTERM would be installed from now on; `train` installs one while it runs.
@@ -122,7 +126,7 @@ class LatentTrainer(ConfiguringTrainer, EvaluatingTrainer, PersistentTrainer):
         finally:
             args.enable_jit_checkpoint = saves_on_sigterm
         if not self._shards:
-            self.objective.shortcuts = choose_shortcuts(model, args.device)
+            self._measure_backbone(model, train_dataset)
         shorten_log(self)
         # Trainer's own path for a model that arrives sharded: no DDP wrapper, and gradients reduced by FSDP.
         self.is_distributed_loading_by_transformers = self._shards
@@ -135,6 +139,12 @@ class LatentTrainer(ConfiguringTrainer, EvaluatingTrainer, PersistentTrainer):
             raise ValueError("skip_weight and latent_exits need the cached pass, which this model cannot take")
         self.update_log = UpdateLog()
         self._check_optimizer()
+
+    def _measure_backbone(self, model: LatentForCausalLM, encoded: Any) -> None:
+        """The set-up that runs the backbone: on its device if it fits there, and else before it is sharded."""
+        self.objective.shortcuts = choose_shortcuts(model, self.args.device)
+        if self._fits_scalers:
+            fit_state_scalers(model, encoded)
 
     def create_accelerator_and_postprocess(self) -> None:
         # Only the latent step is compiled, so Accelerate must not compile the whole model.

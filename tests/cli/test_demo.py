@@ -21,5 +21,6 @@ def test_the_demo_runs_from_a_built_wheel_and_writes_its_table(tmp_path):
     code, package = run_outside(DEMO, cwd=tmp_path, blocked=())
     assert code == 0 and (tmp_path / package).resolve().is_relative_to(tmp_path.resolve())
     accuracy = json.loads((tmp_path / "outputs/demo/results.json").read_text())["accuracy"]
-    assert list(accuracy["latent"]) == list(accuracy["answer_only"]) == list("12345")
+    steps = [str(count) for count in range(4, 17)]
+    assert [list(accuracy[name]) for name in ("latent", "chain_only", "answer_only")] == [steps] * 3
     assert (tmp_path / "outputs/demo/model/model.safetensors").exists()

@@ -64,7 +64,7 @@ def test_the_command_trains_on_two_ranks(tmp_path):
         tmp_path,
     ]
     launch("ddp", "hf_latent", "train", "--config", "recipes/demo.yaml", *small)
-    assert json.loads((tmp_path / "results.json").read_text())["settings"]["global_batch"] == 128
+    assert json.loads((tmp_path / "results.json").read_text())["settings"]["global_batch"] == 64
 
 
 def test_fsdp_in_one_process_is_refused_and_does_not_silently_run_unsharded(monkeypatch):

@@ -108,7 +108,8 @@ def test_a_run_resumes_exactly_and_in_the_way_that_it_began(way, tmp_path):
     checkpoint = tmp_path / "whole/checkpoint-3"
     if way == "unrolled":
         # As a release without teacher forcing wrote them.
-        new = ("latent_training", "tokens_per_latent", "trained_halt_threshold", "distill_weight", "step_target_weight")
+        new = ("latent_training", "tokens_per_latent", "trained_halt_threshold", "scales_states")
+        new += ("distill_weight", "step_target_weight")
         for path in (checkpoint / "chosen_settings.json", checkpoint / "config.json"):
             path.write_text(json.dumps({k: v for k, v in json.loads(path.read_text()).items() if k not in new}))
     resumed = trainer_for(new_model(), tmp_path / "resumed", **options)

@@ -47,7 +47,9 @@ def row_by_row(trainer):
         pieces = [step[at : at + CHUNK] for step in row["step_ids"] for at in range(0, len(step), CHUNK)]
         chunks = chunk_chain(row["step_ids"], CHUNK, LATENTS) if len(pieces) > LATENTS else pieces or [[eos]]
         backwards = [torch.tensor(chunk[::-1]) for chunk in chunks]
-        codes = torch.cat([encoder(embed(ids)[None].detach(), ids[None] >= 0) for ids in backwards])
+        codes = torch.cat(
+            [encoder(embed(ids)[None].detach(), ids[None] >= 0, torch.tensor([i])) for i, ids in enumerate(backwards)]
+        )
         norm = thinker.projection[-1]
         prompt, tail = torch.tensor(row["prompt_ids"]), torch.tensor(model.config.cue_ids + row["answer_ids"])
         parts = [embed(prompt), thinker.start[None], codes * norm.weight + norm.bias, thinker.end[None], embed(tail)]
@@ -55,7 +57,8 @@ def row_by_row(trainer):
         logits, states = output.logits[0, len(prompt) :], output.hidden_states[-1][0, len(prompt) :]
         answer, count = torch.tensor([*row["answer_ids"], eos]), len(chunks)
         values["answer"] += F.cross_entropy(logits[-len(answer) :], answer, reduction="none")
-        predicted = F.layer_norm(thinker.projection[:-1](states[:count]), codes.shape[1:])
+        scaled = (states[:count] - thinker.scaler.mean) / thinker.scaler.std
+        predicted = F.layer_norm(thinker.projection[:-1](scaled), codes.shape[1:])
         values["next_latent"] += [F.mse_loss(a, b.detach()) for a, b in zip(predicted, codes, strict=True)]
         values["commitment"] += [F.mse_loss(b, a.detach()) for a, b in zip(predicted, codes, strict=True)]
         ready = torch.zeros(count)
@@ -71,7 +74,7 @@ def row_by_row(trainer):
     losses = {name: torch.stack(parts).mean() for name, parts in values.items()}
     masks = [pad_sequence([torch.ones(len(x)) for x in side], batch_first=True) for side in (makers, chains)]
     makers, chains = (pad_sequence(side, batch_first=True) for side in (makers, chains))
-    return losses | {"pmps": model.pmps(makers, chains, *masks, trainer.args.position_bias_start, chains)[0]}
+    return losses | {"pmps": model.pmps(makers, chains, *masks, trainer.args.position_bias_start / 2, chains)[0]}
 
 
 def assert_matches(trainer, logs, gradients, losses):
@@ -89,9 +92,38 @@ def test_the_one_pass_and_its_gradients_equal_a_row_by_row_reference(family):
     trainer = forced(scrambled(family), tokens_per_latent=CHUNK, latent_noise=0, gate_weight=0)
     batch = trainer.data_collator(list(trainer.train_dataset))
     assert not batch["row_fits"].all() and len(batch["latent_mask"].sum(1).unique()) > 2
+    trainer.state.global_step, trainer.state.max_steps = 8, 16
     logs, gradients = loss_and_gradients(trainer)
     assert all(gradient.any() for name, gradient in gradients.items() if "step_encoder" in name or "thinker" in name)
     assert_matches(trainer, logs, gradients, row_by_row(trainer))
+
+
+def test_commitment_sets_in_during_the_second_quarter_of_a_run():
+    def share(step):
+        trainer.state.global_step, trainer.state.max_steps = step, 64
+        logs = loss_and_gradients(trainer)[0]
+        return logs["loss/commitment"] / logs["loss/next_latent"]
+
+    trainer = forced(scrambled())
+    assert [share(step) for step in (0, 16, 24, 32, 63)] == pytest.approx([0, 0, 0.5, 1, 1])
+
+
+def test_a_large_constant_in_the_backbones_states_does_not_reach_the_latents_or_the_halting_head():
+    def readings(offset):
+        model = scrambled("gpt2")
+        model.backbone.transformer.ln_f.bias.data += offset
+        model = forced(model).model
+        output = model.generate(torch.tensor([[3, 4, 5]]), halt_threshold=None, return_dict_in_generate=True)
+        return {"latents": output.latents, "ready": model.halt_head(output.latent_states)}
+
+    assert_close(readings(20.0), readings(0.0), 1e-3)
+
+
+def test_a_model_that_is_trained_further_keeps_its_scaling():
+    model = forced(scrambled()).model
+    before = model.thinker.scaler.mean.clone()
+    forced(model, rows=generate_rows("graph", size=8))
+    assert before.any() and torch.equal(model.thinker.scaler.mean, before)
 
 
 def test_an_update_on_the_written_chain_is_the_stock_loss_on_every_step():

@@ -43,7 +43,7 @@ def run_with_latents(states: LatentStates, encoder: StepEncoder, noise: float, p
     assert thinker is not None
     with torch.no_grad():
         chunk_embeds = model.get_input_embeddings()(batch["chunk_ids"])
-    codes = encoder(chunk_embeds, batch["chunk_mask"])
+    codes = encoder(chunk_embeds, batch["chunk_mask"], batch["latent_indices"])
     noisy = codes + noise * gaussian_noise(batch, codes.shape[-1], states.update.step)
     latents = thinker.latents_from_codes(noisy)
 

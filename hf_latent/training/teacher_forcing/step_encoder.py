@@ -7,10 +7,14 @@ from torch.nn import functional as F
 HEADS = 16
 # Tokens that lie further than this from the end of their chunk share one position bias.
 POSITIONS = 32
+# A code also says which latent of its row it is, modulo this, so that the model need not count to find its place.
+INDICES, INDEX_SHARE = 32, 0.5
 
 
 class StepEncoder(nn.Module):
     """Attention pooling and an MLP, at a width that does not grow with the backbone's. Only training uses it."""
+
+    index_codes: Tensor
 
     def __init__(self, hidden_size: int) -> None:
         super().__init__()
@@ -24,13 +28,15 @@ class StepEncoder(nn.Module):
             nn.LayerNorm(width), nn.Linear(width, 2 * width), nn.GELU(), nn.Linear(2 * width, width)
         )
         self.output = nn.Linear(width, hidden_size, bias=False)
+        self.register_buffer("index_codes", torch.randn(INDICES, hidden_size))
 
-    def forward(self, embeds: Tensor, mask: Tensor) -> Tensor:
-        """Chunks `[M, K, D]`, last token first, and their `mask` `[M, K]`, to layer-normed codes `[M, D]` in fp32."""
+    def forward(self, embeds: Tensor, mask: Tensor, indices: Tensor) -> Tensor:
+        """Chunks `[M, K, D]`, last token first, their `mask` and `indices` in their rows, to normed codes `[M, D]`."""
         tokens = F.layer_norm(embeds.float(), embeds.shape[-1:])
         positions = torch.arange(tokens.shape[1], device=tokens.device).clamp(max=POSITIONS - 1)
         scores = self.scores(tokens) + self.position_bias.view(POSITIONS, HEADS)[positions]
         attention = scores.masked_fill(~mask[..., None], -torch.inf).softmax(1)
         pooled = (attention[..., None] * self.values(tokens).unflatten(-1, (HEADS, -1))).sum(1).flatten(1)
         codes = self.output(pooled + self.mlp(pooled)).float()
+        codes = F.layer_norm(codes, codes.shape[-1:]) + INDEX_SHARE * self.index_codes[indices % INDICES]
         return F.layer_norm(codes, codes.shape[-1:])

@@ -16,6 +16,8 @@ from .passes import ForcedLatents
 DECAYING_TOKENS = 8
 # PMPS matches chain tokens to latents within runs of this many latents, which keeps its memory linear in the chain.
 PMPS_WINDOW = 32
+# Commitment rises from nothing to its weight between these shares of the run.
+COMMITMENT_RAMP = (0.25, 0.5)
 
 
 def _forced(states: LatentStates) -> ForcedLatents:
@@ -38,11 +40,15 @@ class NextLatent(_PerLatentTerm):
 
 
 class Commitment(_PerLatentTerm):
-    """The same error, for the encoder alone. It rewards dropping what cannot be predicted, such as the wording."""
+    """The same error, for the encoder alone. It rewards dropping what cannot be predicted, such as the wording.
+
+    It sets in late, because at first the model can predict nothing, and the encoder would drop everything.
+    """
 
     def forward(self, states: LatentStates) -> Result:
-        forced = _forced(states)
-        return (forced.codes - forced.predicted_codes.detach()).square().mean(-1).sum(), {}
+        forced, (start, end) = _forced(states), COMMITMENT_RAMP
+        share = min(max((states.progress - start) / (end - start), 0.0), 1.0)
+        return share * (forced.codes - forced.predicted_codes.detach()).square().mean(-1).sum(), {}
 
 
 class StepTokens(_PerLatentTerm):
