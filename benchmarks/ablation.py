@@ -40,6 +40,7 @@ ARMS = (
     "sim-cot",
     "coconut",
     "everything",
+    "teacher-forced",
 )
 RECIPES = Path(__file__).parents[1] / "recipes/ablation"
 BATCH_SIZE, CURVE_ROWS, CURVE_EVERY, GOAL = 64, 250, 50, 0.9

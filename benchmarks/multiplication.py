@@ -43,7 +43,11 @@ def worked_row(a: int, b: int, digits: int) -> Row:
         steps.append(("+ " if place else "") + spell(product, width))
         if 0 < place < digits - 1:
             steps.append(f"( {spell(total, width)} )")
-    return {"prompt": f"{spell(a, digits)} * {spell(b, digits)}", "steps": steps, "completion": spell(total, 2 * digits)}
+    return {
+        "prompt": f"{spell(a, digits)} * {spell(b, digits)}",
+        "steps": steps,
+        "completion": spell(total, 2 * digits),
+    }
 
 
 def read_test(path: Path) -> list[Row]:
@@ -81,6 +85,8 @@ class Clock(TrainerCallback):
 
     def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         control.should_training_stop = self.time_left() <= 0
+        # The loss terms read their schedules from the share of the updates that is done.
+        state.max_steps = max(round(state.global_step / (1 - self.time_left())), state.global_step + 1)
 
 
 def build_trainer(args: argparse.Namespace, kind: str, test: list[Row], folder: str) -> LatentTrainer:
@@ -107,7 +113,6 @@ def build_trainer(args: argparse.Namespace, kind: str, test: list[Row], folder: 
         learning_rate=args.learning_rate,
         adam_beta2=0.98,
         gate_weight=0,
-        position_bias_ratio=0,
         use_cpu=args.device == "cpu",
         max_new_tokens=200,
         logging_steps=200,

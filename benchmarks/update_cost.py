@@ -140,10 +140,15 @@ def measure_memory(args: argparse.Namespace) -> dict[str, Any]:
 
 MEASURES = {"time": measure_time, "operations": measure_operations, "memory": measure_memory}
 
-if __name__ == "__main__":
+
+def main() -> None:
     parser = make_parser(__doc__, "update_cost", "distilbert/distilgpt2")
     parser.add_argument("--rows", type=int, default=8)
     parser.add_argument("--only", nargs="+", choices=list(MEASURES), default=list(MEASURES))
     options = parser.parse_args()
     torch.manual_seed(0)
     report(options, {name: MEASURES[name](options) for name in options.only})
+
+
+if __name__ == "__main__":
+    main()

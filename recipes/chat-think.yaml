@@ -1,10 +1,9 @@
 # A starting point for a thinking model, on chats whose reasoning is in <think> tags or reasoning_content.
 # Global batch 32, meant for one 80 GB GPU. It has not been run here.
-# The longest chain on which latents were shown to work here has 5 short steps, about 30 tokens. Real traces are far
+# The longest chain on which latents were shown to work here has 16 steps, about 160 tokens. Real traces are far
 # longer, so check the result with `hf-latent eval --controls` before you rely on it.
 model_name_or_path: Qwen/Qwen3-0.6B
 dtype: bfloat16
-num_latent_steps: 12
 use_peft: true
 lora_r: 128
 lora_alpha: 32
@@ -13,18 +12,8 @@ dataset_name: chats.jsonl  # yours
 validation_size: 200
 max_length: 4096
 
-answer_weight: 1
-teacher_weight: 1
-distill_weight: 20
-pmps_weight: 0.3
-step_target_weight: 1
-gate_weight: 0.1
-decisiveness_weight: 0.01
-exit_weight: 0
-skip_weight: 0
-halt_weight: 0.5
-step_decay: 0.95  # a paragraph is a long step
-drop_last_step: false
+latent_training: teacher_forced
+tokens_per_latent: 8
 
 output_dir: outputs/chat-think
 num_train_epochs: 3

@@ -12,7 +12,7 @@ from pathlib import Path
 
 import pytest
 
-from .helpers import with_random_gates
+from .helpers import latent_model, with_random_gates
 
 ROOT = Path(__file__).parents[1]
 
@@ -48,6 +48,41 @@ def test_a_benchmark_writes_its_results_with_the_hardware(tmp_path, script, conf
     run(script, "--model", source, "--data", data, "--repeats", 1, "--output", tmp_path / "out.json", *options.split())
     report = json.loads((tmp_path / "out.json").read_text())
     assert report["hardware"] and report["results"][key]
+
+
+def results_of(script, tmp_path, *options):
+    run(script, "--output", tmp_path / "out.json", *options)
+    return json.loads((tmp_path / "out.json").read_text())["results"]
+
+
+def test_a_teacher_forced_update_issues_at_most_twice_the_operations_of_stock_lora(tmp_path):
+    options = ["--model", "llama-16-layers", "--only", "operations"]
+    counts = results_of("update_cost.py", tmp_path, *options)["operations"]
+    assert [1 < counts[f"{latents} latents"]["most of ours / stock"] <= 2 for latents in (6, 60)] == [True, True]
+
+
+def test_trained_models_are_scored_and_timed_against_the_first(tmp_path):
+    for name, latents in (("chain", 0), ("latent", 2)):
+        model = latent_model(num_latent_steps=latents)
+        model.generation_config.max_new_tokens = 2
+        model.save_pretrained(tmp_path / name)
+    options = [tmp_path / "chain", tmp_path / "latent", "--rows", 3, "--control_rows", 2, "--timed_rows", 1]
+    chain, latent = results_of("trained_models.py", tmp_path, *options).values()
+    assert chain["speed"] == 1 and latent["speed"] == pytest.approx(chain["seconds"] / latent["seconds"], rel=0.01)
+    assert (latent["own way"]["rows"], latent["other_latents"]["rows"]) == (3, 2) and "other_latents" not in chain
+
+
+def test_multiplication_trains_three_models_and_refuses_a_test_set_in_another_form(tmp_path):
+    # 21 * 43 = 63 + 840 = 903
+    (test := tmp_path / "2x2.txt").write_text("1 2 * 3 4||3 6 0 + 0 4 8 0 #### 3 0 9 0\n" * 2)
+    options = [test, "--minutes", "0.01", "--layers", "2", "--width", "16", "--rows", "2", "--workers", "0"]
+    command = [sys.executable, ROOT / "benchmarks/multiplication.py", *options, "--output", tmp_path / "out.json"]
+    subprocess.run(command, check=True, timeout=600)
+    results = json.loads((tmp_path / "out.json").read_text())["results"]
+    assert list(results) == ["2x2, answer_only", "2x2, chain_only", "2x2, latent"]
+    assert all(result["updates"] for result in results.values()) and "other_latents" in results["2x2, latent"]
+    test.write_text("1 2 * 3 4||6 3 + 8 4 0 #### 3 0 9 0\n")
+    assert "not in the form of the generated ones" in subprocess.run(command, capture_output=True, text=True).stderr
 
 
 def test_the_gpu_report_runs_every_kind_of_job_at_toy_size(tmp_path):

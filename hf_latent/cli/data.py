@@ -112,7 +112,7 @@ def run(argv: list[str]) -> None:
     if summary["suggested_num_latent_steps"]:
         note = " The teacher's chain leaves out the last step, which gives the answer away." * drops_last
         if tokens_per_latent:
-            note = f" They are teacher-forced, with tokens_per_latent={tokens_per_latent}, and a shorter chain takes fewer."
+            note = f" They are teacher-forced, with {tokens_per_latent=}, and a shorter chain takes fewer."
         say(f"\nTraining will use {max(0, encoder.latent_positions - 2)} latents.{note}")
     else:
         say(f"\n{no_steps_notice(rows.column_names)}")

@@ -22,6 +22,7 @@ RUN_SETTINGS = (
     "pmps_target",
     "seed",
 )
+TEACHER_FORCED_SETTINGS = ("latent_training", "tokens_per_latent", "latent_noise", "written_chain_interval")
 
 
 def describe_run(trainer: Any) -> dict[str, Any]:
@@ -30,6 +31,8 @@ def describe_run(trainer: Any) -> dict[str, Any]:
     run = describe_model(trainer.model, name, args.hub_token)
     run["settings"] |= {f"{term}_weight": weight for term, weight in trainer.objective.weights.items()}
     run["settings"] |= {key: getattr(args, key) for key in RUN_SETTINGS}
+    if trainer.model.config.latent_training == "teacher_forced":
+        run["settings"] |= {key: getattr(args, key) for key in TEACHER_FORCED_SETTINGS}
     run["settings"] |= {
         "updates": state.global_step,
         "global_batch": args.train_batch_size * args.gradient_accumulation_steps * args.world_size,

@@ -1,5 +1,6 @@
 """`LatentTrainer`: the stock training loop around the latent objective."""
 
+import logging
 from collections.abc import Iterator
 from contextlib import nullcontext
 from functools import partial
@@ -41,6 +42,8 @@ from .teacher_forcing.objective import TeacherForcedObjective
 from .teacher_forcing.scaling import fit_state_scalers
 from .untrained_tokens import with_untrained_tokens
 from .update_log import UpdateLog
+
+logger = logging.getLogger(__name__)
 
 
 class LatentTrainer(ConfiguringTrainer, EvaluatingTrainer, PersistentTrainer):
@@ -143,6 +146,12 @@ class LatentTrainer(ConfiguringTrainer, EvaluatingTrainer, PersistentTrainer):
     def _measure_backbone(self, model: LatentForCausalLM, encoded: Any) -> None:
         """The set-up that runs the backbone: on its device if it fits there, and else before it is sharded."""
         self.objective.shortcuts = choose_shortcuts(model, self.args.device)
+        if not (self.objective.shortcuts.cache or isinstance(self.objective, TeacherForcedObjective)):
+            logger.warning(
+                "%s's cached pass does not give the gradients of a plain one here, so each latent step reads its whole "
+                "row again. That is right, but several times slower",
+                model.config.text_config.model_type,
+            )
         if self._fits_scalers:
             fit_state_scalers(model, encoded)
 

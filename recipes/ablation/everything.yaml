@@ -1,4 +1,4 @@
-# The library's default terms. One arm of benchmarks/ablation.py. Run on 1 CPU core; global batch 64.
+# The default terms of unrolled training. One arm of benchmarks/ablation.py. Run on 1 CPU core; global batch 64.
 model_name_or_path: tiny
 num_latent_steps: 6
 cue: "=>"

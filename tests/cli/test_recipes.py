@@ -53,7 +53,9 @@ def test_a_training_recipe_runs_two_steps(path, tmp_path):
             and "distill" not in trainer.objective.weights
         )
         assert "pmps" not in trainer.objective.weights or trainer.args.pmps_target == "shared"
-    if path.parent.name in ("published", "ablation"):
+    if path.stem == "teacher-forced":
+        assert trainer.args.latent_training == "teacher_forced" and not any(key.endswith("_weight") for key in recipe)
+    elif path.parent.name in ("published", "ablation"):
         assert {
             term: recipe[f"{term}_weight"] for term in TERMS if recipe.get(f"{term}_weight")
         } == trainer.objective.weights
@@ -67,7 +69,7 @@ def test_a_recipe_for_a_frozen_model_runs_two_steps(path, tmp_path):
     assert train_exits.build_trainer(["--config", str(tmp_path / "recipe.yaml")]).train().global_step == 2
 
 
-def test_the_ablations_full_arm_has_the_librarys_defaults():
+def test_the_ablations_full_arm_has_the_defaults_of_unrolled_training():
     recipe, args = read_recipe(RECIPES / "ablation/everything.yaml"), LatentTrainingArguments(use_cpu=True)
     config = latent_model().config
     args.choose(choose_settings(None, args, uses_lora=False, can_use_muon=True))

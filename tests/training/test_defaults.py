@@ -66,10 +66,10 @@ def test_a_wider_model_gets_a_lower_rate(tmp_path):
 @pytest.mark.parametrize(
     ("given", "steps", "expected"), [({}, 9, 9), ({}, 40, 24), ({}, 0, 6), ({"num_latent_steps": 6}, 9, 6)]
 )
-def test_the_number_of_latents_fits_the_rows_unless_it_was_given(given, steps, expected):
+def test_the_number_of_unrolled_latents_fits_the_rows_unless_it_was_given(given, steps, expected):
     rows = [{"prompt": "4", "steps": ["1"] * count, "completion": "2"} for count in [steps] * 39 + [steps + steps // 4]]
     model = LatentForCausalLM.from_backbone(backbone(), tokenizer(), **given)
-    assert trainer_for(model, rows=rows).model.config.num_latent_steps == expected
+    assert trainer_for(model, rows=rows, latent_training="unrolled").model.config.num_latent_steps == expected
     # Only the first trainer may choose.
     assert trainer_for(model).model.config.num_latent_steps == expected
 
@@ -88,6 +88,20 @@ def test_a_training_checkpoint_of_format_1_resumes_under_the_defaults_that_it_wa
         assert max((weights[name] - expected[name]).abs().max() for name in expected) > 1e-3
     else:
         assert_close({name: weights[name] for name in expected}, expected, 2e-6)
+
+
+def test_a_training_checkpoint_of_format_2_resumes_unrolled(tmp_path, monkeypatch):
+    """The expected weights are those that format 2's own code reached, with Muon in fp32."""
+    monkeypatch.setattr("hf_latent.training.muon._multiplies_in_bf16", lambda device: False)
+    run = FORMAT_1.with_name("format_2") / "run"
+    shutil.copytree(run, tmp_path / "run")
+    folders = ["--model_name_or_path", str(FORMAT_1 / "run/base"), "--output_dir", str(tmp_path / "run")]
+    flags = json.loads((run / "flags.json").read_text())
+    trainer = build_trainer([*flags, *folders, "--resume_from_checkpoint", "last"])
+    assert trainer.args.latent_training == "teacher_forced"
+    assert trainer.train().global_step == 4 and trainer.args.latent_training == "unrolled"
+    expected, weights = load_file(run / "expected.safetensors"), trainer.model.stored_weights()[1]
+    assert_close({name: weights[name] for name in expected}, expected, 2e-5)
 
 
 def test_a_resumed_run_keeps_its_choices_when_the_defaults_change(tmp_path, monkeypatch):

@@ -197,7 +197,8 @@ def test_only_teacher_forcing_trains_with_flash_attention(way, monkeypatch):
 def test_every_token_is_in_one_chunk_in_order(most):
     steps = [[1, 2, 3, 4, 5, 6, 7], [8], [], [9, 10, 11], [12, 13, 14, 15]]
     chunks = chunk_chain(steps, 3, most)
-    assert sum(chunks, []) == list(range(1, 16)) and all(chunks) and len(chunks) == min(most, 7)
+    assert [token for chunk in chunks for token in chunk] == list(range(1, 16))
+    assert all(chunks) and len(chunks) == min(most, 7)
     assert most < 7 or chunks == [[1, 2, 3], [4, 5, 6], [7], [8], [9, 10, 11], [12, 13, 14], [15]]
 
 
@@ -219,7 +220,7 @@ def test_short_steps_get_one_latent_each_and_long_ones_several():
 
 @pytest.mark.parametrize("kind", TEMPLATES)
 def test_a_thinking_model_is_trained_on_the_sequence_that_generate_feeds(kind):
-    model, chat = chat_model(TEMPLATES[kind])
+    model, _ = chat_model(TEMPLATES[kind])
     trainer, fed = forced(model, rows=[ROW]), []
     with decoder_layers(model.backbone)[0].self_attn.register_forward_pre_hook(
         lambda _, args, kwargs: fed.append(kwargs["hidden_states"][0]), with_kwargs=True

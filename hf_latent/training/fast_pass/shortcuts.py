@@ -1,6 +1,5 @@
 """Which shortcuts a model's training pass takes. None is taken on trust: each must reproduce the plain pass."""
 
-import logging
 import math
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -20,8 +19,6 @@ from .cache import training_cache
 from .compiled import FixedShapeStream, latent_step
 from .layer_pass import LayerPass
 from .padding import Padding
-
-logger = logging.getLogger(__name__)
 
 # The relative error that rounding can explain, in fp32 and in less.
 EXACT_TOLERANCE, ROUNDED_TOLERANCE = 2e-3, 0.25
@@ -100,12 +97,6 @@ def _checked_shortcuts(model: PreTrainedModel, device: torch.device) -> Shortcut
                     chosen = more
     finally:
         model.train(was_training)
-    if not chosen.cache:
-        logger.warning(
-            "%s's cached pass does not give the gradients of a plain one here, so each latent step reads its whole "
-            "row again. That is right, but several times slower",
-            model.config.text_config.model_type,
-        )
     return chosen
 
 
