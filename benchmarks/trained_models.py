@@ -23,7 +23,7 @@ def score(model: LatentForCausalLM, rows: list[dict[str, Any]], batch_size: int,
             predictions,
             [is_correct(one.answer, row["completion"]) for one, row in zip(predictions, rows, strict=False)],
         )
-        return {key: found[key] for key in ("rows", "accuracy", "interval", "latents", "tokens")}
+        return {key: found[key] for key in ("rows", "accuracy", "interval", "latents", "written_tokens")}
 
     options = {"continuous_batching": False}
     runs = {"own way": predict(model, rows, batch_size, **options)}

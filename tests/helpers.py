@@ -188,6 +188,12 @@ def trainer_for(model, output_dir=None, rows=None, peft_config=None, extra_losse
     )
 
 
+def decoded_labels(trainer, branch):
+    """What the first row teaches the model to write in the `branch` "teacher" or "answer"."""
+    labels = trainer.data_collator([trainer.train_dataset[0]])[f"{branch}_labels"]
+    return trainer.processing_class.decode(labels[labels >= 0])
+
+
 def loss_and_gradients(trainer, batches=1):
     """The logged terms and the gradients of one update over all the rows, in their order."""
     rows = list(trainer.train_dataset)

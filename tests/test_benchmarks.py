@@ -66,15 +66,28 @@ def test_trained_models_are_scored_and_timed_against_the_first(tmp_path):
         model = latent_model(num_latent_steps=latents)
         model.generation_config.max_new_tokens = 2
         model.save_pretrained(tmp_path / name)
-    options = [tmp_path / "chain", tmp_path / "latent", "--rows", 3, "--control_rows", 2, "--timed_rows", 1]
+    options = [
+        tmp_path / "chain",
+        tmp_path / "latent",
+        "--source",
+        "task:chain",
+        "--rows",
+        3,
+        "--control_rows",
+        2,
+        "--timed_rows",
+        1,
+    ]
     chain, latent = results_of("trained_models.py", tmp_path, *options).values()
     assert chain["speed"] == 1 and latent["speed"] == pytest.approx(chain["seconds"] / latent["seconds"], rel=0.01)
     assert (latent["own way"]["rows"], latent["other_latents"]["rows"]) == (3, 2) and "other_latents" not in chain
 
 
 def test_multiplication_trains_three_models_and_refuses_a_test_set_in_another_form(tmp_path):
-    # 21 * 43 = 63 + 840 = 903
-    (test := tmp_path / "2x2.txt").write_text("1 2 * 3 4||3 6 0 + 0 4 8 0 #### 3 0 9 0\n" * 2)
+    # 21 * 43 = 63 + 840 = 903, and 10 * 11 = 10 + 100 = 110.
+    (test := tmp_path / "2x2.txt").write_text(
+        "1 2 * 3 4||3 6 0 + 0 4 8 0 #### 3 0 9 0\n0 1 * 1 1||0 1 0 + 0 0 1 0 #### 0 1 1 0\n"
+    )
     options = [test, "--minutes", "0.01", "--layers", "2", "--width", "16", "--rows", "2", "--workers", "0"]
     command = [sys.executable, ROOT / "benchmarks/multiplication.py", *options, "--output", tmp_path / "out.json"]
     subprocess.run(command, check=True, timeout=600)

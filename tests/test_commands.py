@@ -58,7 +58,7 @@ def stand_ins(tmp_path_factory):
         backbone("gpt2").save_pretrained(folder / name)
         tokenizer().save_pretrained(folder / name)
     torch.save(Codi(backbone("gpt2")).state_dict(), folder / "pytorch_model.bin")
-    trainer = trainer_for(latent_model(), folder / "out", ROWS, max_steps=60, drop_last_step=False)
+    trainer = trainer_for(latent_model(), folder / "out", ROWS, max_steps=120, written_chain_interval=2)
     trainer.train()
     trainer.save_model()
     shutil.copytree(folder / "out", folder / "HuggingFaceTB/SmolLM2-135M-Instruct")

@@ -19,7 +19,7 @@ from hf_latent.data.tasks import generate_rows
 from hf_latent.evaluation.controls import latents_verdict
 from hf_latent.evaluation.summary import interval
 
-from ..helpers import backbone, tokenizer
+from ..helpers import backbone, decoded_labels, tokenizer
 
 
 def run(capsys, *argv):
@@ -36,6 +36,7 @@ def folder(tmp_path_factory):
         csv.writer(file).writerows([("Question", "Steps", "Answer"), *rows])
     (folder / "recipe.yaml").write_text(
         "model_name_or_path: tiny\nlearning_rate: 3e-3\nmax_steps: 1\nnum_latent_steps: 2\nsave_strategy: no\n"
+        "latent_training: unrolled\n"
     )
     flags = ["--dataset_name", folder / "rows.csv", "--output_dir", folder / "out", "--max_steps", 80, "--use_cpu"]
     assert main(["train", "--config", str(folder / "recipe.yaml"), *map(str, flags)]) == 0
@@ -200,12 +201,13 @@ def test_eval_gives_a_plain_model_the_cue_and_scores_its_first_line(tmp_path, ca
     assert main(["eval", str(tmp_path / "plain"), str(rows), "--controls"]) == 1
 
 
-def test_data_shows_the_chain_and_the_latents_that_training_will_use(tmp_path, capsys):
+@pytest.mark.parametrize("way", ["teacher_forced", "unrolled"])
+def test_data_shows_the_chain_and_the_latents_that_training_will_use(way, tmp_path, capsys):
     (rows := tmp_path / "rows.csv").write_text("question,steps,answer\n4,One is first. Two is next. Three is last.,2\n")
-    shown = run(capsys, "data", rows, "--model_name_or_path", "tiny")
-    trainer = build_trainer(["--model_name_or_path", "tiny", "--dataset_name", str(rows), "--use_cpu"])
-    taught = trainer.processing_class.decode(trainer.data_collator(list(trainer.train_dataset))["teacher_labels"][0])
-    assert repr(taught.replace("</s>", "[end]")) in shown and "Three" not in taught
+    flags = ["--model_name_or_path", "tiny", "--latent_training", way]
+    shown = run(capsys, "data", rows, *flags)
+    taught = decoded_labels(trainer := build_trainer([*flags, "--dataset_name", str(rows), "--use_cpu"]), "teacher")
+    assert repr(taught.replace("</s>", "[end]")) in shown and ("Three" in taught) == (way == "teacher_forced")
     assert trainer.model.config.num_latent_steps == 3 and "will use 3 latents" in shown
 
 

@@ -11,7 +11,7 @@ from transformers import AutoModel, AutoTokenizer
 from hf_latent import LatentForCausalLM
 from hf_latent.evaluation import predict
 
-from ..helpers import backbone, lora, tokenizer, trainer_for
+from ..helpers import backbone, decoded_labels, lora, tokenizer, trainer_for
 
 SPECIAL = ["<|turn|>", "<|end|>", "<|channel|>", "<|message|>", "<|return|>", "<|think|>", "<|channel>", "<channel|>"]
 ROW = {"prompt": "3 + 5 ?", "steps": ["3 + 5", "= 1"], "completion": "1"}
@@ -54,14 +54,14 @@ def chat_model(text, **base):
 
 
 def taught(trainer):
-    batch, decode = trainer.data_collator(list(trainer.train_dataset)), trainer.processing_class.decode
-    return decode(trainer.train_dataset[0]["prompt_ids"]) + decode(batch["teacher_labels"][0])
+    return trainer.processing_class.decode(trainer.train_dataset[0]["prompt_ids"]) + decoded_labels(trainer, "teacher")
 
 
+@pytest.mark.parametrize("way", ["teacher_forced", "unrolled"])
 @pytest.mark.parametrize("kind", TEMPLATES)
-def test_the_taught_turn_is_the_templates_own_and_stock_calls_reach_the_latents(kind, tmp_path):
+def test_the_taught_turn_is_the_templates_own_and_stock_calls_reach_the_latents(kind, way, tmp_path):
     model, original = chat_model(TEMPLATES[kind])
-    trainer = trainer_for(model, tmp_path, [ROW], drop_last_step=False)
+    trainer = trainer_for(model, tmp_path, [ROW], drop_last_step=False, latent_training=way)
     reply = {"role": "assistant", "content": "1"} | dict.fromkeys(
         ("reasoning_content", "reasoning", "thinking"), "3 + 5\n= 1"
     )
@@ -90,8 +90,8 @@ def test_a_server_reads_the_answer_as_content_with_or_without_a_chain(kind, tmp_
 def test_a_template_without_reasoning_gets_its_own_turn_as_the_latent_answer():
     model, original = chat_model(template())
     trainer = trainer_for(model, rows=[ROW])
-    row = trainer.train_dataset[0]
-    turn = row["prompt_ids"] + trainer.data_collator([row])["answer_labels"][0].tolist()
+    labels = trainer.data_collator([row := trainer.train_dataset[0]])["answer_labels"]
+    turn = row["prompt_ids"] + labels[labels >= 0].tolist()
     assert turn == original.apply_chat_template([*USER, {"role": "assistant", "content": "1"}]).input_ids
 
 

@@ -15,7 +15,7 @@ from hf_latent.data.encoding import Encoder, tokenize
 from hf_latent.data.tasks import TASKS, generate_rows
 from hf_latent.evaluation import predict
 
-from ..helpers import backbone, latent_model, tokenizer, trainer_for
+from ..helpers import backbone, decoded_labels, latent_model, tokenizer, trainer_for
 
 TURNS = (
     "{% if tools %}{{ tools | tojson }}{% endif %}"
@@ -49,7 +49,7 @@ def test_a_chat_is_encoded_by_its_template_with_tools_and_ends_with_its_end_of_t
     chat, row = trainer.processing_class, trainer.train_dataset[0]
     assert row["prompt_ids"] == chat.apply_chat_template(QUESTION, tools=TOOLS, add_generation_prompt=True).input_ids
     assert "add" in chat.decode(row["prompt_ids"]) and chat.chat_template == PLAIN
-    assert chat.decode(trainer.data_collator([row])["answer_labels"][0]) == " 1<|end|>"
+    assert decoded_labels(trainer, "answer") == " 1<|end|>"
     assert trainer.model.config.think_close_ids is None
 
 
@@ -64,7 +64,7 @@ def test_bare_questions_replace_the_chat_template_only_in_the_saved_copy():
 @pytest.mark.parametrize("opener", ["", "<think>\n"], ids=["the model opens", "the template opens"])
 def test_a_thinking_model_takes_its_tags_from_its_template(opener, tmp_path):
     trainer = trainer_for(
-        chat_model(THINKING.replace("OPENER", opener)), tmp_path, rows=[CHAT], max_steps=40, drop_last_step=False
+        chat_model(THINKING.replace("OPENER", opener)), tmp_path, rows=[CHAT], max_steps=60, written_chain_interval=2
     )
     trainer.train()
     trainer.save_model()

@@ -45,7 +45,11 @@ def test_a_chain_in_one_paragraph_is_read_as_its_sentences(columns):
 
 
 def test_dropping_the_last_step_keeps_the_other_sentences_of_a_lone_step():
-    trainer = trainer_for(latent_model(), rows=[{"prompt": "4", "steps": [" ".join(PARAGRAPH)], "completion": "10"}])
+    trainer = trainer_for(
+        latent_model(),
+        rows=[{"prompt": "4", "steps": [" ".join(PARAGRAPH)], "completion": "10"}],
+        latent_training="unrolled",
+    )
     chain = trainer.processing_class.decode(trainer.data_collator(list(trainer.train_dataset))["teacher_ids"][0])
     assert [sentence in chain for sentence in PARAGRAPH] == [True, True, False]
 

@@ -106,7 +106,9 @@ def test_twenty_compiled_updates_match_eager_ones_with_one_graph_for_each_bucket
         row["prompt"] = "1 2 3 4 5 6 " * 2 + row["prompt"]
     for options in ({}, {"torch_compile_backend": "counting_aot_eager"}):
         model = latent_model(family, base={"num_hidden_layers": 2})
-        trainer = trainer_for(model, rows=rows, peft_config=lora(), max_steps=20, optim="sgd", **options)
+        trainer = trainer_for(
+            model, rows=rows, peft_config=lora(), max_steps=20, optim="sgd", latent_training="unrolled", **options
+        )
         model.register_forward_pre_hook(lambda _, __, batch: widths.add(batch["prompt_ids"].shape[1]), with_kwargs=True)
         trainer.train()
         runs.append(([entry["loss"] for entry in trainer.state.log_history[:20]], model.state_dict()))

@@ -213,7 +213,12 @@ def test_the_full_logits_never_exist_at_once(monkeypatch):
 def test_latent_steps_keep_no_copy_of_the_prompts_keys():
     def saved_bytes(latents):
         model, storages = latent_model("gpt2", num_latent_steps=latents), {}
-        trainer = trainer_for(model, rows=[{"prompt": "4 " * 90, "steps": ["1"], "completion": "2"}], **NO_EXITS)
+        trainer = trainer_for(
+            model,
+            rows=[{"prompt": "4 " * 90, "steps": ["1"], "completion": "2"}],
+            latent_training="unrolled",
+            **NO_EXITS,
+        )
 
         def pack(tensor):
             storages[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
@@ -257,7 +262,7 @@ def test_distillation_is_at_the_position_that_predicts_the_first_real_token(spli
         {"prompt": "why", "steps": ["so", "thus"], "completion": answer},
         {"prompt": "longer why", "steps": ["a b c", "d"], "completion": "72"},
     ]
-    trainer = trainer_for(model, rows=rows)
+    trainer = trainer_for(model, rows=rows, latent_training="unrolled")
     states = run_passes(model, trainer.data_collator(list(trainer.train_dataset)))
 
     space = " " if splits_digits and answer == "72" else ""
@@ -279,7 +284,7 @@ def test_distillation_is_at_the_position_that_predicts_the_first_real_token(spli
 def test_a_row_that_its_latents_get_wrong_is_never_ready(target):
     rows = [{"prompt": f"{n} ?", "steps": ["1 + 1"] * 5, "completion": str(n)} for n in (1, 2)]
     model = latent_model()
-    trainer_for(model, rows=rows, max_steps=40).train()
+    trainer_for(model, rows=rows, max_steps=40, latent_training="unrolled").train()
     model.halt_head.ready.weight.data.zero_()
     pushes = []
     for batch in ([rows[0]], [rows[1] | {"completion": "6"}]):

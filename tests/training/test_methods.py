@@ -174,7 +174,7 @@ def test_a_users_term_with_a_count_is_not_changed_by_accumulation():
 
 @pytest.mark.parametrize("broken", ["leave_out_padding", "cache"])
 def test_a_shortcut_that_is_wrong_on_the_model_in_hand_is_dropped_and_the_loss_stays_right(broken, monkeypatch, caplog):
-    options = {"rows": generate_rows("chain", size=8), "exit_weight": 1}
+    options = {"rows": generate_rows("chain", size=8), "exit_weight": 1, "latent_training": "unrolled"}
     expected = loss_and_gradients(trainer_for(latent_model(), **options))
     model, update = latent_model(), DynamicCache.update
     if broken == "cache":

@@ -160,7 +160,14 @@ def test_a_tiny_model_learns_a_task_through_its_latents(iterations):
         "step_decay": 0.3,
     }
     trainer_for(
-        model, rows=train, max_steps=800, per_device_train_batch_size=64, logging_steps=100, exit_sample_size=1, **fast
+        model,
+        rows=train,
+        max_steps=800,
+        per_device_train_batch_size=64,
+        logging_steps=100,
+        exit_sample_size=1,
+        latent_training="unrolled",
+        **fast,
     ).train()
 
     def accuracy(**options):
