@@ -5,13 +5,16 @@ BIN := $(VENV)/bin
 CPU_TORCH := torch==2.13.0
 CPU_INDEX := https://download.pytorch.org/whl/cpu
 
-.PHONY: demo test lint gpu-report install
+.PHONY: demo test test-slow lint gpu-report install
 
 demo: install
 	$(BIN)/hf-latent demo $(ARGS)
 
 test: install
-	$(BIN)/pytest -n 2 --dist worksteal $(ARGS)
+	$(BIN)/pytest -n 2 --dist worksteal -m 'not slow' $(ARGS)
+
+test-slow: install
+	$(BIN)/pytest -n 2 --dist worksteal -m slow $(ARGS)
 
 lint: install
 	$(BIN)/ruff check .

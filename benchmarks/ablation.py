@@ -26,7 +26,7 @@ from hf_latent.cli.train import build_trainer
 from hf_latent.data.tasks import generate_rows
 from hf_latent.evaluation import is_correct, predict, predict_controls
 from hf_latent.hub.cards import hardware
-from hf_latent.training.checkpoint_folders import last_checkpoint
+from hf_latent.training.runtime.checkpoint_folders import last_checkpoint
 
 ARMS = (
     "answer-only",
@@ -99,7 +99,9 @@ def run_one(args: argparse.Namespace, recipe: Recipe, task: str, seed: int) -> d
     runs = {"accuracy": predict(model, test, CURVE_ROWS)}
     runs |= predict_controls(model, test, CURVE_ROWS, max_new_tokens=4) if model.thinker is not None else {}
     result: dict[str, Any] = {
-        name: fmean(is_correct(one.answer, row["completion"]) for one, row in zip(answers, test, strict=True))
+        name: fmean(
+            is_correct(prediction.answer, row["completion"]) for prediction, row in zip(answers, test, strict=True)
+        )
         for name, answers in runs.items()
     }
     result["hardware"] = hardware(model.device)

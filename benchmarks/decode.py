@@ -17,7 +17,7 @@ from statistics import fmean
 from typing import Any
 
 import torch
-from common import bare_backbone, benchmark_rows, make_parser, merged_model, ratio, report, seconds
+from support.common import bare_backbone, benchmark_rows, make_parser, merged_model, ratio, report, seconds
 from torch import Tensor
 
 from hf_latent import LatentForCausalLM
@@ -80,7 +80,7 @@ def measure(model: LatentForCausalLM, prompts: list[list[int]], batch_size: int,
     def run(name: str, start: int, batch: Batch, tokens: int) -> None:
         output = racing[name](**batch.to(args.device), max_new_tokens=tokens, do_sample=False)
         written = getattr(output, "sequences", output)[:, batch["input_ids"].shape[1] :]
-        layers = getattr(output, "exit_depths", torch.full_like(written, len(model.exit_gates)))
+        layers = getattr(output, "exit_depths", torch.full_like(written, model.runner.depth))
         for row, (ids, used) in enumerate(zip(written.tolist(), layers.tolist(), strict=True), start):
             end = ids.index(eos) + 1 if eos in ids else len(ids)
             answers[name][row], depths[name][row] = ids[:end], used[:end]
@@ -115,7 +115,7 @@ def measure(model: LatentForCausalLM, prompts: list[list[int]], batch_size: int,
             "tokens_per_second": 1 / fmean(pace(name, groups["all"])),
             "speed": {kind: ratio(pace(STOCK, rows), pace(name, rows)) for kind, rows in groups.items() if rows},
             "equal_to_stock": sum(answers[name][row] == tokens for row, tokens in answers[STOCK].items()),
-            "left_early": fmean(depth < len(model.exit_gates) for depth in used),
+            "left_early": fmean(depth < model.runner.depth for depth in used),
         }
     if "skip" in racing:
         results["skip"]["agreement"] = agreement(model, prompts, list(answers["skip"].values()))

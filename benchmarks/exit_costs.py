@@ -7,17 +7,18 @@ At batch 1, after a prompt of 100 tokens.
 
 from collections.abc import Callable
 from typing import Any
+from unittest import mock
 
 import torch
-from common import interleaved, make_parser, merged_model, ratio, report
+from support.common import interleaved, make_parser, merged_model, ratio, report
 from transformers import DynamicCache
 
-from hf_latent.model.backbone_linears import Shortcut, few_rows_shortcut, use_linear_shortcut
-from hf_latent.model.backbone_stream import Stream
-from hf_latent.model.exit_attention import exit_states
-from hf_latent.model.exit_drafts import ExitDrafter
-from hf_latent.model.exit_head import ExitHead
-from hf_latent.model.exit_skip import Skipper
+from hf_latent.model.backbone.decoder import IncrementalDecoder
+from hf_latent.model.backbone.layer_pass import LayerPass
+from hf_latent.model.exits.attention import exit_states
+from hf_latent.model.exits.drafts import ExitDrafter
+from hf_latent.model.exits.head import ExitHead
+from hf_latent.model.exits.skip import Skipper
 
 Work = Callable[[Any], Any]
 
@@ -29,23 +30,25 @@ def main() -> None:
     args = parser.parse_args()
     model = merged_model(args)
     ids = torch.arange(100, device=args.device)[None] % model.config.get_text_config().vocab_size
-    primed = Stream(model.backbone, DynamicCache(config=model.config))
+    primed = IncrementalDecoder(model.runner, DynamicCache(config=model.config))
     primed.feed(model.embed(ids))
 
-    def full(tokens: int, shortcut: Shortcut | None = None) -> Work:
+    few_tokens = model.runner.prepare_few_tokens()
+
+    def full(tokens: int, as_verified: bool = False) -> Work:
         def run(_: Any) -> None:
-            with use_linear_shortcut(shortcut):
-                model.backbone(input_ids=ids[:, :tokens], **primed.fork().advance(tokens, ids.device))
+            layer_pass = LayerPass(few_tokens=few_tokens) if as_verified else None
+            model.runner.run(ids[:, :tokens], primed.fork().advance(tokens, ids.device), layer_pass, logits=True)
 
         return run
 
     def exiting(layer: int, whole_head: bool) -> Work:
         # Every gate fires at threshold 0.
-        skipper = Skipper(model, primed, 0.0, 0.0)
-        skipper.head.ids = None if whole_head else skipper.head.ids
+        with mock.patch.object(model.config, "exit_vocab_size", None if whole_head else model.config.exit_vocab_size):
+            skipper = Skipper(model, primed, 0.0, 0.0)
 
         def run(_: Any) -> None:
-            model.config.exit_layers, skipper.stream = [layer], primed.fork()
+            model.config.exit_layers, skipper.decoder = [layer], primed.fork()
             skipper.step(ids[:, :1])
 
         return run
@@ -58,7 +61,7 @@ def main() -> None:
     }
     for tokens in (2, 3, 4, 5, 7):
         contenders[f"{tokens} tokens, stock"] = full(tokens)
-        contenders[f"{tokens} tokens, as verified exits run them"] = full(tokens, few_rows_shortcut(model.backbone))
+        contenders[f"{tokens} tokens, as verified exits run them"] = full(tokens, as_verified=True)
     if model.config.exit_map == "attention":
         layer, drafter = model.config.exit_layers[0], ExitDrafter(model, 0.0, ids.tolist())
 

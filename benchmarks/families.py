@@ -20,14 +20,14 @@ import datasets
 import torch
 import transformers
 from peft import LoraConfig
-from tiny_configs import FAMILIES, MULTIMODAL, tiny_config
+from support.tiny_configs import FAMILIES, MULTIMODAL, tiny_config
 from torch import Tensor
 from transformers import AutoModel, AutoModelForCausalLM, AutoModelForImageTextToText, PreTrainedModel, PrinterCallback
 
 from hf_latent import LatentForCausalLM, LatentTrainer, LatentTrainingArguments
 from hf_latent.data.tiny import tiny_tokenizer
-from hf_latent.model.backbone import supports_exits
-from hf_latent.model.batching import batching_fault
+from hf_latent.model.backbone.structure import supports_exits
+from hf_latent.model.batching.startup import batching_fault
 
 ROWS = [
     {"prompt": "1 * 2 - 4 + 6 * 3 ?", "steps": ["1 * 2 = 2", "2 - 4 = 5", "5 + 6 = 4"], "completion": "5"},
@@ -150,7 +150,7 @@ def check(family: str) -> dict[str, Any]:
     except Exception as error:
         place = traceback.extract_tb(error.__traceback__)[-1]
         return {"outcome": "FAULT", "reason": f"{stage}: {error!r:.300} at {Path(place.filename).name}:{place.lineno}"}
-    shortcuts = [name for name, is_taken in vars(trainer.objective.shortcuts).items() if is_taken]
+    shortcuts = [name for name, is_taken in vars(trainer.objective.fast_paths).items() if is_taken]
     batching = batching_fault(model) is None
     return {
         "outcome": "passes",

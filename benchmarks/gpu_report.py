@@ -89,7 +89,10 @@ def run_tests(workers: int, seconds: float) -> dict[str, Any]:
         done = subprocess.run(command, capture_output=True, text=True, timeout=seconds, cwd=HERE.parent)
     except subprocess.TimeoutExpired:
         return {"not_run": f"stopped after {seconds:.0f} s"}
-    return {"error": done.stdout[-4000:]} if done.returncode else {"results": done.stdout.splitlines()[-1]}
+    if done.returncode:
+        return {"error": done.stdout[-4000:]}
+    summary = done.stdout.splitlines()[-1]
+    return {"results" if "passed" in summary else "not_run": summary}
 
 
 def main() -> int:

@@ -10,7 +10,7 @@ from statistics import fmean
 from typing import Any
 
 import torch
-from common import (
+from support.common import (
     bare_backbone,
     benchmark_rows,
     interleaved,
@@ -24,8 +24,9 @@ from common import (
 from transformers import DynamicCache
 
 from hf_latent import LatentForCausalLM
-from hf_latent.model.backbone_stream import Stream
-from hf_latent.model.latent_steps import think
+from hf_latent.model.backbone.decoder import IncrementalDecoder
+from hf_latent.model.latents.options import ReasoningOptions
+from hf_latent.model.latents.rollout import LatentRollout
 
 STEPS = 24
 
@@ -70,12 +71,17 @@ def answers(model: LatentForCausalLM, args: Any) -> dict[str, Any]:
 def steps(model: LatentForCausalLM, args: Any) -> dict[str, Any]:
     """24 latent steps, against 24 steps of the bare decoder, without its head, each followed by the projection."""
     decoder, prompt = bare_backbone(model).base_model, torch.arange(3, 63, device=args.device)[None]
-    primed = Stream(model.backbone, DynamicCache(config=model.config))
+    primed = IncrementalDecoder(model.runner, DynamicCache(config=model.config))
     primed.feed(model.embed(prompt))
     thinker: Any = model.thinker
 
+    def think(**options: Any) -> LatentRollout:
+        reasoning = ReasoningOptions.resolve(model.config, {"num_latent_steps": STEPS, **options})
+        rollout = LatentRollout(model, primed.fork(), reasoning, model.config.reply_layout("latent", STEPS))
+        return rollout.think(model.embed(prompt[:, :0]))
+
     def ours(_: Any) -> None:
-        think(thinker, primed.fork(), model.embed(prompt[:, :0]), STEPS)
+        think()
 
     def bare(_: Any) -> None:
         cache = primed.fork().cache
@@ -83,8 +89,8 @@ def steps(model: LatentForCausalLM, args: Any) -> dict[str, Any]:
             thinker(decoder(input_ids=prompt[:, :1], cache=cache, use_cache=True).last_hidden_state)
 
     def parallel(_: Any) -> None:
-        stream = primed.fork()
-        stream.feed(think(thinker, stream, model.embed(prompt[:, :0]), STEPS, iterations=3).pending)
+        rollout = think(latent_iterations=3)
+        rollout.decoder.feed(rollout.latents)
 
     times = interleaved({"ours": ours, "bare": bare, "parallel": parallel}, [None] * 4, args.repeats, args.device)
     return {

@@ -19,7 +19,7 @@ from typing import Any
 
 import datasets
 import torch
-from common import report
+from support.common import report
 from transformers import LlamaConfig, LlamaForCausalLM, PrinterCallback, TrainerCallback, set_seed
 
 from hf_latent import LatentForCausalLM, LatentTrainer, LatentTrainingArguments
@@ -136,15 +136,17 @@ def train_and_score(args: argparse.Namespace, path: Path, kind: str, results: An
         trainer.train()
 
     def accuracy(predictions: list[Prediction]) -> float:
-        return fmean(one.answer.strip() == row["completion"] for one, row in zip(predictions, test, strict=True))
+        return fmean(
+            prediction.answer.strip() == row["completion"] for prediction, row in zip(predictions, test, strict=True)
+        )
 
     model, options = trainer.model, {"batch_size": len(test), "continuous_batching": False}
     own = predict(model, test, **options)
     result = {
         "accuracy": accuracy(own),
         "updates": trainer.state.global_step,
-        "latents": fmean(one.latents for one in own),
-        "tokens": fmean(len(one.token_ids) for one in own),
+        "latents": fmean(prediction.latents for prediction in own),
+        "tokens": fmean(len(prediction.token_ids) for prediction in own),
         "losses": [
             {name: value for name, value in entry.items() if name.startswith("loss/") or name == "step"}
             for entry in trainer.state.log_history[:-1]

@@ -22,7 +22,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from common import benchmark_rows, make_parser, open_backbone, report, written_ids
+from support.common import benchmark_rows, make_parser, open_backbone, report, written_ids
 
 from hf_latent import LatentForCausalLM
 

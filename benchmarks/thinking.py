@@ -11,17 +11,18 @@ from statistics import fmean
 from typing import Any
 
 import torch
-from common import benchmark_rows, interleaved, make_parser, merged_model, ratio, report
+from support.common import benchmark_rows, interleaved, make_parser, merged_model, ratio, report
 from torch import Tensor
 from transformers import DynamicCache
 
 from hf_latent import LatentForCausalLM
 from hf_latent.evaluation import is_correct, predict
-from hf_latent.model.backbone_stream import Stream
-from hf_latent.model.latent_pass import LatentPass, Settings
+from hf_latent.model.backbone.decoder import IncrementalDecoder
+from hf_latent.model.latents.options import ReasoningOptions
+from hf_latent.model.latents.rollout import LatentRollout
 
 
-class ClockedStream(Stream):
+class ClockedDecoder(IncrementalDecoder):
     """Notes when its first pass, the prompt's, was over."""
 
     started: float | None = None
@@ -36,10 +37,12 @@ class ClockedStream(Stream):
 
 @torch.no_grad()
 def thinking_seconds(model: LatentForCausalLM, ids: Tensor, settings: dict[str, Any]) -> float:
-    stream = ClockedStream(model.backbone, DynamicCache(config=model.config))
-    thought = LatentPass(model, stream, Settings.pop_from(dict(settings), model.config)).think(model.embed(ids))
-    float(thought.latents.sum())
-    return time.perf_counter() - (stream.started or 0)
+    decoder = ClockedDecoder(model.runner, DynamicCache(config=model.config))
+    rollout = LatentRollout(
+        model, decoder, ReasoningOptions.resolve(model.config, settings), model.config.reply_layout()
+    ).think(model.embed(ids))
+    float(rollout.latents.sum())
+    return time.perf_counter() - (decoder.started or 0)
 
 
 def main() -> None:
@@ -68,10 +71,10 @@ def main() -> None:
         predictions = predict(model, rows, 100, continuous_batching=False, **way)
         pairs = zip(predictions, rows, strict=True)
         results[name] = {
-            "accuracy": fmean(is_correct(one.answer, row["completion"]) for one, row in pairs),
-            "latents": fmean(one.latents for one in predictions),
-            "share_of_layers": fmean(sum(one.latent_depths) for one in predictions)
-            / (model.config.num_latent_steps * len(model.exit_gates)),
+            "accuracy": fmean(is_correct(prediction.answer, row["completion"]) for prediction, row in pairs),
+            "latents": fmean(prediction.latents for prediction in predictions),
+            "share_of_layers": fmean(sum(prediction.latent_depths) for prediction in predictions)
+            / (model.config.num_latent_steps * model.runner.depth),
             "thinking_speed": ratio(thinking["off"], thinking[name]),
             "answer_speed": ratio(whole["off"], whole[name]),
         }

@@ -21,16 +21,16 @@ from typing import Any
 from unittest import mock
 
 import torch
-from codi_schedule import codi_loss, written_batch
-from common import ALLOCATOR, benchmark_rows, make_parser, open_backbone, report, seconds, spread, written_ids
 from peft import LoraConfig, get_peft_model
-from step_counts import count
+from support.codi_schedule import codi_loss, written_batch
+from support.common import ALLOCATOR, benchmark_rows, make_parser, open_backbone, report, seconds, spread, written_ids
+from support.step_counts import count
 from transformers import Trainer, TrainingArguments
 
 from hf_latent import LatentForCausalLM, LatentTrainer, LatentTrainingArguments
 from hf_latent.data.tiny import tiny_backbone
-from hf_latent.model.backbone import decoder_layers
-from hf_latent.training.fast_pass.head import CHUNK_LOGITS
+from hf_latent.model.backbone.structure import decoder_layers
+from hf_latent.training.step.head_loss import CHUNK_LOGITS
 
 FOUR_TERMS = dict.fromkeys(("step_target_weight", "gate_weight", "decisiveness_weight", "halt_weight"), 0)
 EVERY_TERM = {"exit_weight": 1}
@@ -56,15 +56,15 @@ def _settings(args: Any) -> dict[str, Any]:
 
 
 def _ours(
-    args: Any, model: LatentForCausalLM, rows: list[dict[str, Any]], options: dict[str, Any], **shortcuts: bool
+    args: Any, model: LatentForCausalLM, rows: list[dict[str, Any]], options: dict[str, Any], **fast_paths: bool
 ) -> Step:
     fixed = {"drop_last_step": False, "max_length": 8192, "disable_dropout": False}
     options = {"latent_training": "unrolled"} | options
     trainer = LatentTrainer(
         model, LatentTrainingArguments(**_settings(args), **fixed, **options), None, rows, peft_config=_lora()
     )
-    shortcuts |= {"attend_by_row": False} if args.count_only else {}
-    trainer.objective.shortcuts = dataclasses.replace(trainer.objective.shortcuts, **shortcuts)
+    fast_paths |= {"attend_by_row": False} if args.count_only else {}
+    trainer.objective.fast_paths = dataclasses.replace(trainer.objective.fast_paths, **fast_paths)
     batch = trainer._prepare_inputs(trainer.data_collator(list(trainer.train_dataset)))
     return model, model.backbone, lambda: trainer.update_log.read_back(trainer.training_step(model, batch), 1, False)
 

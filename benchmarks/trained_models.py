@@ -10,7 +10,7 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any
 
-from common import report
+from support.common import report
 
 from hf_latent import LatentForCausalLM, load_examples
 from hf_latent.evaluation import Prediction, is_correct, predict, predict_controls, summarize
@@ -21,7 +21,10 @@ def score(model: LatentForCausalLM, rows: list[dict[str, Any]], batch_size: int,
     def summary(predictions: list[Prediction]) -> dict[str, Any]:
         found = summarize(
             predictions,
-            [is_correct(one.answer, row["completion"]) for one, row in zip(predictions, rows, strict=False)],
+            [
+                is_correct(prediction.answer, row["completion"])
+                for prediction, row in zip(predictions, rows, strict=False)
+            ],
         )
         return {key: found[key] for key in ("rows", "accuracy", "interval", "latents", "written_tokens")}
 
@@ -56,7 +59,7 @@ def main() -> None:
     results = {name: score(model, rows, args.batch_size, args.control_rows) for name, model in models.items()}
     if args.timed_rows:
         timed = predict_in_turns(models, rows[: args.timed_rows])
-        seconds = {name: fmean(one.seconds for one in predictions) for name, predictions in timed.items()}
+        seconds = {name: fmean(prediction.seconds for prediction in predictions) for name, predictions in timed.items()}
         for name, own in seconds.items():
             results[name] |= {"seconds": own, "speed": seconds[args.checkpoints[0]] / own}
     report(args, results)

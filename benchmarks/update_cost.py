@@ -20,18 +20,18 @@ from typing import Any
 from unittest import mock
 
 import torch
-from codi_schedule import written_batch
-from common import interleaved, make_parser, open_backbone, ratio, report, spread, written_ids
 from peft import LoraConfig, get_peft_model
-from step_counts import count
+from support.codi_schedule import written_batch
+from support.common import interleaved, make_parser, open_backbone, ratio, report, spread, written_ids
+from support.step_counts import count
 from transformers import Trainer, TrainingArguments
 
 from hf_latent import LatentForCausalLM, LatentTrainer, LatentTrainingArguments
 from hf_latent.data.tasks import generate_rows
 from hf_latent.data.tiny import tiny_backbone
-from hf_latent.model.backbone import decoder_layers
-from hf_latent.training.fast_pass.head import CHUNK_LOGITS
-from hf_latent.training.preparation import dropout_rates
+from hf_latent.model.backbone.structure import decoder_layers
+from hf_latent.training.setup.model import dropout_rates
+from hf_latent.training.step.head_loss import CHUNK_LOGITS
 
 ROUND = LatentTrainingArguments.written_chain_interval
 SMALL_LLAMA = {"vocab_size": 32_000, "hidden_size": 256, "intermediate_size": 768, "num_hidden_layers": 4}
@@ -92,7 +92,7 @@ def measure_time(args: argparse.Namespace) -> dict[str, Any]:
         "arithmetic": generate_rows("arithmetic", size=args.rows),
     }
     for case, rows in cases.items():
-        updates = {name: one.update for name, one in both(args, rows).items()}
+        updates = {name: contender.update for name, contender in both(args, rows).items()}
         totals = interleaved(updates, list(range(ROUND)), args.repeats, args.device)
         results[case] = {name: spread([total / ROUND for total in rounds]) for name, rounds in totals.items()}
         results[case]["ours / stock"] = ratio(totals["ours"], totals["stock"])
@@ -105,10 +105,10 @@ def measure_operations(args: argparse.Namespace) -> dict[str, Any]:
         ours, stock = both(args, unpadded_rows(2, latents)).values()
         updates = {"ours, latents": (ours, 0), "ours, written chain": (ours, 1), "stock": (stock, 0)}
         counts = {}
-        for name, (one, step) in updates.items():
-            one.trainer.model.zero_grad()
+        for name, (contender, step) in updates.items():
+            contender.trainer.model.zero_grad()
             with mock.patch.dict(CHUNK_LOGITS, cpu=CHUNK_LOGITS["other"]):
-                counts[name] = count(partial(one.backward, step), one.first_block)
+                counts[name] = count(partial(contender.backward, step), contender.first_block)
         most = max(found["operations"] for name, found in counts.items() if name != "stock")
         results[f"{latents} latents"] = counts | {"most of ours / stock": most / counts["stock"]["operations"]}
     return results

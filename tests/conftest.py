@@ -21,6 +21,18 @@ def cheap_garbage_collection():
     gc.freeze()
 
 
+# gpt2, llama, mistral and gemma3_text already have positions in a table, rotary ones, windows and capped logits.
+SLOW_FAMILIES = ("qwen3", "gpt_neox", "phi3", "mixtral")
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        family = item.callspec.params.get("family") if hasattr(item, "callspec") else None
+        if family in SLOW_FAMILIES and item.path.name != "test_contract.py":
+            item.add_marker(pytest.mark.slow)
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a CUDA device")

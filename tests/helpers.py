@@ -231,7 +231,7 @@ def free_port():
 
 
 @contextmanager
-def serving(folder, *flags):
+def serving(folder, *flags, trusts_code=True):
     """`transformers serve` on loopback, in a process that cannot import this package. Yields its base URL."""
     code = "import sys; sys.modules['hf_latent'] = None; from transformers.cli.transformers import main; main()"
     port, log = free_port(), folder.with_name("serve.log")
@@ -242,7 +242,8 @@ def serving(folder, *flags):
         "serve",
         folder,
         *flags,
-        *f"--trust-remote-code --host 127.0.0.1 --port {port}".split(),
+        *(["--trust-remote-code"] if trusts_code else []),
+        *f"--host 127.0.0.1 --port {port}".split(),
     ]
     with log.open("w") as file, subprocess.Popen(command, stdout=file, stderr=file, stdin=subprocess.DEVNULL) as server:
         try:

@@ -11,9 +11,11 @@ from contextlib import redirect_stdout
 from pathlib import Path
 
 import pytest
+import torch
 
 from .helpers import latent_model, with_random_gates
 
+pytestmark = pytest.mark.slow
 ROOT = Path(__file__).parents[1]
 
 
@@ -103,10 +105,12 @@ def test_the_gpu_report_runs_every_kind_of_job_at_toy_size(tmp_path):
     done = subprocess.run(command, capture_output=True, text=True, timeout=600)
     assert done.returncode == 0, done.stdout + done.stderr[-3000:]
     report = json.loads((tmp_path / "report.json").read_text())
+    has_gpu = torch.cuda.is_available()
     kinds = Counter(
         name.partition("/")[0] for name, job in report.items() if isinstance(job, dict) and "results" in job
     )
-    assert kinds == {"tests": 1, "training": 4, "answers": 1, "exits": 1, "serving": 1} and report["hardware"]
+    assert kinds == {"training": 4, "answers": 1, "exits": 1, "serving": 1} | ({"tests": 1} if has_gpu else {})
+    assert report["hardware"] and (has_gpu or "skipped" in report["tests"]["not_run"])
 
 
 def test_the_families_that_need_special_care_pass_the_sweep_or_are_refused_by_name(tmp_path):
@@ -131,14 +135,16 @@ def test_the_families_that_need_special_care_pass_the_sweep_or_are_refused_by_na
 
 def test_the_manuals_table_of_families_is_the_recorded_sweep():
     results = json.loads((ROOT / "benchmarks/results/families.json").read_text())
-    assert (
-        set(
-            re.findall(
-                r"`(\w+)`", (ROOT / "docs/families.md").read_text().partition("## The sweep")[2].partition("\n## ")[0]
-            )
-        )
-        >= results.keys()
-    )
+    table = (ROOT / "docs/families.md").read_text().partition("## The sweep")[2].partition("\n## ")[0]
+    listed = {
+        name: (outcome.startswith("Passes"), outcome == "Passes")
+        for outcome, names in re.findall(r"^\| (.*) \| (`.*) \|$", table, re.MULTILINE)
+        for name in re.findall(r"`(\w+)`", names)
+    }
+    assert listed == {
+        name: (result["outcome"] == "passes", result.get("continuous_batching", False))
+        for name, result in results.items()
+    }
     assert {result["outcome"] for result in results.values()} == {"passes", "refused"}
 
 

@@ -25,6 +25,7 @@ from .hub.test_export import Codi
 from .test_docs import PAGES, ROOT
 from .tracing.stand_in import Endpoint
 
+pytestmark = pytest.mark.slow
 ROWS = tasks.generate_rows("chain3", size=4)
 
 
@@ -100,27 +101,36 @@ def run_verb(words, monkeypatch):
         return main([endpoint.url if word.startswith("http://") else word for word in words])
 
 
-@pytest.mark.parametrize("command", commands())
+def commands_of(*programs):
+    return [command for command in commands() if command.split()[0] in programs]
+
+
+def test_the_manuals_server_answers_the_manuals_request(stand_ins, tmp_path, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(stand_ins, tmp_path / "work"))
+    (server,), (request,) = (map(shlex.split, commands_of(program)) for program in ("transformers", "curl"))
+    assert server[1] == "serve"
+    with serving(Path(server[2]), *server[3:], trusts_code=False) as url:
+        if not shutil.which("curl"):
+            pytest.skip("the server started, but the request needs curl")
+        words = [word.replace("http://localhost:8000/v1", url) for word in request]
+        assert json.loads(subprocess.run(words, capture_output=True, timeout=60).stdout)["choices"]
+
+
+@pytest.mark.parametrize("command", commands_of("make"))
+def test_a_make_target_starts_its_program(command):
+    """With this environment, and `--help` in place of the work, which other tests do."""
+    environment = [f"VENV={sys.prefix}", f"--old-file={sys.prefix}/.installed", "ARGS=--help"]
+    done = subprocess.run([*shlex.split(command), *environment], cwd=ROOT, capture_output=True, text=True, timeout=120)
+    assert done.returncode == 0 and "usage: " in done.stdout, done.stderr[-3000:]
+
+
+@pytest.mark.parametrize("command", sorted({*commands()} - {*commands_of("make", "transformers", "curl")}))
 def test_a_command_runs_as_it_is_written(command, stand_ins, tmp_path, monkeypatch):
     monkeypatch.chdir(shutil.copytree(stand_ins, tmp_path / "work"))
     program, *words = shlex.split(command)
     if program == "hf-latent":
         assert run_verb(words, monkeypatch) == 0
         return
-    if program == "transformers":
-        # The test of the request to it starts this server.
-        assert words == ["serve", "out", "--trust-remote-code", "--continuous-batching"]
-        return
-    if program == "curl":
-        with serving(Path("out"), "--continuous-batching") as url:
-            if not shutil.which("curl"):
-                pytest.skip("the server started, but the request needs curl")
-            words = [word.replace("http://localhost:8000/v1", url) for word in words]
-            assert json.loads(subprocess.run([program, *words], capture_output=True, timeout=60).stdout)["choices"]
-        return
-    if program == "make":
-        # These would run the demo and this very suite; tests/cli/test_demo.py runs the first.
-        words = ["--dry-run", "-C", ROOT, *words]
     if program == "accelerate":
         words = ["2" if word == "8" else word for word in words]
         words.insert(1, f"--main_process_port={free_port()}")

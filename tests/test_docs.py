@@ -33,6 +33,7 @@ def write_stand_ins(folder):
         (folder / f"{name}.jsonl").write_text((json.dumps(row) + "\n") * 20)
 
 
+@pytest.mark.slow
 def test_every_python_snippet_runs(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(datasets.config, "HF_DATASETS_CACHE", tmp_path / "cache")

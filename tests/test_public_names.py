@@ -1,12 +1,17 @@
 """What users may rely on is documented, and what we rely on in other libraries is listed."""
 
+import ast
 import inspect
+import pkgutil
+import re
+from pathlib import Path
 
 import pytest
 
 import hf_latent
 from hf_latent import LatentForCausalLM, LatentTrainer, data, evaluation, tracing
-from hf_latent.model.batching_engine import CutAtLatents, LatentBatchingManager
+from hf_latent.model.batching.engine import LatentBatchingManager, LatentBoundaryScheduler
+from hf_latent.model.batching.request import LatentRequest
 
 METHODS = {
     LatentForCausalLM: "from_backbone from_pretrained save_pretrained push_to_hub forward generate score readout "
@@ -19,14 +24,34 @@ METHODS = {
 PUBLIC = [getattr(module, name) for module in (hf_latent, data, evaluation, tracing) for name in module.__all__]
 PUBLIC = [one for one in PUBLIC if callable(one)]
 PUBLIC += [getattr(kind, name) for kind, names in METHODS.items() for name in names.split()]
-PRIVATE_OVERRIDES = {
-    LatentTrainer: "_defer_fsdp_gradient_reduction _finish_current_push _get_grad_norm _load_best_model "
-    "_load_from_checkpoint _load_optimizer_and_scheduler _save_checkpoint _save_optimizer_and_scheduler "
-    "_track_num_input_tokens _wrap_model",
-    LatentForCausalLM: "_supports_flash_attn _supports_flex_attn _supports_sdpa",
-    LatentBatchingManager: "_generation_step",
-    CutAtLatents: "_schedule_request",
+# Each private name of another library that the source uses, under the class or module whose code must still have it.
+ENGINE = "transformers.generation.continuous_batching"
+PRIVATE_NAMES = {
+    "transformers.Trainer": "_defer_fsdp_gradient_reduction _finish_current_push _get_grad_norm _internal_call "
+    "_load_best_model _load_from_checkpoint _load_optimizer_and_scheduler _save_checkpoint "
+    "_save_optimizer_and_scheduler _save_rng_state _save_scaler _track_num_input_tokens _wrap_model",
+    "transformers.PreTrainedModel": "_from_auto _from_config _from_pipeline _supports_attention_backend "
+    "_supports_flash_attn _supports_flex_attn _supports_sdpa",
+    "transformers.PreTrainedConfig": "_attn_implementation",
+    "transformers.GenerationMixin": "_prepare_generation_config _valid_auto_compile_criteria",
+    "transformers.GenerationConfig": "_from_model_config _get_default_generation_params",
+    "transformers.utils.hub": "_raise_exceptions_for_missing_entries",
+    "transformers.ContinuousBatchingManager": "_cached_continuous_batching_manager _generation_step "
+    "_original_attn_impl _request_counter _request_lock _wake_up_loop",
+    f"{ENGINE}.scheduler.Scheduler": "_schedule_request",
+    f"{ENGINE}.requests.RequestState": "_true_initial_tokens",
+    "accelerate.hooks": "_hf_hook",
+    "datasets.Dataset": "_fingerprint",
+    "datasets.arrow_dataset": "_data_files",
+    "argparse": "_actions _format_args _get_values",
+    "torch.nn.Module": "_modules",
+    "torch.optim.adam": "_foreach_add_ _foreach_lerp_ _foreach_mul_",
+    "torch._inductor.lowering": "_foreach_copy_",
+    "torch.compiler": "_dynamo",
 }
+# These have an underscore, and are public; or they are the ends of names.
+NOT_PRIVATE = "_asdict _exit _replace _column _confidence _config _generated_rows _ids _per_second _preparation_time "
+NOT_PRIVATE += "_probability _runtime _threshold _weight"
 
 
 @pytest.mark.parametrize("public", PUBLIC, ids=lambda public: public.__qualname__)
@@ -41,10 +66,34 @@ def test_a_public_name_documents_its_arguments_and_result(public):
     assert ("Returns:" in text) == (signature.return_annotation is not None)
 
 
-@pytest.mark.parametrize("kind", PRIVATE_OVERRIDES, ids=lambda kind: kind.__name__)
-def test_the_private_names_that_we_override_still_exist_upstream_and_are_all_listed(kind):
-    ours, theirs = set(), set()
-    for base in kind.__mro__:
-        names = {name for name in vars(base) if name.startswith("_") and not name.startswith("__")}
-        (ours if base.__module__.startswith("hf_latent") else theirs).update(names)
-    assert ours & theirs - {"_can_record_outputs", "_abc_impl"} == set(PRIVATE_OVERRIDES[kind].split())
+def private_names_in_the_source():
+    """Those that are read or passed and that no code of ours defines, and those that a class of ours overrides."""
+    used, own = set(), set()
+    for path in Path(hf_latent.__file__).parent.rglob("*.py"):
+        for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
+            match node:
+                case ast.FunctionDef(name=name) | ast.Attribute(value=ast.Name("self"), attr=name, ctx=ast.Store()):
+                    own.add(name)
+                case ast.Attribute(attr=name) | ast.keyword(arg=name) | ast.alias(name=name) | ast.Constant(value=name):
+                    used.add(str(name))
+    inherited = set()
+    for kind in (LatentTrainer, LatentForCausalLM, LatentBatchingManager, LatentBoundaryScheduler, LatentRequest):
+        ours, theirs = (
+            [base for base in kind.__mro__[:-1] if base.__module__.startswith("hf_latent") == is_ours]
+            for is_ours in (True, False)
+        )
+        their_names = {name for base in theirs for name in vars(base)}
+        their_names |= {name for base in theirs for name in re.findall(r"self\.(\w+)", inspect.getsource(base))}
+        inherited |= their_names & set(re.findall(r"\w+", "".join(map(inspect.getsource, ours))))
+    return {name for name in (used - own) | inherited if re.fullmatch(r"_[a-z]\w*", name)}
+
+
+def test_every_private_name_of_another_library_that_the_source_uses_is_listed():
+    listed = {name for names in PRIVATE_NAMES.values() for name in names.split()}
+    assert private_names_in_the_source() - set(NOT_PRIVATE.split()) == listed
+
+
+@pytest.mark.parametrize("owner", PRIVATE_NAMES)
+def test_the_private_names_that_we_use_still_exist_upstream(owner):
+    words = set(re.findall(r"\w+", inspect.getsource(pkgutil.resolve_name(owner))))
+    assert set(PRIVATE_NAMES[owner].split()) - words == set()

@@ -16,7 +16,8 @@ from ..evaluation.auto_calibration import AutoCalibration, calibrate_auto, descr
 from ..evaluation.calibration import Calibration, calibrate, describe, threshold_sequences
 from ..evaluation.scoring import load_scorer
 from ..hub.cards import store_calibration
-from .options import LoadOptions, ReadOptions, held_out, option, options_set
+from ..training.arguments import option
+from .options import LoadOptions, ReadOptions, held_out, options_set
 from .parser import Parser
 from .terminal import say, show_table
 
@@ -30,7 +31,7 @@ class CalibrateOptions:
         choices=["latent", "auto"],
     )
     tolerance: float | None = option(None, "The share of answers that may change. By default 0.05, and 0.02 for auto.")
-    confidence: float = option(0.95, "How sure that bound must be.")
+    confidence: float = option(0.95, "The confidence level of that bound.")
     scorer: str | None = option(None, "module:function, from a new and an old answer to their likeness from 0 to 1.")
     max_new_tokens: int | None = option(None, "The most tokens to write. By default the checkpoint's own limit.")
     skip_min_probability: float | None = option(None, "A token skips only if its exit's top choice is this likely.")

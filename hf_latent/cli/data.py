@@ -11,14 +11,13 @@ from transformers import AutoConfig, AutoTokenizer, GenerationConfig
 
 from ..data import load_examples, load_prompts
 from ..data.encoding import Encoder
-from ..data.summary import PERCENTILES, as_the_model_sees, describe_examples, latent_count_for, no_steps_notice
+from ..data.summary import PERCENTILES, as_the_model_sees, describe_examples, no_steps_notice
 from ..data.tiny import TINY, tasks_for, tiny_backbone
 from ..model import LatentConfig
-from ..model.configuration_latent import DEFAULT_CUE
-from ..model.prompts import adopt_tokenizer
 from ..training import LatentTrainingArguments
-from ..training.teacher_forcing.choice import check_can_teacher_force, choose_latent_training, fit_latents_to_chains
-from .options import ReadOptions, held_out, option, options_set
+from ..training.arguments import option
+from ..training.setup.run_plan import RunRequest, plan_run
+from .options import ReadOptions, held_out, options_set
 from .parser import Parser
 from .terminal import say, show_table
 
@@ -55,21 +54,15 @@ def _encoder(name: str, rows: Any, options: PreviewOptions) -> tuple[Encoder, in
         not isinstance(config, LatentConfig),
     )
     if is_new:
-        count = latent_count_for(rows) or LatentConfig.num_latent_steps
-        config = LatentConfig(text_config=config, latent_training=None, **{"num_latent_steps": count, **chosen})
+        config = LatentConfig(text_config=config, latent_training=None, **chosen)
     else:
         config.update(chosen | ({"cue_ids": None} if "cue" in chosen else {}))
-    if not config.num_latent_steps and config.cue is None and any(rows["steps"]):
-        config.cue = DEFAULT_CUE
-    config.prompt_format = config.prompt_format or ("text" if isinstance(rows[0]["prompt"], str) else "chat")
-    tokenizer = adopt_tokenizer(config, GenerationConfig(), tokenizer, is_new and options.cue is None)
     settings = options_set(options, "latent_training", "tokens_per_latent", "max_length", "drop_last_step")
-    args = LatentTrainingArguments(use_cpu=True, **settings)
-    if choose_latent_training(config, args, {}, rows) == "teacher_forced":
-        check_can_teacher_force(config, args, {})
-        count_is_open = is_new and options.num_latent_steps is None
-        fit_latents_to_chains(config, args, Encoder(tokenizer, config), rows, count_is_open)
-    return Encoder(tokenizer, config), args.tokens_per_latent if config.num_latent_steps else None
+    request = RunRequest(rows, frozenset({"num_latent_steps", "cue"} - chosen.keys() if is_new else ()))
+    plan = plan_run(config, GenerationConfig(), tokenizer, LatentTrainingArguments(use_cpu=True, **settings), request)
+    config.update(plan.config_changes)
+    is_forced = config.num_latent_steps and plan.settings["latent_training"] == "teacher_forced"
+    return Encoder(plan.tokenizer, config), plan.settings["tokens_per_latent"] if is_forced else None
 
 
 def run(argv: list[str]) -> None:
@@ -89,7 +82,7 @@ def run(argv: list[str]) -> None:
     summary = describe_examples(rows, encoder, test)
     lengths = summary.pop("lengths")
     if tokens_per_latent and options.num_latent_steps is None:
-        summary["suggested_num_latent_steps"] = encoder.latent_positions - 2
+        summary["suggested_num_latent_steps"] = encoder.layout.num_latents
     show_table(
         given_args.source,
         ["", "found"],
@@ -104,15 +97,15 @@ def run(argv: list[str]) -> None:
         ["", *PERCENTILES],
         [(key, *values) for key, values in lengths.items()],
     )
-    drops_last = bool(encoder.latent_positions) and not tokens_per_latent and options.drop_last_step is not False
+    drops_last = encoder.layout.has_latents and not tokens_per_latent and options.drop_last_step is not False
     for index in range(min(options.examples, len(rows))):
         say(f"\nRow {index + 1}, as the model will see it")
         for part, text in as_the_model_sees(rows[index], encoder, drops_last, tokens_per_latent).items():
             say(f"  {part:<9}{text!r}")
     if summary["suggested_num_latent_steps"]:
-        note = " The teacher's chain leaves out the last step, which gives the answer away." * drops_last
+        note = " The teacher's chain leaves out the last step, which gives the answer away." if drops_last else ""
         if tokens_per_latent:
             note = f" They are teacher-forced, with {tokens_per_latent=}, and a shorter chain takes fewer."
-        say(f"\nTraining will use {max(0, encoder.latent_positions - 2)} latents.{note}")
+        say(f"\nTraining will use {encoder.layout.num_latents or 0} latents.{note}")
     else:
         say(f"\n{no_steps_notice(rows.column_names)}")

@@ -26,8 +26,8 @@ from ..evaluation.inspection import inspect
 from ..evaluation.timing import predict_in_turns
 from ..hub.cards import RESULTS, hardware
 from ..model import LatentForCausalLM
+from ..training.arguments import option
 from .inspect import show as show_inspection
-from .options import option
 from .parser import Parser
 from .terminal import say, show_table
 from .train import build_trainer
@@ -100,7 +100,9 @@ def _measure(models: dict[str, LatentForCausalLM], test: Rows) -> dict[str, Any]
     runs = {name: predict(model, test, BATCH_SIZE, continuous_batching=False) for name, model in models.items()}
     controls = predict_controls(models["latent"], test, BATCH_SIZE, max_new_tokens=2, continuous_batching=False)
     scores = {
-        name: [is_correct(one.answer, row["completion"]) for row, one in zip(test, predictions, strict=True)]
+        name: [
+            is_correct(prediction.answer, row["completion"]) for row, prediction in zip(test, predictions, strict=True)
+        ]
         for name, predictions in (runs | {"other_latents": controls["other_latents"]}).items()
     }
     timed = predict_in_turns(models, test[:TIMED_ROWS])
@@ -108,10 +110,16 @@ def _measure(models: dict[str, LatentForCausalLM], test: Rows) -> dict[str, Any]
         "accuracy": {name: _by_operations(test, values) for name, values in scores.items()},
         "overall_accuracy": {name: fmean(values) for name, values in scores.items()},
         "test_rows": Counter(str(len(row["steps"])) for row in test),
-        "latents_used": _by_operations(test, [one.latents for one in runs["latent"]]),
-        "latents": {name: fmean(one.latents for one in predictions) for name, predictions in runs.items()},
-        "tokens": {name: fmean(len(one.token_ids) for one in predictions) for name, predictions in runs.items()},
-        "seconds_per_answer": {name: fmean(one.seconds for one in predictions) for name, predictions in timed.items()},
+        "latents_used": _by_operations(test, [prediction.latents for prediction in runs["latent"]]),
+        "latents": {
+            name: fmean(prediction.latents for prediction in predictions) for name, predictions in runs.items()
+        },
+        "tokens": {
+            name: fmean(len(prediction.token_ids) for prediction in predictions) for name, predictions in runs.items()
+        },
+        "seconds_per_answer": {
+            name: fmean(prediction.seconds for prediction in predictions) for name, predictions in timed.items()
+        },
     }
 
 

@@ -23,9 +23,11 @@ from ..evaluation.plain_model import predict_plain
 from ..evaluation.scoring import load_scorer
 from ..evaluation.summary import majority_baseline
 from ..hub.cards import RESULTS, hardware
+from ..model import LatentForCausalLM
 from ..model.configuration_latent import CHOICES
-from ..model.latent_pass import SETTINGS
-from .options import GenerateOptions, LoadOptions, ReadOptions, held_out, option, options_set
+from ..model.latents.options import REASONING_OPTIONS
+from ..training.arguments import option
+from .options import GenerateOptions, LoadOptions, ReadOptions, held_out, options_set
 from .parser import Parser
 from .terminal import say, show_table
 
@@ -68,12 +70,14 @@ def _load_sets(entries: Any, options: EvalOptions, reading: ReadOptions) -> dict
 
 def _by_steps(rows: list[dict[str, Any]], predictions: list[Prediction], scores: list[float]) -> dict[int, Any]:
     groups = defaultdict(list)
-    for row, one, score in zip(rows, predictions, scores, strict=True):
-        groups[len(row["steps"])].append((one, score))
+    for row, prediction, score in zip(rows, predictions, scores, strict=True):
+        groups[len(row["steps"])].append((prediction, score))
     return {steps: summarize(*zip(*groups[steps], strict=True)) for steps in sorted(groups)}
 
 
-def _runs(model: Any, rows: list[Any], options: EvalOptions, generation: dict[str, Any]) -> dict[str, Any]:
+def _runs(
+    model: LatentForCausalLM, rows: list[Any], options: EvalOptions, generation: dict[str, Any]
+) -> dict[str, Any]:
     has_both = model.thinker is not None and not options.reasoning
     own = "mixed" if model.config.reasoning == "mixed" else "latent"
     modes = [own, "explicit"] if has_both else [options.reasoning or model.config.reasoning]
@@ -87,7 +91,9 @@ def _runs(model: Any, rows: list[Any], options: EvalOptions, generation: dict[st
     return runs | controls
 
 
-def _choice_runs(model: Any, rows: list[Any], options: EvalOptions, generation: dict[str, Any]) -> dict[str, Any]:
+def _choice_runs(
+    model: LatentForCausalLM, rows: list[Any], options: EvalOptions, generation: dict[str, Any]
+) -> dict[str, Any]:
     column = options.choices_column
     choices = [options.choices if column is None else row.get(column) for row in rows]
     for number, (row, texts) in enumerate(zip(rows, choices, strict=True), 1):
@@ -96,7 +102,7 @@ def _choice_runs(model: Any, rows: list[Any], options: EvalOptions, generation: 
                 f"row {number} has the answer {row['completion']!r} and the choices {texts!r}; give a list that holds "
                 "the answer as it is written, such as --choices A B C D"
             )
-    settings = {name: value for name, value in generation.items() if name in SETTINGS} | options_set(
+    settings = {name: value for name, value in generation.items() if name in REASONING_OPTIONS} | options_set(
         options, "reasoning"
     )
     changes: dict[str, Any] = {"latent": {}}
@@ -105,14 +111,16 @@ def _choice_runs(model: Any, rows: list[Any], options: EvalOptions, generation: 
             "no_latents": {"num_latent_steps": 0},
             "noise": {"latent_hook": noise_hook(0), "halt_threshold": model.config.trained_halt_threshold},
         }
-    texts = [list(map(str, one or ())) for one in choices]
+    texts = [list(map(str, options or ())) for options in choices]
     return {
         mode: predict_choices(model, rows, texts, options.batch_size, **settings | change)
         for mode, change in changes.items()
     }
 
 
-def _plain_runs(model: Any, rows: list[Any], options: EvalOptions, generation: dict[str, Any]) -> dict[str, Any]:
+def _plain_runs(
+    model: LatentForCausalLM, rows: list[Any], options: EvalOptions, generation: dict[str, Any]
+) -> dict[str, Any]:
     modes = [options.reasoning] if options.reasoning else ["direct", "explicit"]
     return {mode: predict_plain(model, rows, options.batch_size, mode == "explicit", **generation) for mode in modes}
 
@@ -142,10 +150,13 @@ def run(argv: list[str]) -> None:
     lines = []
     for name, rows in sets.items():
         for mode, predictions in answer(model, rows, options, generation).items():
-            scores = [float(scorer(one.answer, row["completion"])) for one, row in zip(predictions, rows, strict=True)]
+            scores = [
+                float(scorer(prediction.answer, row["completion"]))
+                for prediction, row in zip(predictions, rows, strict=True)
+            ]
             parts = {"by_steps": _by_steps(rows, predictions, scores)} if options.by_steps else {}
             results.setdefault(name, {})[mode] = summarize(predictions, scores) | parts
-            for row, one, score in zip(rows, predictions, scores, strict=True):
+            for row, prediction, score in zip(rows, predictions, scores, strict=True):
                 line = {
                     "set": name,
                     "mode": mode,
@@ -153,7 +164,7 @@ def run(argv: list[str]) -> None:
                     "reference": row["completion"],
                     "score": score,
                 }
-                lines.append(json.dumps(line | vars(one)) + "\n")
+                lines.append(json.dumps(line | vars(prediction)) + "\n")
     settings = {
         "batch_size": options.batch_size,
         "scorer": options.scorer,
@@ -198,8 +209,8 @@ def _show(results: dict[str, dict[str, Any]]) -> None:
             result["cut_off"],
         ]
         for name, modes in results.items()
-        for mode, whole in modes.items()
-        for steps, result in [(None, whole), *whole.get("by_steps", {}).items()]
+        for mode, overall in modes.items()
+        for steps, result in [(None, overall), *overall.get("by_steps", {}).items()]
     ]
     show_table("Accuracy, and the mean cost of an answer", columns, rows)
     for name, modes in results.items():

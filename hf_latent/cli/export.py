@@ -11,7 +11,8 @@ from pathlib import Path
 from ..hub.cards import describe_model, render_card
 from ..hub.codi import import_codi
 from ..hub.exporting import FORMS, check_is_free, export
-from .options import DTYPES, check_exists, option, options_set
+from ..training.arguments import option
+from .options import DTYPES, check_exists, options_set
 from .parser import Parser
 from .terminal import say
 

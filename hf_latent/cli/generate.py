@@ -11,7 +11,8 @@ from itertools import islice
 
 from ..evaluation import predict
 from ..model.configuration_latent import CHOICES
-from .options import GenerateOptions, LoadOptions, option, options_set, with_system
+from ..training.arguments import option
+from .options import GenerateOptions, LoadOptions, options_set, with_system
 from .parser import Parser
 from .terminal import say
 
@@ -41,7 +42,7 @@ def run(argv: list[str]) -> None:
     questions = iter(given_args.questions or filter(None, map(str.strip, sys.stdin)))
     writes_steps = generation.get("reasoning", model.config.reasoning) != "latent"
     while rows := [with_system({"prompt": text}, options.system) for text in islice(questions, options.batch_size)]:
-        for one in predict(model, rows, len(rows), **generation):
-            say(one.text.strip() if writes_steps else one.answer)
-            if one.cut_off:
+        for prediction in predict(model, rows, len(rows), **generation):
+            say(prediction.text.strip() if writes_steps else prediction.answer)
+            if prediction.cut_off:
                 print("(cut off before its end; raise --max_new_tokens)", file=sys.stderr)

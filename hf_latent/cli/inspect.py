@@ -10,7 +10,8 @@ from pathlib import Path
 
 from ..data import load_prompts
 from ..evaluation.inspection import Inspection, inspect
-from .options import GenerateOptions, LoadOptions, ReadOptions, held_out, option, options_set, with_system
+from ..training.arguments import option
+from .options import GenerateOptions, LoadOptions, ReadOptions, held_out, options_set, with_system
 from .parser import Parser
 from .terminal import say
 

@@ -7,8 +7,8 @@ from typing import Any
 import torch
 
 from ..model import LatentForCausalLM
-from ..model.backbone_adapters import merge_obstacle
-from ..model.checkpoint_load import is_latent_checkpoint
+from ..model.backbone.lora import merge_obstacle
+from ..model.checkpoint.load import is_latent_checkpoint
 from ..training.arguments import option
 
 DTYPES = ["float32", "bfloat16", "float16"]
@@ -104,13 +104,15 @@ class LoadOptions:
 @dataclass
 class GenerateOptions:
     max_new_tokens: int | None = option(None, "The most tokens to write. By default the checkpoint's own limit.")
-    min_confidence: float | None = option(None, "With auto, a row that is less sure than this writes its chain.")
+    min_confidence: float | None = option(None, "With auto, a row whose confidence is below this writes its chain.")
     num_latent_steps: int | None = option(None, "How many latents to use. By default as many as were trained.")
     early_exit: str | None = option(None, "By default as calibrated, or off.", choices=["off", "skip", "verified"])
     exit_threshold: float | None = option(None, "A token exits when a gate's confidence is above this.")
     skip_min_probability: float | None = option(None, "A token skips only if its exit's top choice is this likely.")
-    latent_exit_threshold: float | None = option(None, "A latent exits when its gate is surer than this; 1 never.")
+    latent_exit_threshold: float | None = option(
+        None, "A latent exits when its gate's confidence is above this; 1 never."
+    )
     prompt_lookup_num_tokens: int | None = option(None, "Draft up to this many tokens from the text so far.")
     halt_threshold: float | None = option(
-        None, "Thinking stops when the halting head is surer than this; 1 never stops."
+        None, "Thinking stops when the halting head's confidence is above this; 1 never stops."
     )

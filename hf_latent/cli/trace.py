@@ -15,7 +15,8 @@ from ..data import load_prompts
 from ..evaluation.scoring import load_scorer
 from ..tracing import EndpointTeacher, LocalTeacher, Sampling, write_traces
 from ..tracing.replies import KEPT, Teacher
-from .options import LoadOptions, ReadOptions, option, options_set
+from ..training.arguments import option
+from .options import LoadOptions, ReadOptions, options_set
 from .parser import Parser
 from .terminal import say, show_table
 

@@ -24,10 +24,11 @@ from transformers import BitsAndBytesConfig, set_seed
 from ..data import load_examples, split_examples
 from ..model import LatentConfig
 from ..training import LatentTrainer, LatentTrainingArguments
-from ..training.checkpoint_folders import is_complete, last_checkpoint
-from ..training.defaults import LORA_ALPHA, LORA_RANK
-from ..training.preparation import open_model
-from .options import DTYPES, ReadOptions, describe_source, held_out, option, options_set
+from ..training.arguments import option
+from ..training.runtime.checkpoint_folders import is_complete, last_checkpoint
+from ..training.setup.defaults import LORA_ALPHA, LORA_RANK
+from ..training.setup.model import open_model
+from .options import DTYPES, ReadOptions, describe_source, held_out, options_set
 from .parser import Parser
 from .terminal import say
 from .training_options import hide_rare_options, read_resume
@@ -112,7 +113,7 @@ class ModelOptions:
 class DataOptions:
     dataset_name: str | None = option(None, "A file, folder, Hub id, or task:chain. `hf-latent data` previews it.")
     dataset_train_split: str | None = option(None, "The split to train on, such as train or train[:1000].")
-    dataset_streaming: bool = option(False, "Stream the training rows. Needs --max_steps.")
+    dataset_streaming: bool = option(False, "IncrementalDecoder the training rows. Needs --max_steps.")
     dataset_test_split: str | None = option(None, "The split to evaluate on during training and at its end.")
     eval_dataset_name: str | None = option(
         None, "Or held-out rows from here: a file, or by default its validation split."

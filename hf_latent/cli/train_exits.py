@@ -7,11 +7,13 @@ The rows need only a prompt, like those that the model will get. It also takes t
 transformers.TrainingArguments; --help-all lists them.
 """
 
+import signal
 from dataclasses import dataclass
 
 from ..data import load_prompts
+from ..training.arguments import option
 from ..training.exit_trainer import ExitTrainer, ExitTrainingArguments, open_frozen
-from .options import DTYPES, ReadOptions, describe_source, option, options_set
+from .options import DTYPES, ReadOptions, describe_source, options_set
 from .parser import Parser
 from .terminal import say
 from .training_options import hide_rare_options, read_resume
@@ -44,6 +46,8 @@ def build_trainer(argv: list[str]) -> ExitTrainer:
 def run(argv: list[str]) -> None:
     trainer = build_trainer(argv)
     trainer.train()
+    if trainer.was_preempted:
+        raise SystemExit(128 + signal.SIGTERM)
     trainer.save_model()
     if trainer.is_world_process_zero():
         say(f"Saved to {trainer.args.output_dir}, with verified exits on. prompt_lookup_num_tokens=6 may add to them.")

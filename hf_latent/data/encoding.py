@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from transformers import PreTrainedConfig, PreTrainedTokenizerBase
 
 from . import as_examples, chat_inputs
 from .sentences import training_steps
@@ -23,13 +24,13 @@ STREAM_SAMPLE = 200
 class Encoder:
     """Encodes for one tokenizer and `LatentConfig`."""
 
-    def __init__(self, tokenizer: Any, config: Any) -> None:
+    def __init__(self, tokenizer: PreTrainedTokenizerBase, config: PreTrainedConfig) -> None:
         self.tokenizer = tokenizer
         self.is_chat = config.prompt_format == "chat"
         self.cue, self.cue_ids = config.cue or "", list(config.cue_ids or [])
         self.think_open_ids = list(config.think_open_ids or [])
         self.think_close_ids = list(config.think_close_ids or [])
-        self.latent_positions = config.num_latent_steps + 2 if config.num_latent_steps else 0
+        self.layout = config.reply_layout()
         self.joins_with_space = config.step_joiner == "space"
         self.separator_ids = [] if self.joins_with_space else self.text_ids([STEP_SEPARATOR])[0]
 
@@ -68,7 +69,9 @@ class Encoder:
     def step_ids(self, rows: Sequence[list[str]]) -> list[list[list[int]]]:
         """Each step of each row's chain. A space that joins two steps belongs to the second one's first token."""
         chains = [training_steps(chain) for chain in rows]
-        texts = [" " * (self.joins_with_space and i > 0) + step for chain in chains for i, step in enumerate(chain)]
+        texts = [
+            f" {step}" if self.joins_with_space and i else step for chain in chains for i, step in enumerate(chain)
+        ]
         flat = iter(self.text_ids(texts))
         return [[next(flat) for _ in chain] for chain in chains]
 
@@ -92,6 +95,10 @@ class Encoder:
             pieces[0] = self.separator_ids + pieces[0]
         return pieces
 
+    def written_ids(self, steps: list[list[int]]) -> list[int]:
+        """All that stands between the prompt and the answer when the chain is written out."""
+        return self.layout.with_chain(token for piece in self.chain_ids(steps) for token in piece)
+
     def __call__(self, columns: Mapping[str, list[Any]]) -> dict[str, list[Any]]:
         """Encode a batch of columns."""
         names = [name for name in ("prompt", "tools") if name in columns]
@@ -106,11 +113,11 @@ class Encoder:
             )
         steps = self.step_ids(columns["steps"])
         answers = self.answer_ids(texts, columns["completion"])
+        latent_length = len(self.layout.slots())
         lengths = [
-            len(prompt) + len(self.cue_ids) + len(answer) + 1
-            + len(self.think_open_ids) + max(self.latent_positions, sum(map(len, self.chain_ids(chain))))
+            len(prompt) + max(latent_length, len(self.written_ids(chain))) + len(answer) + 1
             for prompt, chain, answer in zip(prompts, steps, answers, strict=True)
-        ]  # fmt: skip
+        ]
         offsets = [self._leading_whitespace(answer) for answer in answers]
         return {
             "prompt_ids": prompts,
@@ -139,7 +146,7 @@ class Encoder:
         settings = {name: value for name, value in vars(self).items() if name != "tokenizer"}
         described = [rules, self.tokenizer.chat_template, self.tokenizer.special_tokens_map, settings]
         code = b"".join(Path(__file__).with_name(name).read_bytes() for name in ("encoding.py", "sentences.py"))
-        return hashlib.sha256(json.dumps(described, sort_keys=True).encode() + code).hexdigest()
+        return hashlib.sha256(json.dumps(described, sort_keys=True, default=vars).encode() + code).hexdigest()
 
 
 def tokenize(dataset: Any, encoder: Encoder) -> Any:

@@ -80,7 +80,7 @@ def as_the_model_sees(
     )
     steps = encoded["step_ids"]
     chain = decode([token for piece in encoder.chain_ids(steps[:-1] if drop_last_step else steps) for token in piece])
-    taught = chunk_chain(steps, tokens_per_latent, encoder.latent_positions - 2) if tokens_per_latent else steps
+    taught = chunk_chain(steps, tokens_per_latent, encoder.layout.num_latents) if tokens_per_latent else steps
     return {
         "prompt": prompt,
         "steps": " | ".join(map(decode, taught)) or "(none)",

@@ -7,6 +7,8 @@ from statistics import fmean
 from typing import Any, NamedTuple
 
 from ..model import LatentForCausalLM
+from ..model.latents.options import ReasoningOptions
+from ..model.latents.step import LatentStep
 from .calibration import THRESHOLDS, check_options, check_rows
 from .predicting import Prediction, predict
 from .risk import learn_then_test
@@ -86,34 +88,44 @@ def calibrate_auto(
     @functools.cache
     def from_latents(halt_threshold: float | None) -> list[Prediction]:
         if halt_threshold not in (None, trained) and all(
-            float(one.confidence or 0) <= (halt_threshold or 0) for one in from_latents(None)
+            float(prediction.confidence or 0) <= (halt_threshold or 0) for prediction in from_latents(None)
         ):
             return from_latents(None)
         settings = {"reasoning": "auto", "min_confidence": 0, "halt_threshold": halt_threshold}
         return predict(model, rows, batch_size, progress="latent", **settings | options)
 
     def keeps(setting: AutoSetting) -> list[bool]:
-        return [float(one.confidence or 0) >= setting.min_confidence for one in from_latents(setting.halt_threshold)]
+        step = LatentStep(model, ReasoningOptions.resolve(model.config, {"min_confidence": setting.min_confidence}))
+        return [not step.falls_back(answer.confidence or 0.0) for answer in from_latents(setting.halt_threshold)]
 
     def changes(setting: AutoSetting) -> list[float]:
         answers = zip(keeps(setting), from_latents(setting.halt_threshold), chains, strict=True)
-        return [kept * (1 - scorer(one.answer, chain.answer) if chain.answer else 1.0) for kept, one, chain in answers]
+        return [
+            kept * (1 - scorer(prediction.answer, chain.answer) if chain.answer else 1.0)
+            for kept, prediction, chain in answers
+        ]
 
     from_latents(trained)
     settings = {"reasoning": "auto", "min_confidence": 1, "halt_threshold": trained}
     chains = predict(model, rows, batch_size, progress="written chain", **settings | options)
-    if (unanswered := sum(not one.answer for one in chains)) > len(rows) / 2:
+    if (unanswered := sum(not prediction.answer for prediction in chains)) > len(rows) / 2:
         raise ValueError(
             f"the written chain reaches no answer on {unanswered} of {len(rows)} rows, so there is nothing to fall "
             "back on; train with steps and teacher_weight above 0, or raise max_new_tokens"
         )
-    trials = [AutoTrial(AutoSetting(1.0, trained), 0.0, True, 1.0, fmean(one.latents for one in from_latents(trained)))]
+    trials = [
+        AutoTrial(
+            AutoSetting(1.0, trained), 0.0, True, 1.0, fmean(prediction.latents for prediction in from_latents(trained))
+        )
+    ]
     for setting, verdict in learn_then_test(sequences, changes, tolerance, confidence).items():
-        latents = fmean(one.latents for one in from_latents(setting.halt_threshold))
+        latents = fmean(prediction.latents for prediction in from_latents(setting.halt_threshold))
         trials.append(AutoTrial(setting, verdict.risk, verdict.holds, 1 - fmean(keeps(setting)), latents))
-    written = fmean(len(one.token_ids) for one in chains)
+    written = fmean(len(prediction.token_ids) for prediction in chains)
     # A latent and a token of the chain each cost one pass.
-    chosen = min((one for one in trials if one.holds), key=lambda one: one.latents + one.used_chain * written)
+    chosen = min(
+        (trial for trial in trials if trial.holds), key=lambda trial: trial.latents + trial.used_chain * written
+    )
     limit = options.get("max_new_tokens") or model.generation_config.max_new_tokens
     name = getattr(scorer, "__name__", type(scorer).__name__)
     return AutoCalibration(tolerance, confidence, len(rows), name, limit, trials, chosen)

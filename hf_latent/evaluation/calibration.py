@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 from transformers.utils.logging import tqdm
 
 from ..model import LatentForCausalLM
-from ..model.backbone import supports_exits
-from ..model.latent_pass import SETTINGS
+from ..model.backbone.structure import supports_exits
+from ..model.latents.options import REASONING_OPTIONS
 from .predicting import Prediction, predict
 from .risk import Verdict, learn_then_test, rows_needed
 from .scoring import Scorer, is_correct
@@ -25,7 +25,7 @@ MIN_SPEEDUP = 1.03
 TIMED_ROWS, TIMED_REPEATS, TIMED_TOKENS = 8, 3, 32
 
 
-class Setting(NamedTuple):
+class ThresholdChoice(NamedTuple):
     early_exit: str = "off"
     exit_threshold: float | None = None
     halt_threshold: float | None = None
@@ -34,7 +34,7 @@ class Setting(NamedTuple):
 
 @dataclass
 class Trial:
-    setting: Setting
+    setting: ThresholdChoice
     changed: float  # the share of answers that differ from those of the model without a calibration
     holds: bool
     latents: float
@@ -69,7 +69,7 @@ class Calibration:
 
 
 def check_options(options: Mapping[str, Any]) -> None:
-    if unstored := sorted(options.keys() & set(SETTINGS)):
+    if unstored := sorted(options.keys() & set(REASONING_OPTIONS)):
         raise ValueError(f"the bound is for the model as its config has it; set {', '.join(unstored)} in model.config")
 
 
@@ -81,7 +81,7 @@ def check_rows(count: int, tolerance: float, confidence: float, sequences: int) 
         )
 
 
-def threshold_sequences(config: Any) -> list[list[Setting]]:
+def threshold_sequences(config: Any) -> list[list[ThresholdChoice]]:
     """For each mix of skipping, halting and exits in latents that the model has, its settings from careful to bold.
 
     A teacher-forced model always halts as it was trained to, so its halting is not among them.
@@ -94,7 +94,7 @@ def threshold_sequences(config: Any) -> list[list[Setting]]:
     )
     return [
         [
-            Setting("skip" if skip else "off", value if skip else None, value if halt else trained, likeness)
+            ThresholdChoice("skip" if skip else "off", value if skip else None, value if halt else trained, likeness)
             for value, likeness in zip_longest(
                 THRESHOLDS, LATENT_THRESHOLDS if in_latents else [None] * len(THRESHOLDS), fillvalue=THRESHOLDS[-1]
             )
@@ -138,17 +138,17 @@ def calibrate(
         check_rows(len(rows), tolerance, confidence, len(sequences))
     elif not rows:
         raise ValueError("calibrate needs at least one row to time the drafts on")
-    answers: dict[Setting, list[Prediction]] = {}
-    reference = Setting(halt_threshold=config.trained_halt_threshold)
+    answers: dict[ThresholdChoice, list[Prediction]] = {}
+    reference = ThresholdChoice(halt_threshold=config.trained_halt_threshold)
 
-    def answer(setting: Setting) -> list[Prediction]:
+    def answer(setting: ThresholdChoice) -> list[Prediction]:
         if setting not in answers:
             answers[setting] = predict(
                 model, rows, batch_size, progress=describe(setting), **setting._asdict(), **options
             )
         return answers[setting]
 
-    def changes(setting: Setting) -> list[float]:
+    def changes(setting: ThresholdChoice) -> list[float]:
         # If nothing fires at a sequence's lowest threshold, nothing does at any other.
         lowest = next(sequence[-1] for sequence in sequences if setting in sequence)
         if _work(answer(lowest)) == _work(answers[reference]):
@@ -160,12 +160,14 @@ def calibrate(
         ]
 
     answer(reference)
-    boldest_skip = Setting("skip", THRESHOLDS[-1], reference.halt_threshold)
+    boldest_skip = ThresholdChoice("skip", THRESHOLDS[-1], reference.halt_threshold)
     if any(boldest_skip in sequence for sequence in sequences) and _work(answer(boldest_skip)) == _work(
         answer(reference)
     ):
         # No token skips, so the mixes with skipping would repeat those without. They keep their share of the error.
-        sequences = [one if one[-1].early_exit == "off" or boldest_skip in one else [] for one in sequences]
+        sequences = [
+            sequence if sequence[-1].early_exit == "off" or boldest_skip in sequence else [] for sequence in sequences
+        ]
     verdicts = {reference: Verdict(0.0, 0.0, True)}
     verdicts |= learn_then_test(sequences, changes, tolerance, confidence) if sequences else {}
     trials = [_trial(setting, verdict, answers[setting]) for setting, verdict in verdicts.items()]
@@ -174,14 +176,14 @@ def calibrate(
         (
             trial
             for trial in trials
-            if trial.holds and trial.setting == Setting(halt_threshold=trial.setting.halt_threshold)
+            if trial.holds and trial.setting == ThresholdChoice(halt_threshold=trial.setting.halt_threshold)
         ),
         key=lambda trial: trial.latents,
     )
     if can_exit:
         # Verified exits change no answer, so they need no test of their own.
         trials += [
-            replace(halting, setting=Setting("verified", value, halting.setting.halt_threshold))
+            replace(halting, setting=ThresholdChoice("verified", value, halting.setting.halt_threshold))
             for value in VERIFIED_THRESHOLDS[config.exit_map]
         ]
     distinct: dict[Any, Trial] = {}
@@ -191,17 +193,17 @@ def calibrate(
     limit = options.get("max_new_tokens") or model.generation_config.max_new_tokens
     timing = options | {"max_new_tokens": min(limit or TIMED_TOKENS, TIMED_TOKENS), "continuous_batching": False}
     _time(model, rows[:: len(rows) // TIMED_ROWS or 1][:TIMED_ROWS], list(distinct.values()), timing)
-    name, chosen = getattr(scorer, "__name__", type(scorer).__name__), _fastest(trials, halting, len(model.exit_gates))
+    name, chosen = getattr(scorer, "__name__", type(scorer).__name__), _fastest(trials, halting, model.runner.depth)
     return Calibration(tolerance, confidence, len(rows), name, limit, config.skip_min_probability, trials, chosen)
 
 
-def _trial(setting: Setting, verdict: Verdict, predictions: list[Prediction]) -> Trial:
+def _trial(setting: ThresholdChoice, verdict: Verdict, predictions: list[Prediction]) -> Trial:
     mean = costs(predictions)
     return Trial(setting, verdict.risk, verdict.holds, mean["latents"], mean["depth"], None, mean.get("latent_depth"))
 
 
 def _work(predictions: list[Prediction]) -> tuple[tuple[int, ...], ...]:
-    return tuple((one.latents, *one.latent_depths, *one.exit_depths) for one in predictions)
+    return tuple((prediction.latents, *prediction.latent_depths, *prediction.exit_depths) for prediction in predictions)
 
 
 def _time(model: LatentForCausalLM, rows: Sequence[Any], trials: list[Trial], options: dict[str, Any]) -> None:
@@ -211,7 +213,7 @@ def _time(model: LatentForCausalLM, rows: Sequence[Any], trials: list[Trial], op
         for trial, results in zip(trials, runs, strict=True):
             results[index] += predict(model, [row], 1, **trial.setting._asdict(), **options)
     paces = [
-        sum(median(one.seconds for one in repeats) for repeats in results)
+        sum(median(prediction.seconds for prediction in repeats) for repeats in results)
         / sum(len(repeats[0].token_ids) for repeats in results)
         for results in runs
     ]
@@ -230,7 +232,7 @@ def _fastest(trials: list[Trial], halting: Trial, full_depth: int) -> Trial:
     return fastest if (fastest.speedup or 0) > MIN_SPEEDUP * (halting.speedup or 0) else halting
 
 
-def describe(setting: Setting) -> str:
+def describe(setting: ThresholdChoice) -> str:
     exits = "exits off" if setting.early_exit == "off" else f"{setting.early_exit} at {setting.exit_threshold}"
     more = {"halt": setting.halt_threshold, "latents exit": setting.latent_exit_threshold}
     return ", ".join([exits, *(f"{name} at {value}" for name, value in more.items() if value is not None)])

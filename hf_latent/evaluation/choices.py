@@ -9,6 +9,7 @@ from torch.nn.utils.rnn import pad_sequence
 
 from ..data.encoding import Encoder
 from ..model import LatentForCausalLM
+from ..model.text.tokenizer import eos_ids
 from .predicting import Prediction
 
 Pair = tuple[list[int], list[int]]
@@ -56,7 +57,7 @@ def predict_choices(
     if batch_size < 1 or not all(choices):
         raise ValueError("batch_size must be 1 or more, and every row needs at least one choice")
     start, encoder = time.perf_counter(), Encoder(model.tokenizer, model.config)
-    eos = int(torch.tensor(model.generation_config.eos_token_id).view(-1)[0])
+    eos = eos_ids(model.generation_config)[0]
     pairs = [
         (prompt, [*answer, eos])
         for row, prompt, texts in zip(rows, encoder.prompt_ids(rows), choices, strict=True)
@@ -65,6 +66,6 @@ def predict_choices(
     scored = iter(zip(score_pairs(model, pairs, batch_size, **settings), pairs, strict=True))
     seconds, predictions = (time.perf_counter() - start) / len(rows), []
     for texts in choices:
-        text, ((_, _, latents), (_, ids)) = max(zip(texts, scored, strict=False), key=lambda one: one[1][0][0])
-        predictions.append(Prediction(text, text, ids, [len(model.exit_gates)] * len(ids), latents, False, seconds))
+        text, ((_, _, latents), (_, ids)) = max(zip(texts, scored, strict=False), key=lambda choice: choice[1][0][0])
+        predictions.append(Prediction(text, text, ids, [model.runner.depth] * len(ids), latents, False, seconds))
     return predictions

@@ -7,15 +7,14 @@ from typing import Any, NamedTuple
 from transformers import ContinuousBatchingConfig
 
 from ..model import LatentForCausalLM
-from ..model.batching import CPU_PAGE_SIZE, batching_fault
-from ..model.latent_pass import SETTINGS, Settings
+from ..model.latents.options import REASONING_OPTIONS, ReasoningOptions
 
 # How many batches' worth of prompts the engine gets at once.
 CONTINUOUS_BATCHES = 16
 # Below these, the engine's work for each request outweighs the padding that it saves.
 FEWEST_ROWS, NARROWEST_MODEL = 8, 512
 # The options that the engine honours. It would drop others, such as a repetition penalty.
-OPTIONS = {"max_new_tokens", "do_sample", "temperature", "top_k", "top_p", *SETTINGS} - {"latent_hook"}
+OPTIONS = {"max_new_tokens", "do_sample", "temperature", "top_k", "top_p", *REASONING_OPTIONS} - {"latent_hook"}
 HARMLESS = {"bos_token_id", "eos_token_id", "pad_token_id", "transformers_version"}
 
 
@@ -36,39 +35,49 @@ def uses_continuous_batching(model: LatentForCausalLM, rows: int, options: dict[
     others = (
         (options.keys() | model.generation_config.to_diff_dict().keys()) - OPTIONS - HARMLESS - {"continuous_batching"}
     )
-    settings = Settings.pop_from(dict(options), model.config)
+    settings = ReasoningOptions.resolve(model.config, options)
     skips = settings.early_exit == "skip" or settings.latent_exit_threshold is not None
     if asked and (others or skips):
-        raise ValueError(f"continuous batching cannot honour {', '.join(sorted(others)) or 'skipping'}; leave one out")
+        raise ValueError(
+            f"continuous batching cannot honour {', '.join(sorted(others)) or 'skipping'}; leave output out"
+        )
     if asked is not None:
         return asked
     gains = model.device.type == "cpu" and rows >= FEWEST_ROWS and model.config.hidden_size >= NARROWEST_MODEL
-    return gains and not others and not skips and batching_fault(model) is None
+    if not gains or others or skips:
+        return False
+    try:
+        from ..model.batching.startup import batching_fault
+    except ImportError:  # The internals of the engine have changed in this version of Transformers.
+        return False
+    return batching_fault(model) is None
 
 
 def write_continuously(
     model: LatentForCausalLM, prompts: Sequence[list[int]], batch_size: int, options: dict[str, Any]
 ) -> list[Written]:
-    generation, settings = model._options(None, options), {name: options[name] for name in SETTINGS if name in options}
+    from ..model.batching.startup import CPU_PAGE_SIZE
+
     engine = ContinuousBatchingConfig(max_requests_per_batch=batch_size)
     if model.device.type == "cpu":
-        hidden = Settings.pop_from(dict(options), model.config).hidden_positions(model.config)
-        pages = math.ceil((max(map(len, prompts)) + hidden + generation.max_new_tokens) / CPU_PAGE_SIZE) + 1
+        reasoning = ReasoningOptions.resolve(model.config, options)
+        slots = len(model.config.reply_layout(reasoning.reasoning, reasoning.num_latent_steps).slots())
+        pages = math.ceil((max(map(len, prompts)) + slots + options["max_new_tokens"]) / CPU_PAGE_SIZE) + 1
         # Half as much again, since the engine keeps a margin free.
         engine.page_size, engine.num_blocks = CPU_PAGE_SIZE, pages * batch_size * 3 // 2
-    outputs = list(model.generate_batch(list(prompts), generation, engine, **settings).values())
-    errors = [one.error for one in outputs if one.error is not None]
+    outputs = list(model.generate_batch(list(prompts), None, engine, **options).values())
+    errors = [output.error for output in outputs if output.error is not None]
     if errors or len(outputs) != len(prompts):
         raise RuntimeError(f"continuous batching failed: {errors[0] if errors else 'its thread stopped'}")
-    depth = len(model.exit_gates)
+    depth = model.runner.depth
     return [
         Written(
-            one.generated_tokens,
-            [depth] * len(one.generated_tokens),
-            one.latent_count,
-            [depth] * one.latent_count,
-            None if one.confidence is None else one.used_chain,
-            one.confidence,
+            output.generated_tokens,
+            [depth] * len(output.generated_tokens),
+            output.latent_count,
+            [depth] * output.latent_count,
+            None if output.confidence is None else output.used_chain,
+            output.confidence,
         )
-        for one in outputs
+        for output in outputs
     ]

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from ..model import LatentForCausalLM
-from ..model.latent_steps import LatentHook
+from ..model.latents.options import LatentHook
 from .predicting import Prediction, predict, record_latents
 
 Rows = Sequence[Mapping[str, Any]]
@@ -73,20 +73,22 @@ def predict_controls(
 
     counts = [steps] * len(rows)
     if halt_threshold is not None:
-        counts = [one.latents for one in run("counting latents", max_new_tokens=1)]
+        counts = [prediction.latents for prediction in run("counting latents", max_new_tokens=1)]
     donors = _donors(rows, counts, seed)
     results = {"no_latents": run("no latents", num_latent_steps=0)}
     if steps > 1:
         results["fewer_latents"] = run("fewer latents", num_latent_steps=steps // 2)
     parts = [slice(start, start + batch_size) for start in range(0, len(rows), batch_size)]
-    results["other_latents"] = [one for part in parts for one in _with_donors(model, rows[part], donors[part], options)]
+    results["other_latents"] = [
+        prediction for part in parts for prediction in _with_donors(model, rows[part], donors[part], options)
+    ]
     return results | {"noise": run("noise", latent_hook=noise_hook(seed))}
 
 
 def latents_verdict(modes: Mapping[str, Any]) -> str:
     """Whether the latents matter, from the summaries of "latent" and of the controls that take them all away."""
     controls = [modes[name] for name in ("no_latents", "other_latents", "noise") if name in modes]
-    best = max(controls, key=lambda one: one["accuracy"])
+    best = max(controls, key=lambda control: control["accuracy"])
     own = modes.get("latent") or modes["mixed"]
     if own["interval"][0] <= best["interval"][1]:
         return "no evidence that the latents matter: a control's interval reaches that of the latents."

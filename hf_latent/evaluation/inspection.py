@@ -1,8 +1,8 @@
-"""What the latents and exits do on a few questions, as data, and as one self-contained page."""
+"""What the latents and exits do on a few questions, as data, and as prediction self-contained page."""
 
 import copy
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -14,11 +14,12 @@ from transformers import DynamicCache
 
 from ..data.encoding import Encoder
 from ..model import LatentForCausalLM
-from ..model.backbone import supports_exits
-from ..model.backbone_layers import LayerCall, Plan, Recorder
-from ..model.backbone_stream import Stream, join
-from ..model.latent_exits import LatentDepths
-from .predicting import predict, record_latents
+from ..model.backbone.decoder import IncrementalDecoder
+from ..model.backbone.layer_pass import LayerPass
+from ..model.backbone.structure import supports_exits
+from ..model.latents.options import ReasoningOptions
+from ..model.latents.rollout import LatentRollout
+from .predicting import predict
 
 TOP_TOKENS = 5
 # Usage has collapsed when it is spread like this share of the prototypes that the tokens could have used.
@@ -63,51 +64,40 @@ def inspect(model: LatentForCausalLM, rows: Sequence[Mapping[str, Any]], **optio
     default_exit = "verified" if config.early_exit == "off" and supports_exits(config) else config.early_exit
     options = {"early_exit": default_exit, "halt_threshold": config.halt_threshold} | options
     encoder, decode = Encoder(model.tokenizer, config), model.tokenizer.decode
-    result = Inspection([], len(model.exit_gates), options["early_exit"], options["halt_threshold"])
+    result = Inspection([], model.runner.depth, options["early_exit"], options["halt_threshold"])
     latent_states, chain_states = [], []
-    for row, one in zip(rows, predict(model, rows, 1, **options), strict=True):
-        tokens = [(decode([token]), depth) for token, depth in zip(one.token_ids, one.exit_depths, strict=True)]
-        question = Question(encoder.prompt_text(row), one.answer, row.get("completion"), tokens, one.latents)
-        question.latent_depths = one.latent_depths
+    for row, prediction in zip(rows, predict(model, rows, 1, **options), strict=True):
+        tokens = [
+            (decode([token]), depth) for token, depth in zip(prediction.token_ids, prediction.exit_depths, strict=True)
+        ]
+        question = Question(
+            encoder.prompt_text(row), prediction.answer, row.get("completion"), tokens, prediction.latents
+        )
+        question.latent_depths = prediction.latent_depths
         result.questions.append(question)
-        if one.latents:
-            prompt = encoder.prompt_ids([row])[0] + encoder.think_open_ids
-            latent_states.append(_read_latents(model, row, prompt, question, options))
+        if prediction.latents:
+            prompt = [*encoder.prompt_ids([row])[0], *encoder.layout.opener]
+            latent_states.append(_read_latents(model, prompt, question, options))
             chain_states.append(_read_chain(model, encoder, row, prompt, question))
     if latent_states:
         _add_pmps(model, result, latent_states, chain_states)
     return result
 
 
-class _Watching(Recorder):
-    """Records each layer's output under another plan, if there is one."""
-
-    def __init__(self, plan: Plan | None) -> None:
-        super().__init__()
-        self.plan = plan
-
-    def output_of(self, call: LayerCall, states: Tensor) -> Tensor:
-        return call.run(states) if self.plan is None else self.plan(call, states)
-
-
-def _read_latents(
-    model: LatentForCausalLM, row: Mapping[str, Any], prompt: list[int], question: Question, options: dict[str, Any]
-) -> Tensor:
-    assert model.thinker is not None
-    # A teacher-forced model is taught a step's tokens at the state that makes its latent, one position earlier.
+def _read_latents(model: LatentForCausalLM, prompt: list[int], question: Question, options: dict[str, Any]) -> Tensor:
+    """The states that were trained to show each step. An unrolled model also shows the latents after it halted."""
     is_forced = model.config.latent_training == "teacher_forced"
-    latents = record_latents(model, [row], options)[: question.latents_used if is_forced else None]
-    embeds = model.embed(torch.tensor([prompt], device=model.device))
-    threshold = options.get("latent_exit_threshold", model.config.latent_exit_threshold)
-    stream, depths = (
-        Stream(model.backbone, DynamicCache(config=model.config)),
-        LatentDepths(model, 1, len(latents), threshold),
-    )
-    pieces = [join(embeds, embeds, model.thinker.start), *(latent[:, None] for latent in latents)]
-    plans = [_Watching(depths.next_plan()) for _ in pieces]
-    hidden = [stream.feed(piece, plan=plan)[0, -1] for piece, plan in zip(pieces, plans, strict=True)]
-    read = slice(-1) if is_forced else slice(1, None)
-    states, outputs = torch.stack(hidden[read]), torch.stack([plan.outputs[-1][0, -1] for plan in plans[read]])
+    reasoning = ReasoningOptions.resolve(model.config, options)
+    steps = question.latents_used if is_forced else reasoning.num_latent_steps
+    reasoning = replace(reasoning, num_latent_steps=steps, halt_threshold=None)
+    decoder = IncrementalDecoder(model.runner, DynamicCache(config=model.config))
+    rollout = LatentRollout(model, decoder, reasoning, model.config.reply_layout("mixed", steps))
+    ids = torch.tensor([prompt], device=model.device)
+    rollout.think(model.embed(ids), new_pass=lambda _: LayerPass()).close(ids[:, :0], layer_pass=LayerPass())
+    # A teacher-forced model is taught a step's tokens at the state that makes its latent, prediction position earlier.
+    shown = slice(steps) if is_forced else slice(1, None)
+    states = torch.cat([rollout.start_state, rollout.states], dim=1)[0, shown]
+    outputs = rollout.layer_outputs()[0, shown]
     top = model.readout(outputs).float().softmax(-1).topk(TOP_TOKENS)
     question.latents = [
         [(model.tokenizer.decode([token]), share) for token, share in zip(tokens, shares, strict=True)]
@@ -132,7 +122,7 @@ def _read_chain(
     if model.config.latent_training == "teacher_forced":
         # Its PMPS reads the tokens' embeddings, and no states.
         return model.get_input_embeddings()(torch.tensor(ids, dtype=torch.long, device=model.device))
-    return Stream(model.backbone, DynamicCache(config=model.config)).feed(embeds)[0, len(prompt) :]
+    return IncrementalDecoder(model.runner, DynamicCache(config=model.config)).feed(embeds)[0, len(prompt) :]
 
 
 def _add_pmps(model: LatentForCausalLM, result: Inspection, latents: list[Tensor], chains: list[Tensor]) -> None:
@@ -162,5 +152,5 @@ def _add_pmps(model: LatentForCausalLM, result: Inspection, latents: list[Tensor
             ):
                 result.warnings.append(f"Collapse: the {name} use about {spread:.1f} of {len(usage)} prototypes.")
     weights = pmps.match(codes["latents"], codes["chain tokens"], masks["latents"], masks["chain tokens"])[0]
-    for question, rows in zip([one for one in result.questions if one.latents], weights, strict=True):
+    for question, rows in zip([asked for asked in result.questions if asked.latents], weights, strict=True):
         question.match = rows[: len(question.chain)].T.tolist() if question.chain else []

@@ -27,17 +27,19 @@ def predict_plain(
     prompts = Encoder(model.tokenizer, model.config).prompt_ids(rows)
     batches = [prompts[start : start + batch_size] for start in range(0, len(prompts), batch_size)]
     answer = _after_chain if writes_chain else _at_once
-    return [one for batch in tqdm(batches, leave=False, disable=None) for one in answer(model, batch, options)]
+    return [
+        prediction for batch in tqdm(batches, leave=False, disable=None) for prediction in answer(model, batch, options)
+    ]
 
 
 def _at_once(model: LatentForCausalLM, prompts: list[list[int]], options: dict[str, Any]) -> list[Prediction]:
     cue = Encoder(model.tokenizer, model.config).text_ids([f"\n{DEFAULT_CUE}"])[0]
     cued = [prompt + cue for prompt in prompts]
     predictions = predict_ids(model, model.tokenizer, cued, **options | {"max_new_tokens": ANSWER_TOKENS})
-    firsts = [next(iter(split_sentences(one.answer.partition("\n")[0])), "") for one in predictions]
+    firsts = [next(iter(split_sentences(prediction.answer.partition("\n")[0])), "") for prediction in predictions]
     return [
-        replace(one, answer=first, cut_off=one.cut_off and first == one.answer)
-        for one, first in zip(predictions, firsts, strict=True)
+        replace(prediction, answer=first, cut_off=prediction.cut_off and first == prediction.answer)
+        for prediction, first in zip(predictions, firsts, strict=True)
     ]
 
 
@@ -54,6 +56,6 @@ def answers_after(model: LatentForCausalLM, prompts: list[list[int]], chains: li
         for prompt, ids in zip(prompts, written, strict=True)
     ]
     return [
-        replace(chain, answer=one.answer, seconds=chain.seconds + one.seconds)
-        for chain, one in zip(chains, _at_once(model, texts, {"do_sample": False}), strict=True)
+        replace(chain, answer=prediction.answer, seconds=chain.seconds + prediction.seconds)
+        for chain, prediction in zip(chains, _at_once(model, texts, {"do_sample": False}), strict=True)
     ]

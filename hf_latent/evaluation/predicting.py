@@ -6,11 +6,14 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import torch
+from torch.nn.utils.rnn import pad_sequence
+from transformers import PreTrainedTokenizerBase
 from transformers.utils.logging import tqdm
 
 from ..data.encoding import Encoder
-from ..model import LatentForCausalLM
-from ..model.latent_pass import Settings
+from ..model import LatentConfig, LatentForCausalLM
+from ..model.latents.options import ReasoningOptions
+from ..model.text.tokenizer import eos_ids
 from .continuous import CONTINUOUS_BATCHES, Written, uses_continuous_batching, write_continuously
 
 
@@ -25,7 +28,7 @@ class Prediction:
         latents: How many latents it used.
         cut_off: Whether it reached `max_new_tokens` or the position limit before an EOS.
         seconds: Its share of the batch's time.
-        used_chain, confidence: With `reasoning="auto"`, whether it fell back on the chain, and the halting head's word.
+        used_chain, confidence: With `reasoning="auto"`, whether it wrote the chain, and the halting head's value.
         latent_depths: The layers that each of its latents ran.
     """
 
@@ -89,7 +92,7 @@ def record_latents(model: LatentForCausalLM, rows: Sequence[Any], options: dict[
 
 
 def predict_ids(
-    model: LatentForCausalLM, tokenizer: Any, prompts: Sequence[list[int]], **options: Any
+    model: LatentForCausalLM, tokenizer: PreTrainedTokenizerBase, prompts: Sequence[list[int]], **options: Any
 ) -> list[Prediction]:
     """One batch of encoded prompts, or with continuous batching any number, `batch_size` at a time."""
     batch_size = options.pop("batch_size", len(prompts))
@@ -103,7 +106,7 @@ def predict_ids(
         else _write(model, tokenizer, prompts, options)
     )
     seconds, config = (time.perf_counter() - start) / len(prompts), model.config
-    eos = torch.tensor(model.generation_config.eos_token_id).view(-1).tolist()
+    eos = eos_ids(model.generation_config)
     skips_chain = (options.get("reasoning") or config.reasoning) in ("latent", "auto")
     predictions = []
     for tokens, depths, latents, latent_depths, used_chain, confidence in written:
@@ -117,13 +120,13 @@ def predict_ids(
 
 
 def _write(
-    model: LatentForCausalLM, tokenizer: Any, prompts: Sequence[list[int]], options: dict[str, Any]
+    model: LatentForCausalLM, tokenizer: PreTrainedTokenizerBase, prompts: Sequence[list[int]], options: dict[str, Any]
 ) -> list[Written]:
     config, width = model.config, max(map(len, prompts))
-    settings = Settings.pop_from(dict(options), config)
+    reasoning = ReasoningOptions.resolve(config, options)
+    layout = config.reply_layout(reasoning.reasoning, reasoning.num_latent_steps)
     if config.position_limit is not None:
-        opener = len(config.think_open_ids or ()) * (settings.reasoning != "explicit")
-        room = config.position_limit + 1 - width - opener - settings.hidden_positions(config)
+        room = config.position_limit + 1 - width - len(layout.slots())
         if room < 1:
             raise ValueError(
                 f"a prompt of {width} tokens leaves no room under the position limit of {config.position_limit}"
@@ -135,24 +138,23 @@ def _write(
             and "latent_hook" not in options
         ):
             # A long prompt must not cut short the answers of its neighbours.
-            return [one for prompt in prompts for one in _write(model, tokenizer, [prompt], options)]
+            return [written for prompt in prompts for written in _write(model, tokenizer, [prompt], options)]
         options = options | {"max_new_tokens": min(options["max_new_tokens"], room)}
-    ids = torch.tensor(
-        [[tokenizer.pad_token_id] * (width - len(prompt)) + prompt for prompt in prompts], device=model.device
-    )
-    mask = torch.tensor([[0] * (width - len(prompt)) + [1] * len(prompt) for prompt in prompts], device=model.device)
+    unpadded = [torch.tensor(prompt) for prompt in prompts]
+    ids = pad_sequence(unpadded, True, tokenizer.pad_token_id, "left").to(model.device)
+    mask = pad_sequence([*map(torch.ones_like, unpadded)], True, 0, "left").to(model.device)
     output = model.generate(input_ids=ids, attention_mask=mask, return_dict_in_generate=True, **options)
     columns = [output.sequences[:, width:], output.exit_depths, output.latent_counts, output.latent_depths]
     columns += [output.used_chain, output.confidence] if output.used_chain is not None else []
     rows = [Written(*row) for row in zip(*(column.tolist() for column in columns), strict=True)]
     # Beside rows that were given a thinking model's closer, a chain is padded past its limit.
-    limit = len(config.think_open_ids or ()) + options["max_new_tokens"]
+    limit = len(layout.opener) + options["max_new_tokens"]
     return [
         row._replace(tokens=row.tokens[:limit], depths=row.depths[:limit]) if row.used_chain else row for row in rows
     ]
 
 
-def _after_cue(tokenizer: Any, tokens: list[int], config: Any) -> str:
+def _after_cue(tokenizer: PreTrainedTokenizerBase, tokens: list[int], config: LatentConfig) -> str:
     """What follows the last cue, or nothing if the model never wrote one."""
     cue = tokenizer.decode(config.cue_ids)
     _, found, answer = tokenizer.decode(tokens).rpartition(cue.strip() or cue)

@@ -19,12 +19,12 @@ def interval(mean: float, count: int) -> tuple[float, float]:
 
 
 def costs(predictions: Sequence[Prediction]) -> dict[str, float]:
-    latent_depths = [depth for one in predictions for depth in one.latent_depths]
+    latent_depths = [depth for prediction in predictions for depth in prediction.latent_depths]
     return ({"latent_depth": fmean(latent_depths)} if latent_depths else {}) | {
-        "latents": fmean(one.latents for one in predictions),
-        "written_tokens": fmean(len(one.token_ids) for one in predictions),
-        "depth": fmean(depth for one in predictions for depth in one.exit_depths),
-        "seconds": fmean(one.seconds for one in predictions),
+        "latents": fmean(prediction.latents for prediction in predictions),
+        "written_tokens": fmean(len(prediction.token_ids) for prediction in predictions),
+        "depth": fmean(depth for prediction in predictions for depth in prediction.exit_depths),
+        "seconds": fmean(prediction.seconds for prediction in predictions),
     }
 
 
@@ -45,11 +45,11 @@ def summarize(predictions: Sequence[Prediction], scores: Sequence[float]) -> dic
         "accuracy": accuracy,
         "interval": interval(accuracy, len(scores)),
         **costs(predictions),
-        "cut_off": sum(one.cut_off for one in predictions),
+        "cut_off": sum(prediction.cut_off for prediction in predictions),
         **(
             {}
             if predictions[0].used_chain is None
-            else {"used_chain": fmean(bool(one.used_chain) for one in predictions)}
+            else {"used_chain": fmean(bool(prediction.used_chain) for prediction in predictions)}
         ),
     }
 

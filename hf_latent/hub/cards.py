@@ -14,10 +14,10 @@ from huggingface_hub import ModelCard, ModelCardData
 from huggingface_hub.repocard_data import EvalResult
 from jinja2 import Environment, StrictUndefined, Template
 
-from ..model import LatentConfig
-from ..model.checkpoint_staging import staged
-from ..model.checkpoint_upload import CARD, stamp, write_card
-from ..model.checkpoint_weights import find_file
+from ..model import LatentConfig, LatentForCausalLM
+from ..model.checkpoint.staging import staged
+from ..model.checkpoint.upload import CARD, stamp, write_card
+from ..model.checkpoint.weights import find_file
 from ..version import __version__
 
 RESULTS = "results.json"
@@ -54,7 +54,7 @@ def _licence(base: str, revision: str | None, token: str | None) -> str | None:
         return None
 
 
-def describe_model(model: Any, name: str, token: str | None = None) -> dict[str, Any]:
+def describe_model(model: LatentForCausalLM, name: str, token: str | None = None) -> dict[str, Any]:
     config = model.config
     base = config.base_model_name_or_path
     is_local = base is not None and Path(base).is_absolute()

@@ -10,8 +10,8 @@ from torch import Tensor
 from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME, WEIGHTS_NAME
 
 from ..model import LatentForCausalLM
-from ..model.checkpoint import ADAPTER_PREFIX
-from ..model.checkpoint_weights import copy_weights, find_file, read_safetensors, read_weights, stored_name
+from ..model.checkpoint.mixin import ADAPTER_PREFIX
+from ..model.checkpoint.weights import copy_weights, find_file, read_safetensors, read_weights, stored_name
 
 BACKBONE = "codi.base_model.model."
 PROJECTION = {"prj.1.": "thinker.projection.0.", "prj.3.": "thinker.projection.2.", "prj.ln.": "thinker.projection.3."}

@@ -5,10 +5,10 @@ from pathlib import Path
 from typing import Any
 
 from ..model import LatentConfig, LatentForCausalLM
-from ..model.checkpoint_load import HUB_OPTIONS
-from ..model.checkpoint_staging import staged
-from ..model.checkpoint_upload import is_as_written
-from ..model.checkpoint_weights import find_file
+from ..model.checkpoint.load import HUB_OPTIONS
+from ..model.checkpoint.staging import staged
+from ..model.checkpoint.upload import is_as_written
+from ..model.checkpoint.weights import find_file
 from .cards import RESULTS, describe_model, render_card, render_results
 
 FORMS = ("self-contained", "backbone")

@@ -3,7 +3,7 @@
 from transformers import AutoConfig, AutoModel, AutoModelForCausalLM
 
 from .configuration_latent import LatentConfig
-from .exit_gate import ExitGate
+from .exits.gates import ExitGate
 from .modeling_latent import LatentForCausalLM
 from .pmps import PMPSLatentSupervisor
 

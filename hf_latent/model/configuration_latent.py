@@ -14,6 +14,8 @@ if tuple(int(part) for part in transformers.__version__.split(".")[:2]) < (5, 27
 from transformers import AutoConfig, PreTrainedConfig
 from transformers.configuration_utils import SubConfigSpec
 
+from .latents.layout import ReplyLayout
+
 FORMAT_VERSION = 3
 DEFAULT_CUE = "The answer is:"
 DEFAULT_EXIT_THRESHOLD = 0.85
@@ -69,20 +71,20 @@ class LatentConfig(PreTrainedConfig):
         num_latent_steps: How many latents; 0 gives a plain LM with exits.
         latent_iterations: Refine all latents together this many times. None takes them one by one.
         reasoning: "latent" answers after the latents, "explicit" writes the chain, and "mixed" writes what is left
-            of the chain after the latents. "auto" is "latent" where the model is sure, and else "explicit".
-        min_confidence: How sure the halting head must be for that. 0 never writes a chain, and 1 always does.
+            of the chain after the latents. "auto" is "latent" where the model is confident, and else "explicit".
+        min_confidence: The halting head's least confidence for that. 0 never writes a chain, and 1 always does.
         latent_projection: If false, a latent is the last hidden state itself, as in Coconut.
         projection_gain: The first scale of the projection's output. By default that of the embeddings.
         pmps_options: The options of `PMPSLatentSupervisor`.
         exit_layers: The layers, from 0, after which a token may exit. By default three, evenly spaced.
         exit_map: "linear", or "attention" for a small block that only drafts. `ExitTrainer` trains that.
         latent_exits: Whether latent steps have gates and maps of their own, at the same layers.
-        latent_exit_threshold: A latent exits when such a gate is surer than this. None never exits.
+        latent_exit_threshold: A latent exits when such a gate's confidence is above this. None never exits.
         exit_vocab_size: Exits choose from only this many frequent tokens.
         early_exit: "off", "skip" or "verified".
         exit_threshold: A token exits when a gate's confidence is above this.
         skip_min_probability: A token skips only if its exit's top choice is this likely.
-        halt_threshold: Thinking stops when the halting head is surer than this. None never stops.
+        halt_threshold: Thinking stops when the halting head's confidence is above this. None never stops.
         prompt_format: "text" or "chat". By default as the training rows are.
         step_joiner: What stands between written steps: a "line" break, or a "space" as in CODI.
         cue, cue_ids: The text before the answer, and its ids.
@@ -173,9 +175,11 @@ class LatentConfig(PreTrainedConfig):
                 raise ValueError(
                     f"exit_layers has {layer}, but this model's layers are 0–{last}, and the last cannot be an exit"
                 )
-        size, whole = self.exit_vocab_size, self.get_text_config().vocab_size
-        if size is not None and (type(size) is not int or not 2 <= size <= whole):
-            raise ValueError(f"exit_vocab_size is {size!r}, but must be from 2 to this model's {whole} tokens, or None")
+        size, vocab_size = self.exit_vocab_size, self.get_text_config().vocab_size
+        if size is not None and (type(size) is not int or not 2 <= size <= vocab_size):
+            raise ValueError(
+                f"exit_vocab_size is {size!r}, but must be from 2 to this model's {vocab_size} tokens, or None"
+            )
 
     def check_exits(self, early_exit: str, latent_exit_threshold: float | None) -> None:
         """Refuse a way of exiting for which this model has no modules."""
@@ -185,6 +189,18 @@ class LatentConfig(PreTrainedConfig):
             raise ValueError(
                 "latent_exit_threshold is set, but this model's latents have no exits; train it with latent_exits"
             )
+
+    def reply_layout(self, reasoning: str = "latent", num_latent_steps: int | None = None) -> ReplyLayout:
+        """What is fed after a prompt under `reasoning`. By default it has this config's number of latents."""
+        if reasoning == "explicit":
+            return ReplyLayout()
+        num_latents = self.num_latent_steps if num_latent_steps is None else num_latent_steps
+        return ReplyLayout(
+            opener=tuple(self.think_open_ids or ()),
+            num_latents=num_latents if self.num_latent_steps else None,
+            cue=() if reasoning == "mixed" else tuple(self.cue_ids or ()),
+            cue_is_returned=bool(self.think_close_ids),
+        )
 
     def forget_calibration(self) -> None:
         self.calibration, self.early_exit, self.latent_exit_threshold = None, "off", None

@@ -1,36 +1,43 @@
-"""`LatentForCausalLM`: a causal LM, whole and unchanged, with the modules that let it think in latents and exit."""
+"""`LatentForCausalLM`: an unchanged causal LM, with the modules that let it think in latents and exit."""
 
 import copy
 import dataclasses
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self, cast
 
 import torch
 from torch import Tensor, nn
 from transformers import AutoTokenizer, GenerationConfig, PreTrainedModel
 from transformers.utils import logging
 
-from .backbone import backbone_class, decoder_layers, embed, input_device, supports_exits
-from .backbone_adapters import adapters_disabled, describe, inject, merge, without_unfit_targets
-from .backbone_check import hook_backbone
-from .backbone_layers import readout
-from .batching import BatchingMixin
-from .checkpoint import CheckpointMixin
-from .checkpoint_load import HUB_OPTIONS, LOAD_OPTIONS, load_base, pin_revision, pop_keys
+from .backbone.lora import adapters_disabled, describe, inject, merge, without_unfit_targets
+from .backbone.probe import checked_runner
+from .backbone.runner import BackboneRunner
+from .backbone.structure import backbone_class, input_device, supports_exits
+from .batching.mixin import BatchingMixin
+from .checkpoint.load import HUB_OPTIONS, LOAD_OPTIONS, load_base, pin_revision, pop_keys
+from .checkpoint.mixin import CheckpointMixin
 from .configuration_latent import LatentConfig
-from .exit_attention import AttentionMap
-from .exit_gate import ExitGate, ExitMap
-from .exit_head import ExitVocab
-from .generation import LatentGenerationMixin
-from .generation_state import Decoding
-from .latent_exits import LatentExits
-from .latent_pass import SETTINGS
-from .latent_score import ScoreMixin
-from .latent_steps import HaltHead, Thinker, set_state_scalers
+from .exits.attention import AttentionMap
+from .exits.gates import ExitGate, ExitMap
+from .exits.head import ExitVocab
+from .generation.mixin import LatentGenerationMixin
+from .generation.state import Decoding
+from .latents.exits import LatentExits
+from .latents.modules import HaltHead, LatentProjector, set_state_scalers
+from .latents.options import REASONING_OPTIONS
 from .pmps import PMPSLatentSupervisor, default_options
-from .prompts import adopt_tokenizer
+from .score import ScoreMixin
+from .text.tokenizer import adopt_tokenizer
+
+if TYPE_CHECKING:
+    # Inside `try`, the remote-code import check does not demand peft.
+    try:  # noqa: SIM105
+        from peft import LoraConfig
+    except ImportError:
+        pass
 
 logger = logging.get_logger("transformers.hf_latent")
 
@@ -50,18 +57,18 @@ class LatentForCausalLM(CheckpointMixin, ScoreMixin, BatchingMixin, LatentGenera
     def __init__(self, config: LatentConfig, backbone: PreTrainedModel | None = None) -> None:
         config.check()
         backbone = backbone_class(config.text_config)._from_config(config.text_config) if backbone is None else backbone
-        hook_backbone(backbone)
+        runner = checked_runner(backbone)
         if (config.latent_exits or config.exit_map == "attention") and not supports_exits(backbone.config):
             raise ValueError(f"{backbone.config.model_type} has no exits; leave latent_exits and exit_map out")
         super().__init__(config)
         config.text_config = backbone.config
-        self.backbone = backbone
+        self.backbone, self._runner = backbone, runner
         self.generation_config = backbone.generation_config
         self.tokenizer: Any = None
         self.model_card: str | None = None
         self.base_is_on_hub = self.is_sharded = self.checkpoints_layers = False
         # The settings that `from_backbone` was not given, with their defaults. A trainer may fit them to its rows.
-        self.open_settings: dict[str, Any] = {}
+        self.unset_fields: dict[str, Any] = {}
         # What went wrong, if anything, when continuous batching was tried in each set-up.
         self.batching_trials: dict[Any, str | None] = {}
         self.base_names = frozenset(self.state_dict())
@@ -74,16 +81,20 @@ class LatentForCausalLM(CheckpointMixin, ScoreMixin, BatchingMixin, LatentGenera
             # Written out, so that a new default cannot change a saved model.
             config.pmps_options = default_options() | (config.pmps_options or {})
         with self.device:
-            self.exit_gates = nn.ModuleList(ExitGate(size, config.exit_threshold) for _ in decoder_layers(backbone))
+            self.exit_gates = nn.ModuleList(ExitGate(size, config.exit_threshold) for _ in range(runner.depth))
             exit_map = AttentionMap if config.exit_map == "attention" else ExitMap
             self.exit_maps = nn.ModuleDict({str(layer): exit_map(size) for layer in config.exit_layers or ()})
             self.exit_vocab = ExitVocab()
             self.thinker = (
-                Thinker(size, float(embeds.std()), config.latent_projection, config.projection_gain) if thinks else None
+                LatentProjector(size, float(embeds.std()), config.latent_projection, config.projection_gain)
+                if thinks
+                else None
             )
             self.halt_head = HaltHead(size) if thinks else None
             self.pmps = PMPSLatentSupervisor(size, **(config.pmps_options or {})) if thinks else None
             self.latent_exits = LatentExits(size, config.exit_layers or []) if config.latent_exits else None
+        # The modules that a trainer trains and resumes, and that no published checkpoint has.
+        self.extra_losses = nn.ModuleDict()
         if thinks:
             set_state_scalers(self, config.scales_states)
         if config.adapter_config is not None:
@@ -130,7 +141,7 @@ class LatentForCausalLM(CheckpointMixin, ScoreMixin, BatchingMixin, LatentGenera
         # A copy, because building the outer config resets the attention implementation of the inner one.
         model = cls(LatentConfig(text_config=copy.deepcopy(backbone.config), **{**base, **config}), backbone)
         unset = {"num_latent_steps", "cue"} - config.keys() - ({"cue"} if "cue_ids" in config else set())
-        model.open_settings = {name: getattr(model.config, name) for name in unset}
+        model.unset_fields = {name: getattr(model.config, name) for name in unset}
         known = backbone.generation_config
         model.generation_config = GenerationConfig(
             do_sample=False,
@@ -169,7 +180,7 @@ class LatentForCausalLM(CheckpointMixin, ScoreMixin, BatchingMixin, LatentGenera
             return objective(self, {name: value for name, value in given.items() if value is not None} | kwargs)
         if decoding is not None and input_ids is not None:
             return decoding.step(input_ids, attention_mask, cache)
-        if ignored := [name for name in SETTINGS if name in kwargs]:
+        if ignored := [name for name in REASONING_OPTIONS if name in kwargs]:
             raise ValueError(
                 f"forward runs the backbone alone, and would ignore {', '.join(ignored)}; use score or generate"
             )
@@ -190,8 +201,17 @@ class LatentForCausalLM(CheckpointMixin, ScoreMixin, BatchingMixin, LatentGenera
             )
         super().add_model_tags(tags)
 
+    @property
+    def runner(self) -> BackboneRunner:
+        if self._runner.backbone is not self.backbone:
+            self._runner = checked_runner(self.backbone)
+        return self._runner
+
+    def exit_gate(self, layer: int) -> ExitGate:
+        return cast(ExitGate, self.exit_gates[layer])
+
     def embed(self, ids: Tensor) -> Tensor:
-        return embed(self.backbone, ids)
+        return self.runner.embed(ids)
 
     def readout(self, states: Tensor) -> Tensor:
         """The only route to logits: the backbone's own norm, head, scale and cap.
@@ -202,7 +222,7 @@ class LatentForCausalLM(CheckpointMixin, ScoreMixin, BatchingMixin, LatentGenera
         Returns:
             The logits `[..., V]`.
         """
-        return readout(self.backbone, states)
+        return self.runner.readout(states)
 
     def set_tokenizer(self, tokenizer: Any) -> None:
         """Keep a copy of `tokenizer` that pads and renders prompts as training does. It is saved with the model.
@@ -210,12 +230,12 @@ class LatentForCausalLM(CheckpointMixin, ScoreMixin, BatchingMixin, LatentGenera
         Args:
             tokenizer: The backbone's tokenizer, which is not changed.
         """
-        cue_is_open = self.open_settings.get("cue", ...) == self.config.cue
-        self.tokenizer = adopt_tokenizer(self.config, self.generation_config, tokenizer, cue_is_open)
-        if cue_is_open:
-            self.open_settings["cue"] = self.config.cue
+        cue_is_default = self.unset_fields.get("cue", ...) == self.config.cue
+        self.tokenizer = adopt_tokenizer(self.config, self.generation_config, tokenizer, cue_is_default)
+        if cue_is_default:
+            self.unset_fields["cue"] = self.config.cue
 
-    def add_adapters(self, peft_config: Any) -> None:
+    def add_adapters(self, peft_config: "LoraConfig") -> None:
         """Put LoRA on the backbone, and freeze its own weights.
 
         Args:

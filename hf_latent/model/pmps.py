@@ -6,6 +6,8 @@ one another's. Everything runs in fp32, Sinkhorn in the log domain, and padding 
 
 import functools
 import inspect
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -13,7 +15,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from .exit_gate import Float32Linear
+from .exits.gates import Float32Linear
 
 # Finite, so that a row with nothing valid gives no NaN in either direction.
 MASKED = -1e30
@@ -163,6 +165,15 @@ class PMPSLatentSupervisor(nn.Module):
             }
         loss = {"cot_to_latent": c2l, "latent_to_cot": l2c, "both": stats["pmps_loss"]}[self.direction]
         return loss, {name: value.detach() for name, value in stats.items()}
+
+    @contextmanager
+    def over_ranks(self, enabled: bool) -> Iterator[None]:
+        """A context in which the batch statistics and Sinkhorn's sums span all ranks."""
+        self.across_ranks = enabled
+        try:
+            yield
+        finally:
+            self.across_ranks = False
 
     def match_features(
         self, latent_hidden: Tensor, features: Tensor, latent_mask: Tensor, cot_mask: Tensor, strength: float

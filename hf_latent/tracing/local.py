@@ -40,14 +40,16 @@ class LocalTeacher:
         written = predict_ids(
             self.model, self.model.tokenizer, prompts, max_new_tokens=sampling.max_new_tokens, **options
         )
-        replies = [Reply(fault=CUT_OFF) if one.cut_off else self._read(one, sampling) for one in written]
+        replies = [
+            Reply(fault=CUT_OFF) if prediction.cut_off else self._read(prediction, sampling) for prediction in written
+        ]
         # A small model often ends without stating its answer. It is then asked for it.
         unstated = [i for i, reply in enumerate(replies) if reply.fault == UNREADABLE and not self.model.config.cue]
         if unstated:
             stated = answers_after(self.model, [prompts[i] for i in unstated], [written[i] for i in unstated])
-            for index, one in zip(unstated, stated, strict=True):
-                steps = working_steps(one.text, None)
-                replies[index] = Reply(steps, one.answer) if steps and one.answer else replies[index]
+            for index, prediction in zip(unstated, stated, strict=True):
+                steps = working_steps(prediction.text, None)
+                replies[index] = Reply(steps, prediction.answer) if steps and prediction.answer else replies[index]
         return replies
 
     def _read(self, written: Prediction, sampling: Sampling) -> Reply:

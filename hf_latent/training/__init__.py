@@ -2,7 +2,7 @@
 
 from .arguments import LatentTrainingArguments
 from .exit_trainer import ExitTrainer, ExitTrainingArguments
-from .states import LatentStates
+from .step.states import LatentStates
 from .terms import LossTerm
 from .trainer import LatentTrainer
 

@@ -1,4 +1,4 @@
-"""`LatentTrainingArguments`, and which loss terms they turn on for a given model."""
+"""The trainers' arguments: what both refuse, `LatentTrainingArguments`, and the loss terms that it turns on."""
 
 import math
 from dataclasses import dataclass, field
@@ -6,7 +6,8 @@ from typing import Any
 
 from transformers import TrainingArguments
 
-from .defaults import FORMER
+from ..model import LatentConfig
+from .setup.defaults import LEGACY_DEFAULTS
 from .terms import TERMS
 
 DEFAULT_HALT_WEIGHT = 0.5
@@ -35,7 +36,35 @@ def option(default: Any, help: str, **metadata: Any) -> Any:
 
 
 @dataclass
-class LatentTrainingArguments(TrainingArguments):
+class BaseArguments(TrainingArguments):
+    """What the arguments of both trainers share. A stock option that would be ignored is refused by name."""
+
+    enable_jit_checkpoint: bool | None = option(
+        None, "By default, SIGTERM saves at the next update and exits. If true, train() returns; if false, no save."
+    )
+    overwrite_output_dir: bool = option(False, "Replace the run that output_dir already holds.")
+
+    def __post_init__(self) -> None:
+        for name, reason in UNSUPPORTED.items():
+            if getattr(self, name):
+                raise ValueError(f"{name} is not supported by this trainer: {reason}. Leave it out")
+        super().__post_init__()
+        # The collator reads the rows.
+        self.remove_unused_columns = False
+        # The trainer stops at a loss that is not finite, and this filter would sync with the device to look for one.
+        self.logging_nan_inf_filter = False
+        # Each rank pads its own batch, so none can be handed out by the first.
+        self.accelerator_config.dispatch_batches = False
+        self.dataloader_pin_memory = self.dataloader_pin_memory and self.device.type != "cpu"
+
+    @property
+    def chooses_optimizer(self) -> bool:
+        """Whether these arguments name an optimizer other than the stock AdamW."""
+        return self.optim != TrainingArguments.optim or bool(self.optim_args or self.optim_target_modules)
+
+
+@dataclass
+class LatentTrainingArguments(BaseArguments):
     """`TrainingArguments`, plus a weight for each loss term. A weight of 0 skips the term and freezes its modules.
 
     Args:
@@ -61,7 +90,9 @@ class LatentTrainingArguments(TrainingArguments):
     gate_weight: float = option(0.1, "Trains the exit gates and maps, without moving the backbone.")
     decisiveness_weight: float = option(None, "Pushes the gates' confidence away from 0.5. By default 0.")
     exit_weight: float = option(0.0, "Teaches the backbone's early layers to finish easy tokens.")
-    skip_weight: float = option(0.0, "Teaches the backbone to mark safe exits, and to bear skipped layers.")
+    skip_weight: float = option(
+        0.0, "Teaches the backbone to mark safe exits, and to stay accurate when layers are skipped."
+    )
     halt_weight: float | None = option(
         None, "Trains halting. By default 0.5 for sequential latents with the answer and step_target terms, else 0."
     )
@@ -102,11 +133,7 @@ class LatentTrainingArguments(TrainingArguments):
     use_muon: bool | None = option(
         None, "Muon for the hidden matrices, and AdamW for the rest. By default with LoRA, unless under FSDP."
     )
-    enable_jit_checkpoint: bool | None = option(
-        None, "By default, SIGTERM saves at the next update and exits. If true, train() returns; if false, no save."
-    )
     logging_steps: float = option(10, "Log the loss terms this often: in updates, or as a share of the run.")
-    overwrite_output_dir: bool = option(False, "Replace the run that output_dir already holds.")
 
     latent_training: str = option(
         None,
@@ -125,7 +152,7 @@ class LatentTrainingArguments(TrainingArguments):
     )
 
     def __post_init__(self) -> None:
-        self._chosen = {name: value for name, value in FORMER.items() if getattr(self, name) is None}
+        self._chosen = {name: value for name, value in LEGACY_DEFAULTS.items() if getattr(self, name) is None}
         self.__dict__.update(self._chosen)
         for name, choices in CHOICES.items():
             if getattr(self, name) not in choices:
@@ -147,9 +174,6 @@ class LatentTrainingArguments(TrainingArguments):
                 f"written_chain_interval is {self.written_chain_interval}, but must be 2 or more; to train no written "
                 "chain, set teacher_weight to 0"
             )
-        for name, reason in UNSUPPORTED.items():
-            if getattr(self, name):
-                raise ValueError(f"{name} is not supported by LatentTrainer: {reason}. Leave it out")
         if self.prediction_loss_only:
             self.eval_generation_rows = 0
         if self.eval_generation_rows == 0 and str(self.metric_for_best_model).endswith("accuracy"):
@@ -159,12 +183,6 @@ class LatentTrainingArguments(TrainingArguments):
             )
         super().__post_init__()
         self._check_options_that_partly_work()
-        # The collator reads the rows; and each rank pads its own batch, so none can be handed out by the first.
-        self.remove_unused_columns = False
-        # The trainer stops at a loss that is not finite, and this filter would wait for the device to look for one.
-        self.logging_nan_inf_filter = False
-        self.accelerator_config.dispatch_batches = False
-        self.dataloader_pin_memory = self.dataloader_pin_memory and self.device.type != "cpu"
 
     def _check_options_that_partly_work(self) -> None:
         if others := set(self.include_for_metrics) - {"inputs"}:
@@ -188,11 +206,6 @@ class LatentTrainingArguments(TrainingArguments):
                 "reentry or offloading; leave it out"
             )
 
-    @property
-    def chooses_optimizer(self) -> bool:
-        """Whether these arguments name an optimizer other than the stock AdamW."""
-        return self.optim != TrainingArguments.optim or bool(self.optim_args or self.optim_target_modules)
-
     def is_automatic(self, name: str) -> bool:
         """Whether the setting `name` was left to the trainer, and has not been assigned since."""
         return name in self._chosen and getattr(self, name) == self._chosen[name]
@@ -208,7 +221,7 @@ class LatentTrainingArguments(TrainingArguments):
             return int(self.warmup_steps * num_training_steps)
         return super().get_warmup_steps(num_training_steps)
 
-    def term_weights(self, config: Any) -> dict[str, float]:
+    def term_weights(self, config: LatentConfig) -> dict[str, float]:
         """The terms that are on.
 
         Args:
@@ -224,15 +237,15 @@ class LatentTrainingArguments(TrainingArguments):
             weights["halt"] = DEFAULT_HALT_WEIGHT
         elif self.halt_weight is None:
             # Its label, "latent i finishes a row of i steps", holds when step targets tie latent i to step i.
-            weights["halt"] = DEFAULT_HALT_WEIGHT * bool(
-                self.answer_weight and self.step_target_weight and not is_parallel
+            weights["halt"] = (
+                DEFAULT_HALT_WEIGHT if self.answer_weight and self.step_target_weight and not is_parallel else 0
             )
         elif self.halt_weight and is_parallel:
             raise ValueError("halting needs sequential latents; set halt_weight to 0, or latent_iterations to None")
         if config.exit_map == "attention" and (self.exit_weight or self.skip_weight):
             raise ValueError("exit_weight and skip_weight train linear maps; set them to 0, or exit_map to 'linear'")
-        has = {None: True, "latents": config.num_latent_steps, "latent_exits": config.latent_exits}
-        has["exits"] = config.exit_layers and config.exit_map == "linear"
+        has = {None: True, "latents": config.num_latent_steps > 0, "latent_exits": config.latent_exits}
+        has["exits"] = bool(config.exit_layers) and config.exit_map == "linear"
         weights = {term: weight for term, weight in weights.items() if has[TERMS[term].needs]}
         if is_forced:
             weights |= {term: getattr(self, f"{term}_weight") for term in TEACHER_FORCED_TERMS}

@@ -2,9 +2,12 @@ import json
 import zipfile
 from pathlib import Path
 
+import pytest
 from hatchling.builders.wheel import WheelBuilder
 
 from ..helpers import run_outside
+
+pytestmark = pytest.mark.slow
 
 DEMO = """
 sys.path.insert(0, "site")

@@ -1,6 +1,7 @@
 """Every recipe parses, and runs two steps with a tiny model and local rows in place of the real ones."""
 
 import json
+import re
 from pathlib import Path
 
 import pytest
@@ -10,7 +11,7 @@ from hf_latent import LatentTrainingArguments
 from hf_latent.cli import main, train_exits
 from hf_latent.cli.parser import read_recipe
 from hf_latent.cli.train import build_trainer, parse
-from hf_latent.training.defaults import choose_settings
+from hf_latent.training.setup.defaults import choose_settings
 from hf_latent.training.terms import TERMS
 
 from ..helpers import latent_model
@@ -23,6 +24,15 @@ def name_of(path):
     return str(path.relative_to(RECIPES))
 
 
+@pytest.mark.parametrize("path", TRAINING, ids=name_of)
+def test_the_global_batch_that_a_recipe_states_is_its_own(path):
+    recipe, header = read_recipe(path), path.read_text().partition("model_name_or_path")[0]
+    devices = re.search(r"(\d+) GPUs", header)
+    batch = recipe.get("per_device_train_batch_size", 8) * recipe.get("gradient_accumulation_steps", 1)
+    assert int(re.search(r"lobal batch (\d+)", header)[1]) == batch * (int(devices[1]) if devices else 1)
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("path", TRAINING, ids=name_of)
 def test_a_training_recipe_runs_two_steps(path, tmp_path):
     rows = [
@@ -45,7 +55,6 @@ def test_a_training_recipe_runs_two_steps(path, tmp_path):
     parse(["--config", str(path), "--use_cpu"])
     trainer = build_trainer(["--config", str(tmp_path / "recipe.yaml")])
     assert trainer.train().global_step == 2
-    assert "batch" in path.read_text().partition("model_name_or_path")[0]
     if path.parent.name == "published":
         assert (
             not trainer.args.use_muon
@@ -72,7 +81,7 @@ def test_a_recipe_for_a_frozen_model_runs_two_steps(path, tmp_path):
 def test_the_ablations_full_arm_has_the_defaults_of_unrolled_training():
     recipe, args = read_recipe(RECIPES / "ablation/everything.yaml"), LatentTrainingArguments(use_cpu=True)
     config = latent_model().config
-    args.choose(choose_settings(None, args, uses_lora=False, can_use_muon=True))
+    args.choose(choose_settings(config.hidden_size, args, uses_lora=False, can_use_muon=True))
     assert args.term_weights(config).keys() == {term for term in TERMS if recipe.get(f"{term}_weight")}
     defaults = {f"{term}_weight": weight for term, weight in args.term_weights(config).items()}
     defaults |= {

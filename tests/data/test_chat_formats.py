@@ -139,8 +139,8 @@ def test_lora_learns_to_stop_on_an_end_of_turn_token_that_the_base_never_learnt(
 def test_a_chat_run_that_began_without_that_tokens_row_and_the_chat_cue_resumes_without_them(tmp_path, monkeypatch):
     options = {"peft_config": lora(), "max_steps": 3, "save_strategy": "steps", "save_steps": 2}
     with monkeypatch.context() as former:
-        former.setattr("hf_latent.training.untrained_tokens.ALIKE", 0)
-        former.setattr("hf_latent.model.prompts.CHAT_CUE", "The answer is:")
+        former.setattr("hf_latent.training.setup.untrained_tokens.ALIKE", 0)
+        former.setattr("hf_latent.model.text.tokenizer.CHAT_CUE", "The answer is:")
         (first := trainer_for(with_untrained_chat_tokens(True), tmp_path, [ROW], **options)).train()
     (second := trainer_for(with_untrained_chat_tokens(True), tmp_path, [ROW], **options)).train(
         str(tmp_path / "checkpoint-2")

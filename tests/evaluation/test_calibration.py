@@ -4,7 +4,7 @@ from scipy.stats import binomtest
 from transformers import AutoModel
 
 from hf_latent.evaluation import calibrate, calibration
-from hf_latent.evaluation.calibration import Setting
+from hf_latent.evaluation.calibration import ThresholdChoice
 from hf_latent.evaluation.risk import learn_then_test, p_value, rows_needed
 
 from ..helpers import latent_model
@@ -63,10 +63,13 @@ def test_the_clock_decides_among_the_settings_that_hold(monkeypatch, layer_cost,
     monkeypatch.setattr(calibration, "predict", clocked)
     monkeypatch.setattr(calibration, "TIMED_REPEATS", 1)
     result = calibrate(model, ROWS, tolerance=0.2, max_new_tokens=4, batch_size=20)
-    assert result.chosen.setting == (Setting("skip", 0.7) if mode == "skip" else Setting())
-    assert [trial.setting for trial in result.trials if not trial.holds] == [Setting("skip", 0.6)]
+    assert result.chosen.setting == (ThresholdChoice("skip", 0.7) if mode == "skip" else ThresholdChoice())
+    assert [trial.setting for trial in result.trials if not trial.holds] == [ThresholdChoice("skip", 0.6)]
     # Nothing fires above 0.7, so those settings are not timed again.
-    assert [trial.setting for trial in result.trials if trial.speedup][:2] == [Setting(), Setting("skip", 0.7)]
+    assert [trial.setting for trial in result.trials if trial.speedup][:2] == [
+        ThresholdChoice(),
+        ThresholdChoice("skip", 0.7),
+    ]
     result.apply(model.config)
     assert (model.config.early_exit, model.config.calibration["tolerance"]) == (mode, 0.2)
 

@@ -7,7 +7,7 @@ from huggingface_hub import ModelCard
 
 from hf_latent.evaluation import predict
 from hf_latent.hub.cards import describe_model, render_card
-from hf_latent.training.report import describe_run
+from hf_latent.training.runtime.report import describe_run
 
 from ..helpers import latent_model, trainer_for, uneven_rows
 from .stand_in import card_errors

@@ -16,6 +16,8 @@ from hf_latent.evaluation import predict
 from ..data.test_chat_formats import TEMPLATES, chat_model
 from ..helpers import generate, latent_model, logits_of, run_outside, scramble, serving, trainer_for
 
+pytestmark = pytest.mark.slow
+
 ROWS = generate_rows("chain", size=12)
 LM_EVAL = """
 from lm_eval.__main__ import cli_evaluate

@@ -9,6 +9,8 @@ import pytest
 from ..helpers import backbone, run_outside, tokenizer
 from .stand_in import TOKEN, Hub
 
+pytestmark = pytest.mark.slow
+
 PUSH = """
 from pathlib import Path
 import os, urllib.request
@@ -29,7 +31,18 @@ trainer.push_to_hub(private=True)
 model.push_to_hub("me/model", token=token, revision="v2", subfolder="deep", include_backbone=True)
 HfApi(token=token).upload_file(path_or_fileobj=b"Mine.", path_in_repo="README.md", repo_id="me/private")
 trainer.push_to_hub()
-results = {"tokens": model.generate(**model.tokenizer("3 + 5 ?", return_tensors="pt"))[0].tolist(), "errors": {}}
+tokens = model.generate(**model.tokenizer("3 + 5 ?", return_tensors="pt"))[0].tolist()
+results = {"tokens": tokens, "errors": {}, "intact": {}}
+
+def local_files():
+    return {path.name: path.read_bytes() for path in (folder / "run").iterdir() if path.is_file()}
+
+before = local_files()
+
+def is_intact():
+    # The card and the results name the repo.
+    changed = {name for name, content in local_files().items() if content != before.get(name)}
+    return local_files().keys() == before.keys() and changed <= {"README.md", "results.json"}
 
 for failure in ("401", "404", "429", "500", "drop"):
     trainer.hub_model_id = f"me/fail-{failure}"
@@ -37,10 +50,12 @@ for failure in ("401", "404", "429", "500", "drop"):
         trainer.push_to_hub()
     except OSError as error:
         results["errors"][failure] = str(error)
+    results["intact"][failure] = is_intact()
 try:
     trainer_for(model, hub_model_id="me/x", **hub | {"hub_token": "hf_wrong"})
 except OSError as error:
     results["errors"]["token"] = str(error)
+results["intact"]["token"] = is_intact()
 trainer_for(model, folder / "flaky", hub_model_id="me/fail-500", max_steps=4, **hub).train()
 
 class Release(TrainerCallback):
@@ -136,9 +151,9 @@ def test_a_card_that_was_edited_on_the_hub_is_kept(pushed):
     ],
 )
 def test_a_hub_error_is_one_clear_line_and_the_local_checkpoint_stays(pushed, failure, words):
-    _, folder, results = pushed
+    results = pushed[2]
     assert words in results["errors"][failure] and "\n" not in results["errors"][failure]
-    assert (folder / "run/model.safetensors").exists()
+    assert results["intact"][failure]
 
 
 def test_a_hub_error_during_training_does_not_stop_it(pushed):

@@ -14,7 +14,7 @@ from transformers import (
 )
 
 from hf_latent import LatentForCausalLM
-from hf_latent.model.checkpoint_upload import upload
+from hf_latent.model.checkpoint.upload import upload
 
 from ..helpers import (
     assert_close,

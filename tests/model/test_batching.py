@@ -8,7 +8,7 @@ import pytest
 import torch
 from transformers import CompileConfig, ContinuousBatchingConfig, GenerationConfig
 
-from hf_latent.model.batching_request import LatentRequest, Thinking
+from hf_latent.model.batching.request import LatentRequest, RequestLatentState
 
 from ..helpers import FAMILIES, assert_close, latent_model, run_outside, with_random_halting, with_random_lora
 
@@ -142,6 +142,60 @@ def test_a_kept_manager_takes_each_calls_own_settings():
     model.destroy_cached_continuous_batching_manager()
 
 
+def test_a_kept_manager_never_answers_from_other_weights_or_with_an_earlier_calls_sampling():
+    model = with_random_lora(with_random_halting())
+
+    def check(generation=None):
+        (output,) = model.generate_batch([SYSTEM], generation or options(), engine(), persistent_manager=True).values()
+        if generation is None:
+            assert_answers(output, SYSTEM, alone(model, SYSTEM, {}))
+        return model._cached_continuous_batching_manager
+
+    first = check()
+    model.backbone.model.layers[0].self_attn.v_proj.weight.data.mul_(-1)
+    assert check() is first
+    with model.disable_adapter():
+        check()
+    check(options(do_sample=True, temperature=50.0))
+    check()
+    model.destroy_cached_continuous_batching_manager()
+
+
+def test_a_window_that_a_family_leaves_to_its_mask_is_applied_and_the_trial_would_notice(monkeypatch):
+    experts = {"num_experts": 2, "num_experts_per_tok": 2, "moe_intermediate_size": 8, "intermediate_size": 16}
+    base = experts | {
+        "num_key_value_heads": 4,
+        "use_sliding_window": True,
+        "sliding_window": 24,
+        "max_window_layers": 4,
+    }
+    model, prompt = latent_model("qwen2_moe", base=base | {"shared_expert_intermediate_size": 8}), SYSTEM * 5
+    (output,) = model.generate_batch([prompt], options(), engine()).values()
+    assert_answers(output, prompt, alone(model, prompt, {}))
+    assert model.config.text_config.sliding_window == 24
+    model.batching_trials.clear()
+    monkeypatch.setattr("hf_latent.model.batching.attention._window", lambda *_: None)
+    with pytest.raises(ValueError, match="did not get the logits"):
+        model.generate_batch([prompt], options(), engine())
+
+
+@pytest.mark.parametrize(
+    "given",
+    [{"max_length": 15}, {"max_new_tokens": 4, "suppress_tokens": list(range(2, 250))}, {"max_new_tokens": 3}],
+    ids=list,
+)
+def test_an_option_of_generate_is_honoured_as_a_keyword_and_in_a_config(given):
+    model = latent_model()
+    expected = model.generate(torch.tensor([SYSTEM]), **given)[0, len(SYSTEM) :].tolist()
+    for outputs in (model.generate_batch([SYSTEM], **given), model.generate_batch([SYSTEM], GenerationConfig(**given))):
+        assert [output.generated_tokens for output in outputs.values()] == [expected]
+
+
+def test_sampling_can_be_asked_for_by_keyword():
+    outputs = latent_model().generate_batch([SYSTEM] * 4, max_new_tokens=4, do_sample=True, temperature=50.0)
+    assert len({tuple(output.generated_tokens) for output in outputs.values()}) == 4
+
+
 @pytest.mark.parametrize("way", [WAYS[1], WAYS[2], {"reasoning": "auto", "min_confidence": 1}], ids=str)
 def test_samples_have_the_probabilities_of_the_latent_model(way):
     model = with_random_halting()
@@ -191,7 +245,7 @@ def test_a_thousand_requests_with_some_cancelled_and_some_too_long_leave_nothing
         # The engine keeps its last batch until the next.
         manager.batch_processor.inputs_and_outputs.requests_in_batch.clear()
         gc.collect()
-        assert not [one for one in gc.get_objects() if type(one) is Thinking]
+        assert not [one for one in gc.get_objects() if type(one) is RequestLatentState]
     assert (
         refused == 50
         and len(results.keys() | cancelled) == 950
@@ -235,6 +289,15 @@ def test_a_family_that_the_engine_runs_wrongly_is_refused():
         ({"inputs": [[-3]]}, "only ids from 0"),
         ({"early_exit": "skip"}, "early_exit='skip'"),
         ({"generation_config": options(num_beams=2)}, "num_beams"),
+        ({"num_beams": 2}, "num_beams=2"),
+        ({"max_new_tokens": 0}, "max_new_tokens is 0"),
+        ({"max_length": 2}, "max_length is 2"),
+        ({"min_new_tokens": 2}, "min_new_tokens"),
+        ({"generation_config": options(stop_strings=["4"])}, "stop_strings"),
+        ({"generation_config": options(repetition_penalty=1.2)}, "repetition_penalty"),
+        ({"output_logits": True}, "output_logits"),
+        ({"halt_treshold": 0.5}, "halt_treshold"),
+        ({"logits_processor": [print]}, "logits_processor"),
         ({"continuous_batching_config": engine(use_async_batching=True)}, "use_async_batching"),
     ],
 )
@@ -243,6 +306,7 @@ def test_what_cannot_work_is_refused_by_name(arguments, message):
         latent_model().generate_batch(**{"inputs": [[3, 4]], **arguments})
 
 
+@pytest.mark.slow
 def test_it_works_where_the_package_is_not_installed(tmp_path):
     model = with_random_halting(halt_threshold=0.5)
     model.save_pretrained(tmp_path / "model")

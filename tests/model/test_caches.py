@@ -41,6 +41,7 @@ def test_a_static_cache_is_refused_on_a_hybrid_model():
         generate(latent_model("lfm2"), cache_implementation="static")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", ["llama", "gpt2", "gemma3_text"])
 def test_a_step_is_one_graph_and_other_prompts_compile_nothing_new(family):
     torch.compiler.reset()
@@ -102,6 +103,42 @@ def test_a_cache_from_a_plain_forward_serves_many_questions(options):
     for question in QUESTIONS:
         expected = generate(model, f"{system} {question}", **options)
         assert_close(logits_of(generate(model, f"{system} {question}", cache=cache, **options)), logits_of(expected))
+
+
+@pytest.mark.parametrize("first", [{}, {"reasoning": "explicit"}], ids=["latent", "explicit"])
+@pytest.mark.parametrize("second", [{}, {"reasoning": "explicit"}], ids=["latent", "explicit"])
+@pytest.mark.parametrize("edits", [False, True])
+def test_a_turn_gets_the_logits_of_a_fresh_call_whichever_way_the_last_one_reasoned(first, second, edits):
+    model = latent_model()
+    cache, turns = (
+        DynamicCache(config=model.config),
+        [f"{'1 ' if edits else ''}{turn} 5 + 1 - 2 * 3 ?" for turn in QUESTIONS],
+    )
+    generate(model, cache=cache, **first)
+    assert_close(
+        logits_of(generate(model, turns, cache=cache, **second)), logits_of(generate(model, turns, **second)), 2e-3
+    )
+
+
+def test_the_cache_that_a_written_chain_returns_serves_its_continuation_and_any_other_prompt():
+    model, explicit = latent_model(), {"reasoning": "explicit", "max_new_tokens": 4, "eos_token_id": None}
+    first = model.generate(torch.tensor([[3, 4, 5]]), return_dict_in_generate=True, **explicit)
+    lengths = count_tokens(model)
+    assert model.generate(first.sequences, cache=first.cache, **explicit).equal(
+        model.generate(first.sequences, **explicit)
+    )
+    other = torch.arange(3, 20)[None]
+    assert lengths[0] == 1
+    assert model.generate(other, cache=first.cache, **explicit).equal(model.generate(other, **explicit))
+
+
+def test_a_cache_whose_written_chain_was_interrupted_is_refused():
+    model = latent_model()
+    cache = DynamicCache(config=model.config)
+    with pytest.raises(ZeroDivisionError):
+        generate(model, cache=cache, reasoning="explicit", logits_processor=[lambda ids, scores: 1 / 0])
+    with pytest.raises(ValueError, match="interrupted"):
+        generate(model, cache=cache)
 
 
 def test_a_cache_that_is_no_prefix_is_refused():

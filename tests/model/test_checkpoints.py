@@ -79,10 +79,34 @@ def test_both_forms_load_without_the_package_and_a_merged_one_without_peft(model
     }
 
 
+RENAMED_INTERNALS = """
+import importlib, pkgutil, torch
+# Transformers would rename its own uses too, so its modules are imported first.
+from transformers import AutoModel, LlamaForCausalLM
+from transformers.generation import continuous_batching as engine
+
+for found in pkgutil.iter_modules(engine.__path__):
+    module = importlib.import_module(f"{engine.__name__}.{found.name}")
+    vars(module).update({f"new_{name}": vars(module).pop(name) for name in dir(module) if name[:2] != "__"})
+model = AutoModel.from_pretrained("out", trust_remote_code=True)
+try:
+    model.generate_batch([[3, 4]])
+except ImportError as error:
+    print(json.dumps([model.generate(torch.tensor([[3, 4]]), max_new_tokens=4).tolist(), str(error)]))
+"""
+
+
+def test_a_checkpoint_generates_after_the_internals_of_continuous_batching_have_been_renamed(tmp_path):
+    (model := latent_model()).save_pretrained(tmp_path / "out")
+    tokens, error = run_outside(RENAMED_INTERNALS, cwd=tmp_path)
+    assert tokens == model.generate(torch.tensor([[3, 4]]), max_new_tokens=4).tolist() and "use generate" in error
+
+
 def test_the_shipped_code_imports_only_its_siblings_and_what_transformers_needs(model, tmp_path):
     model.save_pretrained(tmp_path / "out")
     shipped = {path.name for path in (tmp_path / "out").glob("*.py")}
-    assert shipped == {path.name for path in Path(hf_latent.model.__file__).parent.glob("*.py")} - {"__init__.py"}
+    root = Path(hf_latent.model.__file__).parent
+    assert shipped == {"_".join(path.relative_to(root).parts) for path in root.rglob("[!_]*.py")}
     allowed = {"torch", "transformers", "peft", "safetensors", "huggingface_hub", "filelock", *sys.stdlib_module_names}
     for node in (node for name in shipped for node in ast.walk(ast.parse((tmp_path / "out" / name).read_text()))):
         if isinstance(node, ast.ImportFrom):

@@ -5,7 +5,7 @@ import torch
 
 from hf_latent import LatentForCausalLM
 from hf_latent.evaluation import predict_choices
-from hf_latent.model import latent_score
+from hf_latent.model import score as latent_score
 
 from ..data.test_encoding import CHAT, QUESTION, THINKING, chat_model
 from ..helpers import (
@@ -119,6 +119,7 @@ def test_what_score_cannot_do_is_refused(change, message):
         latent_model().score(**{"input_ids": torch.tensor([[3, 4]]), "completion_ids": torch.tensor([[5]])} | change)
 
 
+@pytest.mark.slow
 def test_score_works_without_the_package(tmp_path):
     (model := latent_model()).save_pretrained(tmp_path / "model")
     script = """
@@ -174,6 +175,7 @@ def test_forward_and_the_callers_backbone_compile_as_one_graph_even_after_exits_
         assert_close(torch.compile(module, fullgraph=True, backend="eager")(ids).logits, own(ids).logits)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("only_decoder", [False, True])
 def test_a_backbone_that_was_compiled_in_place_still_runs_the_latents(only_decoder):
     model = latent_model(base={"num_hidden_layers": 2})

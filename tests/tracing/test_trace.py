@@ -112,6 +112,7 @@ def test_after_a_kill_no_row_is_lost_or_doubled(saves_before_the_kill, tmp_path,
             write_traces(*run)
 
 
+@pytest.mark.slow
 def test_a_checkpoint_teaches_the_same_chains_in_this_process_and_through_transformers_serve(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     rows = generate_rows("chain3", size=3)

@@ -12,9 +12,12 @@ from transformers import TrainerCallback
 
 from hf_latent import LatentForCausalLM, LatentTrainer, LatentTrainingArguments
 from hf_latent.cli.train import build_trainer
+from hf_latent.data.loading import as_examples
 from hf_latent.data.tasks import generate_rows
-from hf_latent.training.collapse import WINDOW, CollapseMonitor
-from hf_latent.training.muon import MuonWithAdamW
+from hf_latent.training.runtime.collapse import WINDOW, CollapseMonitor
+from hf_latent.training.runtime.muon import MuonWithAdamW
+from hf_latent.training.setup.model import dropout_rates
+from hf_latent.training.setup.run_plan import RunRequest, plan_run
 
 from ..helpers import assert_close, backbone, latent_model, lora, loss_and_gradients, tokenizer, trainer_for
 
@@ -74,6 +77,16 @@ def test_the_number_of_unrolled_latents_fits_the_rows_unless_it_was_given(given,
     assert trainer_for(model).model.config.num_latent_steps == expected
 
 
+class NoteAndRemoveDropout(TrainerCallback):
+    """Masks are drawn in another order than in format 1, so only a run without them can be compared."""
+
+    def on_train_begin(self, args, state, control, model, **kwargs):
+        rates = dropout_rates(model.backbone)
+        self.had_dropout = any(rates.values())
+        for module, name in rates:
+            setattr(module, name, 0.0)
+
+
 @pytest.mark.parametrize("dropout", [False, True])
 def test_a_training_checkpoint_of_format_1_resumes_under_the_defaults_that_it_was_started_with(tmp_path, dropout):
     """The expected weights are those that format 1's own code reached from this checkpoint, without dropout."""
@@ -81,18 +94,16 @@ def test_a_training_checkpoint_of_format_1_resumes_under_the_defaults_that_it_wa
     flags = json.loads((FORMAT_1 / "run/flags.json").read_text()) + ([] if dropout else ["--disable_dropout"])
     folders = ["--model_name_or_path", str(FORMAT_1 / "run/base"), "--output_dir", str(tmp_path / "run")]
     trainer = build_trainer([*flags, *folders, "--resume_from_checkpoint", "last"])
+    trainer.add_callback(noted := NoteAndRemoveDropout())
     assert trainer.train().global_step == 4 and trainer.model.config.num_latent_steps == 6
     expected, weights = load_file(FORMAT_1 / "run/expected.safetensors"), trainer.model.stored_weights()[1]
-    if dropout:
-        # It stays on, though its masks are drawn in another order now that branches share their passes.
-        assert max((weights[name] - expected[name]).abs().max() for name in expected) > 1e-3
-    else:
-        assert_close({name: weights[name] for name in expected}, expected, 2e-6)
+    assert noted.had_dropout == dropout
+    assert_close({name: weights[name] for name in expected}, expected, 2e-6)
 
 
 def test_a_training_checkpoint_of_format_2_resumes_unrolled(tmp_path, monkeypatch):
     """The expected weights are those that format 2's own code reached, with Muon in fp32."""
-    monkeypatch.setattr("hf_latent.training.muon._multiplies_in_bf16", lambda device: False)
+    monkeypatch.setattr("hf_latent.training.runtime.muon._multiplies_in_bf16", lambda device: False)
     run = FORMAT_1.with_name("format_2") / "run"
     shutil.copytree(run, tmp_path / "run")
     folders = ["--model_name_or_path", str(FORMAT_1 / "run/base"), "--output_dir", str(tmp_path / "run")]
@@ -108,10 +119,25 @@ def test_a_resumed_run_keeps_its_choices_when_the_defaults_change(tmp_path, monk
     saves = {"peft_config": lora(), "max_steps": 3, "save_steps": 2}
     first = default_trainer(tmp_path, **saves)
     first.train()
-    monkeypatch.setattr("hf_latent.training.defaults.OBJECTIVE", {"decisiveness_weight": 0.5, "pmps_target": "shared"})
+    monkeypatch.setattr(
+        "hf_latent.training.setup.defaults.OBJECTIVE", {"decisiveness_weight": 0.5, "pmps_target": "shared"}
+    )
     second = default_trainer(tmp_path, **saves)
     second.train(str(tmp_path / "checkpoint-2"))
     assert_close(second.model.state_dict(), first.model.state_dict(), 0)
+
+
+def test_planning_a_run_changes_nothing_that_it_is_given():
+    model, args = LatentForCausalLM.from_backbone(backbone(), tokenizer()), LatentTrainingArguments(use_cpu=True)
+    rows = as_examples([{"prompt": "4", "steps": ["1"] * 9, "completion": "2"}])
+    given = (model.config, model.generation_config, args)
+    before, request = (
+        [part.to_dict() for part in given],
+        RunRequest(rows, frozenset(["num_latent_steps"]), uses_lora=True),
+    )
+    plan = plan_run(model.config, model.generation_config, model.tokenizer, args, request)
+    assert [part.to_dict() for part in given] == before
+    assert (plan.config_changes["num_latent_steps"], plan.settings["use_muon"]) == (9, True)
 
 
 class FlattenPrototypes(TrainerCallback):

@@ -5,12 +5,12 @@ import json
 import datasets
 import pytest
 import torch
-from transformers import AutoModel, TrainerCallback
+from transformers import AutoModel, TrainerCallback, TrainingArguments
 
 from hf_latent import ExitTrainer, ExitTrainingArguments
 from hf_latent.cli import main
 from hf_latent.data.tasks import generate_rows
-from hf_latent.training import own_answers
+from hf_latent.training.drafter import own_answers
 
 from ..helpers import (
     QUESTIONS,
@@ -23,6 +23,7 @@ from ..helpers import (
     trainer_for,
     with_random_lora,
 )
+from .runs.test_saves import Preempt
 
 PROMPTS = [row["prompt"] for row in generate_rows("chain", size=96)]
 EXPLICIT = {"reasoning": "explicit", "tokens": 24}
@@ -135,3 +136,27 @@ def test_a_run_that_could_not_work_is_refused_and_leaves_the_model_as_it_was(con
     with pytest.raises(ValueError, match=message):
         exit_trainer(model, tmp_path, **options)
     assert model.config.to_dict() == before
+
+
+def test_it_has_the_guards_of_the_latent_trainer(tmp_path):
+    with pytest.raises(ValueError, match="label_smoothing_factor is not supported"):
+        exit_trainer(latent_model(), tmp_path, label_smoothing_factor=0.1)
+    with pytest.raises(TypeError, match="must be a ExitTrainingArguments"):
+        ExitTrainer(latent_model(), TrainingArguments(tmp_path, use_cpu=True), PROMPTS)
+    small = {"prompts": PROMPTS[:4], "max_new_tokens": 2}
+    (parallel := exit_trainer(latent_model(), tmp_path / "parallel", **small)).args._n_gpu = 2
+    with pytest.raises(ValueError, match="DataParallel"):
+        parallel.train()
+    (broken := exit_trainer(latent_model(), tmp_path / "broken", **small)).model.exit_maps["0"].up.bias.data /= 0
+    with pytest.raises(FloatingPointError, match="loss/draft is not finite at update 1"):
+        broken.train()
+    with pytest.raises(SystemExit, match="143"):
+        exit_trainer(
+            latent_model(),
+            tmp_path / "stopped",
+            callbacks=[Preempt()],
+            gradient_accumulation_steps=2,
+            per_device_train_batch_size=1,
+            **small,
+        ).train()
+    assert [path.name for path in (tmp_path / "stopped").iterdir()] == ["checkpoint-2"]

@@ -9,8 +9,9 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from hf_latent import LatentForCausalLM
-from hf_latent.training.fast_pass import compiled, padding
-from hf_latent.training.fast_pass.shortcuts import PLAIN, Shortcuts
+from hf_latent.model.backbone import padding
+from hf_latent.training.fast_paths import compiled
+from hf_latent.training.fast_paths.options import NO_FAST_PATHS, FastPathOptions
 
 from ..helpers import (
     FAMILIES,
@@ -24,7 +25,7 @@ from ..helpers import (
     with_random_lora,
 )
 
-count = runpy.run_path(str(Path(__file__).parents[2] / "benchmarks/step_counts.py"))["count"]
+count = runpy.run_path(str(Path(__file__).parents[2] / "benchmarks/support/step_counts.py"))["count"]
 GRAPHS = []
 WIDE_WINDOW = {"mistral": {"sliding_window": 100}, "gemma3_text": {"sliding_window": 100}}
 
@@ -38,12 +39,12 @@ def test_branches_that_share_a_pass_give_the_loss_and_gradients_of_the_plain_pas
     model = with_random_lora(latent_model(family, base=WIDE_WINDOW.get(family)))
     trainer = trainer_for(model, exit_weight=1, **options)
     model.checkpoints_layers = bool(options)
-    assert trainer.objective.shortcuts == Shortcuts()
+    assert trainer.objective.fast_paths == FastPathOptions()
     fast = loss_and_gradients(trainer)
-    trainer.objective.compiled_step = compiled.latent_step
+    trainer.objective.compiled_step = compiled.recorded_latent_step
     fixed = loss_and_gradients(trainer)
     # Skipping needs a cache.
-    trainer.objective.shortcuts = dataclasses.replace(PLAIN, cache=bool(options))
+    trainer.objective.fast_paths = dataclasses.replace(NO_FAST_PATHS, cache=bool(options))
     plain = loss_and_gradients(trainer)
     assert_close([fast, fixed], [plain, plain], 1e-3)
 
@@ -51,7 +52,7 @@ def test_branches_that_share_a_pass_give_the_loss_and_gradients_of_the_plain_pas
 @pytest.mark.parametrize("micro_batches", [1, 2])
 def test_an_update_makes_one_pass_more_than_its_latents_and_waits_twice(micro_batches):
     trainer = trainer_for(model := latent_model(num_latent_steps=5), peft_config=lora(), exit_weight=1)
-    trainer.objective.shortcuts = dataclasses.replace(trainer.objective.shortcuts, attend_by_row=False)
+    trainer.objective.fast_paths = dataclasses.replace(trainer.objective.fast_paths, attend_by_row=False)
 
     collated = [trainer.data_collator(list(trainer.train_dataset)) for _ in range(micro_batches)]
 
@@ -96,6 +97,7 @@ def counting_aot_eager(graph, inputs):
     return torch._dynamo.lookup_backend("aot_eager")(graph, inputs)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", ["llama", "gpt2"])
 def test_twenty_compiled_updates_match_eager_ones_with_one_graph_for_each_bucket(family, monkeypatch):
     monkeypatch.setattr(compiled, "SHORTEST_BUCKET", 16)
@@ -125,4 +127,4 @@ def test_a_family_that_masks_by_the_place_in_its_cache_keeps_its_branches_apart(
     sizes = {"vocab_size": len(tokenizer()), "hidden_size": 16, "num_layers": 2, "num_heads": 2, "window_size": 20}
     config = AutoConfig.for_model("gpt_neo", attention_types=[[["global", "local"], 1]], **sizes)
     model = LatentForCausalLM.from_backbone(AutoModelForCausalLM.from_config(config), tokenizer())
-    assert not trainer_for(model).objective.shortcuts.join_branches
+    assert not trainer_for(model).objective.fast_paths.join_branches

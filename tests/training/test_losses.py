@@ -7,10 +7,11 @@ from torch.nn import functional as F
 from transformers import PreTrainedTokenizerFast
 
 from hf_latent import LatentForCausalLM
-from hf_latent.model.backbone import decoder_layers
-from hf_latent.training.exit_vocab import rank_tokens
-from hf_latent.training.fast_pass import head, padding
-from hf_latent.training.passes import run_passes
+from hf_latent.model.backbone import padding
+from hf_latent.model.backbone.structure import decoder_layers
+from hf_latent.training.setup.exit_vocab import rank_tokens
+from hf_latent.training.step import head_loss as head
+from hf_latent.training.step.passes import run_passes
 
 from ..helpers import (
     FAMILIES,

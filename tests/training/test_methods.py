@@ -9,7 +9,8 @@ from transformers import AutoModel, DynamicCache, TrainerCallback
 from hf_latent import LossTerm
 from hf_latent.data.tasks import generate_rows
 from hf_latent.evaluation import predict
-from hf_latent.training.fast_pass import padding, shortcuts
+from hf_latent.model.backbone import padding
+from hf_latent.training.fast_paths import options as fast_paths
 from hf_latent.training.terms import TERMS
 
 from ..helpers import (
@@ -188,8 +189,8 @@ def test_a_shortcut_that_is_wrong_on_the_model_in_hand_is_dropped_and_the_loss_s
             padding._Packer, "unpack", lambda *args: None if (out := unpack(*args)) is None else out * 1.1
         )
     trainer = trainer_for(model, **options)
-    assert trainer.objective.shortcuts == (
-        shortcuts.PLAIN if broken == "cache" else shortcuts.Shortcuts(leave_out_padding=False)
+    assert trainer.objective.fast_paths == (
+        fast_paths.NO_FAST_PATHS if broken == "cache" else fast_paths.FastPathOptions(leave_out_padding=False)
     )
     assert ("several times slower" in caplog.text) == (broken == "cache")
     assert_close(loss_and_gradients(trainer), expected, 1e-3)

@@ -2,7 +2,7 @@ import copy
 
 import torch
 
-from hf_latent.training.muon import MuonWithAdamW
+from hf_latent.training.runtime.muon import MuonWithAdamW
 
 from ..helpers import latent_model
 

@@ -3,8 +3,8 @@
 import pytest
 import torch
 
-from hf_latent.training.collator import generated
-from hf_latent.training.passes import run_passes
+from hf_latent.training.step.collator import generated
+from hf_latent.training.step.passes import run_passes
 
 from ..helpers import (
     FAMILIES,

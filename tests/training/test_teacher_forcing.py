@@ -8,7 +8,7 @@ from torch.overrides import TorchFunctionMode
 
 from hf_latent.data.chunks import choose_tokens_per_latent, chunk_chain
 from hf_latent.data.tasks import generate_rows
-from hf_latent.model.backbone import decoder_layers
+from hf_latent.model.backbone.structure import decoder_layers
 from hf_latent.training.teacher_forcing.passes import gaussian_noise
 
 from ..data.test_chat_formats import ROW, TEMPLATES, USER, chat_model

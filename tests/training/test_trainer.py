@@ -142,6 +142,7 @@ def test_a_plain_model_trains_its_answer_and_exits_on_prompts_and_completions():
     assert model.config.cue is None
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("iterations", [None, 2])
 def test_a_tiny_model_learns_a_task_through_its_latents(iterations):
     train, test = (

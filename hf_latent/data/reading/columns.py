@@ -56,7 +56,11 @@ class Options:
                 raise ValueError(f"{name} is {getattr(self, name)!r}; choose {first!r} or {second!r}")
         if self.step_separator == "":
             raise ValueError("step_separator is empty; give the text between steps, or None to split on lines")
-        named = [plain(name) for name in (self.prompt_column, self.steps_column, self.completion_column) if name]
+        named = [
+            normalize_column_name(name)
+            for name in (self.prompt_column, self.steps_column, self.completion_column)
+            if name
+        ]
         if len(set(named)) < len(named):
             raise ValueError("one column is named for two roles; name a different column for each, or leave one out")
         if self.prompt_template is not None and (self.prompt_column or not self.template_columns):
@@ -72,20 +76,22 @@ class Options:
             raise ValueError(
                 f"prompt_template is {self.prompt_template!r}: {error}; write a brace itself twice"
             ) from None
-        return tuple(plain(re.split(r"[.\[]", str(path))[0]) for _, path, _, _ in slots)
+        return tuple(normalize_column_name(re.split(r"[.\[]", str(path))[0]) for _, path, _, _ in slots)
 
     @property
     def prompt_names(self) -> tuple[str, ...]:
         return (
-            (plain(self.prompt_column),) if self.prompt_column else self.template_columns or PROMPT_NAMES + CHAT_NAMES
+            (normalize_column_name(self.prompt_column),)
+            if self.prompt_column
+            else self.template_columns or PROMPT_NAMES + CHAT_NAMES
         )
 
     def roles_among(self, names: Iterable[str]) -> int:
         """2 if these names are enough for an example, 1 if they hold a prompt or an answer, else 0."""
-        found = set(map(plain, names))
+        found = set(map(normalize_column_name, names))
         answers: tuple[str, ...] = COMPLETION_NAMES + LESSER_COMPLETION_NAMES + CHOICE_ANSWER_NAMES + CHAT_NAMES
         if self.completion_column:
-            answers = (plain(self.completion_column),)
+            answers = (normalize_column_name(self.completion_column),)
         return (not found.isdisjoint(self.prompt_names)) + (not found.isdisjoint(answers))
 
 
@@ -106,7 +112,7 @@ class Layout:
 
 
 @lru_cache(maxsize=4096)
-def plain(name: str) -> str:
+def normalize_column_name(name: str) -> str:
     return re.sub(r"[\s_-]+", "_", name.strip().casefold())
 
 
@@ -125,7 +131,7 @@ def find_layout(record: Mapping[str, Any], options: Options) -> Layout:
             for name, role in zip((prompt, steps, completion), OWN_COLUMNS, strict=True)
         )
     if options.prompt_template is not None:
-        prompt, free = "", [name for name in free if plain(name) not in options.template_columns]
+        prompt, free = "", [name for name in free if normalize_column_name(name) not in options.template_columns]
     if not (steps or completion):
         steps, completion = _trace_pair(free)
     choices = _pick(free, "choices", *((name,) for name in CHOICES_NAMES))
@@ -136,7 +142,13 @@ def find_layout(record: Mapping[str, Any], options: Options) -> Layout:
     steps = steps or _pick([name for name in free if name != completion], "steps", STEPS_NAMES, LESSER_STEPS_NAMES)
     chosen = (prompt, steps, completion)
     others = {name: _unused(name, names) for name in names if name not in chosen}
-    layout = Layout(prompt, steps, completion, others, own=tuple(plain(name or "") for name in chosen) == OWN_COLUMNS)
+    layout = Layout(
+        prompt,
+        steps,
+        completion,
+        others,
+        own=tuple(normalize_column_name(name or "") for name in chosen) == OWN_COLUMNS,
+    )
     is_final = layout.own or options.prompt_column or not prompt
     return layout if is_final else replace(layout, **parts_of_prompt(layout))
 
@@ -145,9 +157,9 @@ def parts_of_prompt(layout: Layout) -> dict[str, Any]:
     """Those of a layout's other columns that belong in its prompt, as the fields of a `Layout`."""
 
     def among(*known: str) -> tuple[str, ...]:
-        return tuple(name for wanted in known for name in layout.others if plain(name) == wanted)
+        return tuple(name for wanted in known for name in layout.others if normalize_column_name(name) == wanted)
 
-    prompt = plain(layout.prompt)
+    prompt = normalize_column_name(layout.prompt)
     return {
         "before": among(*SYSTEM_NAMES, *(() if prompt == "question_concat" else CONTEXT_NAMES)),
         "after": among(SECOND_PARTS.get(prompt, "")) if prompt in SECOND_PARTS else (),
@@ -156,18 +168,22 @@ def parts_of_prompt(layout: Layout) -> dict[str, Any]:
 
 
 def _trace_pair(free: list[str]) -> tuple[str | None, str | None]:
-    names = {plain(name): name for name in free}
+    names = {normalize_column_name(name): name for name in free}
     return next(((names[a], names[b]) for a, b in TRACE_PAIRS if a in names and b in names), (None, None))
 
 
 def _find_prompt(record: Mapping[str, Any], free: list[str], has_completion: bool, prefers_chat: bool) -> str:
-    chats = [name for name in free if plain(name) in CHAT_NAMES and not _is_id(name, record[name])]
+    chats = [name for name in free if normalize_column_name(name) in CHAT_NAMES and not _is_id(name, record[name])]
     # Chat sets often repeat the first message as `prompt`; with no answer beside it, that is no rival.
-    rivals = [name for name in free if plain(name) in PROMPT_NAMES] if has_completion or not chats else []
-    found = set(map(plain, rivals))
+    rivals = (
+        [name for name in free if normalize_column_name(name) in PROMPT_NAMES] if has_completion or not chats else []
+    )
+    found = set(map(normalize_column_name, rivals))
     parts = {second for first, second in SECOND_PARTS.items() if first in found}
     rivals = [
-        name for name in rivals if plain(name) not in parts | ({"question"} if "question_concat" in found else set())
+        name
+        for name in rivals
+        if normalize_column_name(name) not in parts | ({"question"} if "question_concat" in found else set())
     ]
     if len(rivals) == len(chats) == 1 and _repeats(record[chats[0]], record[rivals[0]]):
         return chats[0] if prefers_chat else rivals[0]
@@ -191,20 +207,20 @@ def _repeats(chat: Any, question: Any) -> bool:
 
 
 def _is_id(name: str, value: Any) -> bool:
-    return plain(name) == "conversation" and not str(value).startswith("[")
+    return normalize_column_name(name) == "conversation" and not str(value).startswith("[")
 
 
 def _named(names: list[str], wanted: str, role: str) -> str:
     if wanted in names:
         return wanted
-    if found := _pick(names, role, (plain(wanted),)):
+    if found := _pick(names, role, (normalize_column_name(wanted),)):
         return found
     raise ValueError(f"{role}_column is {wanted!r}, but the columns are {listing(names)}; name one of them")
 
 
 def _pick(names: list[str], role: str, *tiers: tuple[str, ...]) -> str | None:
     for tier in tiers:
-        if found := _only([name for name in names if plain(name) in tier], role):
+        if found := _only([name for name in names if normalize_column_name(name) in tier], role):
             return found
     return None
 

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from string import Formatter, ascii_uppercase
 from typing import Any
 
-from .columns import Layout, listing, plain
+from .columns import Layout, listing, normalize_column_name
 from .fields import as_text, is_blank, written_list
 from .records import brief
 
@@ -49,7 +49,8 @@ def _follow(record: Mapping[str, Any], path: str) -> Any:
         if isinstance(value, list) and key.isdigit() and int(key) < len(value):
             value = value[int(key)]
         elif isinstance(value, Mapping) and (
-            found := [n for n in value if n == key] or [n for n in value if plain(n) == plain(key)]
+            found := [n for n in value if n == key]
+            or [n for n in value if normalize_column_name(n) == normalize_column_name(key)]
         ):
             value = value[found[0]]
         else:

@@ -20,8 +20,8 @@ from .columns import (
     Options,
     find_layout,
     listing,
+    normalize_column_name,
     parts_of_prompt,
-    plain,
 )
 from .prompts import fill_template, joined_prompt
 from .records import SKIP_HINT, SKIPPED, BadRow, Notes, Record, brief, check_limits
@@ -95,11 +95,11 @@ class RowReader:
         messages = _messages(prompt, layout.prompt) if template is None else None
         replies, history = _messages(completion, layout.completion), _history(record, layout)
         is_chat = messages is not None or replies is not None
-        if layout.prompt and plain(layout.prompt) == "instruction" and not is_chat:
+        if layout.prompt and normalize_column_name(layout.prompt) == "instruction" and not is_chat:
             # The first row decides whether Alpaca's rows are chats. In text, earlier turns are lines of the prompt.
             is_chat = self._first.get("holds messages", (history is not None,))[0]
         self._agree("holds messages", is_chat, where, "make every prompt text, or every prompt messages")
-        systems = [name for name in layout.before if is_chat and plain(name) in SYSTEM_NAMES]
+        systems = [name for name in layout.before if is_chat and normalize_column_name(name) in SYSTEM_NAMES]
         if messages is None:
             joined = (
                 replace(layout, before=tuple(name for name in layout.before if name not in systems))
@@ -145,13 +145,20 @@ class RowReader:
         names = [*parts["before"], *parts["after"], *filter(None, [parts["choices"]])]
         is_joined = bool(layout.before or layout.after or layout.choices)
         if _messages(record.get(layout.prompt), layout.prompt) is not None:
-            names, is_joined = [name for name in names if not (is_joined and plain(name) in SYSTEM_NAMES)], False
+            names, is_joined = (
+                [name for name in names if not (is_joined and normalize_column_name(name) in SYSTEM_NAMES)],
+                False,
+            )
         if names and is_joined:
             self.notes.add(where, f"the prompt is {layout.prompt!r} joined with {listing(names)}")
         elif names and layout.prompt and not layout.own:
             self.notes.add(where, f"the prompt is {layout.prompt!r} alone; the model won't see {listing(names)}")
         if _is_trace(layout) and (
-            unused := [name for name in layout.others if "solution" in plain(name) or plain(name) in COMPLETION_NAMES]
+            unused := [
+                name
+                for name in layout.others
+                if "solution" in normalize_column_name(name) or normalize_column_name(name) in COMPLETION_NAMES
+            ]
         ):
             self.notes.add(
                 where,
@@ -241,7 +248,11 @@ class RowReader:
     ) -> list[Row]:
         turns = chats.read_turns([*messages, *(replies or [])])
         history = [chats.stored(turn.message) for turn in turns]
-        given = {plain(name): others.pop(name) for name in list(others) if plain(name) in ("conversation", "tools")}
+        given = {
+            normalize_column_name(name): others.pop(name)
+            for name in list(others)
+            if normalize_column_name(name) in ("conversation", "tools")
+        }
         known = given.get("conversation")
         others["conversation"] = chats.conversation_id(history) if fields.is_blank(known) else str(known)
         others["tools"] = chats.stored_tools(given.get("tools"))
@@ -275,7 +286,10 @@ class RowReader:
 def _messages(value: Any, column: str | None) -> list[Any] | None:
     """A cell's list of messages, which a table holds as JSON text; None for a cell of anything else."""
     if isinstance(value, str):
-        if not (WRITTEN_MESSAGES.match(value) or (value.startswith("[") and plain(column or "") in CHAT_NAMES)):
+        if not (
+            WRITTEN_MESSAGES.match(value)
+            or (value.startswith("[") and normalize_column_name(column or "") in CHAT_NAMES)
+        ):
             return None
         value = fields.parse_json(value, repr(column))
         check_limits({"": value})
@@ -286,7 +300,7 @@ def _messages(value: Any, column: str | None) -> list[Any] | None:
 
 def _history(record: Mapping[str, Any], layout: Layout) -> list[Any] | None:
     """Alpaca's earlier turns, which are pairs of texts. None where the rows have no such column."""
-    if plain(layout.prompt) != "instruction" or not isinstance(pairs := record.get("history"), list):
+    if normalize_column_name(layout.prompt) != "instruction" or not isinstance(pairs := record.get("history"), list):
         return None
     if not all(isinstance(pair, list) and len(pair) == 2 for pair in pairs):
         raise ValueError(f"'history' is {brief(pairs)}; store pairs of a question and its answer there")
@@ -298,7 +312,7 @@ def _history(record: Mapping[str, Any], layout: Layout) -> list[Any] | None:
 
 
 def _is_trace(layout: Layout) -> bool:
-    return any(plain(layout.steps or "") == trace for trace, _ in TRACE_PAIRS)
+    return any(normalize_column_name(layout.steps or "") == trace for trace, _ in TRACE_PAIRS)
 
 
 def _required(value: Any, column: str) -> str:

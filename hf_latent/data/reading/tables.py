@@ -8,7 +8,7 @@ import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from .columns import Options, listing, plain
+from .columns import Options, listing, normalize_column_name
 from .records import MAX_ROW_SIZE, TOO_LARGE, BadRow, Notes, Record
 
 DELIMITERS = ",\t;|"
@@ -50,7 +50,9 @@ def table_records(
     named = [cell for cell in header.cells if cell]
     if len(set(named)) < len(named):
         raise ValueError(f"{name}, line {header.line}: the header {listing(named)} repeats a name; rename one")
-    prompts = [index for index, column in enumerate(header.cells) if plain(column) in options.prompt_names]
+    prompts = [
+        index for index, column in enumerate(header.cells) if normalize_column_name(column) in options.prompt_names
+    ]
     where, last, width = "", [""], None
     for place, cells in _rows(lines, name, header):
         if [cell.lstrip("\ufeff") for cell in cells] == header.cells:

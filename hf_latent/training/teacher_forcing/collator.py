@@ -1,10 +1,10 @@
 """Encoded rows to a batch for teacher forcing. Each row is one whole sequence, padded on the right.
 
-    answer    prompt opener | start z1 ... zn end | cue answer
+    answer    prompt opener | START z1 ... zn END | cue answer
     teacher   prompt opener | written chain       | cue answer
 
-An update runs one of the two. Causal attention already hides padding on the right, so neither needs a mask. What
-belongs to a latent is flat, over the M latents of the whole batch.
+`answer_ids` holds the layout's slots. An update runs one of the two. Causal attention already hides padding on
+the right, so neither needs a mask. What belongs to a latent is flat, over the M latents of the whole batch.
 """
 
 import zlib
@@ -16,7 +16,8 @@ import torch
 from torch import Tensor
 
 from ...data.chunks import Steps, chunk_chain, count_chunks
-from ..collator import IGNORED, Collator, mask_of, pad
+from ...model.latents.layout import LATENT
+from ..step.collator import IGNORED, Collator, mask_of, pad
 
 
 @dataclass(kw_only=True)
@@ -39,27 +40,21 @@ class TeacherForcedCollator(Collator):
 
     def _with_latents(self, rows: list[dict[str, Any]]) -> dict[str, Tensor]:
         chains = [self.chunks(row) for row in rows]
-        heads = [row["prompt_ids"] + self.encoder.think_open_ids for row in rows]
-        # The EOS holds the positions of `start`, the latents and `end`.
         contexts = [
-            head + [self.eos_id] * (len(chunks) + 2) + self.encoder.cue_ids
-            for head, chunks in zip(heads, chains, strict=True)
+            row["prompt_ids"] + self.encoder.layout.slots(len(chunks)) for row, chunks in zip(rows, chains, strict=True)
         ]
         batch = self._sequences("answer", contexts, [[*row["answer_ids"], self.eos_id] for row in rows])
         counts = torch.tensor([len(chunks) for chunks in chains])
-        starts = torch.tensor([len(head) for head in heads]) + torch.arange(len(rows)) * batch["answer_ids"].shape[1]
         latent_mask = torch.arange(int(counts.max())) < counts[:, None]
         owners, indices = latent_mask.nonzero(as_tuple=True)
         step_counts = torch.tensor([len(row["step_ids"]) for row in rows])
         fits = torch.tensor([count_chunks(row["step_ids"], self.chunk_size) <= self.num_latent_steps for row in rows])
-        seeds = torch.tensor([zlib.crc32(np.array(row["prompt_ids"], dtype="<i8")) for row in rows])
+        seeds = torch.tensor([zlib.crc32(np.array(row["prompt_ids"], dtype="<i8").tobytes()) for row in rows])
         backwards = [chunk[::-1] for chunks in chains for chunk in chunks]
         return batch | {
             "step_counts": step_counts,
             "latent_mask": latent_mask,
-            "start_positions": starts,
-            "end_positions": starts + counts + 1,
-            "latent_positions": starts[owners] + indices + 1,
+            "latent_positions": (batch["answer_ids"].flatten() == LATENT).nonzero()[:, 0],
             "latent_indices": indices,
             "latent_seeds": seeds[owners],
             "chunk_ids": pad(backwards, self.eos_id),
@@ -71,8 +66,7 @@ class TeacherForcedCollator(Collator):
 
     def _with_chain(self, rows: list[dict[str, Any]]) -> dict[str, Tensor]:
         def written(row: dict[str, Any]) -> list[int]:
-            chain = [token for piece in self.encoder.chain_ids(row["step_ids"]) for token in piece]
-            return [*self.encoder.think_open_ids, *chain, *self.encoder.cue_ids, *row["answer_ids"], self.eos_id]
+            return [*self.encoder.written_ids(row["step_ids"]), *row["answer_ids"], self.eos_id]
 
         targets = [written(row) if self.writes_chains and row["step_ids"] else [] for row in rows]
         return self._sequences("teacher", [row["prompt_ids"] for row in rows], targets)

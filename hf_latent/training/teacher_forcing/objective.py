@@ -9,11 +9,11 @@ from ...data.chunks import SHORT_STEP_TOKENS
 from ...data.encoding import Encoder
 from ...model import LatentConfig, LatentForCausalLM
 from ..arguments import LatentTrainingArguments
-from ..fast_pass.head import with_gradients
-from ..objective import ExtraLosses, Objective
-from ..states import LatentStates, Update
+from ..setup.latent_training import check_can_teacher_force
+from ..step.head_loss import with_gradients
+from ..step.objective import ExtraLosses, Objective
+from ..step.states import LatentStates, Update
 from ..terms import TERMS, LossTerm
-from .choice import check_can_teacher_force
 from .collator import TeacherForcedCollator
 from .passes import add_padded_latents, run_sequence, run_with_latents
 from .step_encoder import StepEncoder
@@ -37,9 +37,9 @@ class TeacherForcedObjective(Objective):
 
     def _training_modules(self, model: LatentForCausalLM) -> dict[str, nn.Module]:
         """A model that has a step encoder keeps it: it may be trained already, or sharded."""
-        known = dict(getattr(model, "extra_losses", nn.ModuleDict()).items())
         assert model.thinker is not None
-        self.step_encoder = known.get(STEP_ENCODER) or StepEncoder(len(model.thinker.start)).to(model.device)
+        known = getattr(model.extra_losses, STEP_ENCODER, None)
+        self.step_encoder: StepEncoder = known or StepEncoder(len(model.thinker.start)).to(model.device)
         return {STEP_ENCODER: self.step_encoder} | super()._training_modules(model)
 
     def collator(self, encoder: Encoder, eos_id: int) -> TeacherForcedCollator:
@@ -57,6 +57,9 @@ class TeacherForcedObjective(Objective):
     def adamw_modules(self, model: LatentForCausalLM) -> list[nn.Module | None]:
         # Orthogonalizing these square matrices would cost more than the pass saves.
         return [model.thinker, model.exit_maps, model.halt_head, model.pmps]
+
+    def keeps_flash_attention(self) -> bool:
+        return True
 
     def fed_mask(self, batch: dict[str, Tensor], step: int) -> Tensor:
         return batch[f"{self._branch(step)}_mask"]
@@ -78,7 +81,7 @@ class TeacherForcedObjective(Objective):
         return (batch[f"{update.only_branch}_mask"] == 0).sum()
 
     def _run(self, model: LatentForCausalLM, batch: dict[str, Tensor], update: Update, padding: Any) -> LatentStates:
-        states = LatentStates(batch, update.progress, model=model, update=update, shortcuts=self.shortcuts)
+        states = LatentStates(batch, update.progress, model=model, update=update, fast_paths=self.fast_paths)
         if update.only_branch == "answer":
             run_with_latents(states, self.step_encoder, self.args.latent_noise, padding)
             if self.extras:
@@ -86,8 +89,8 @@ class TeacherForcedObjective(Objective):
             return states
         run_sequence(states, "teacher", model.embed(batch["teacher_ids"]), padding)
         # DDP waits for a gradient of every trained weight, also of those that a written chain does not reach.
-        modules = nn.ModuleList([model.thinker, model.halt_head, model.pmps, model.extra_losses])
-        idle: list[Tensor] = [weight for weight in modules.parameters() if weight.requires_grad]
+        modules = filter(None, [model.thinker, model.halt_head, model.pmps, model.extra_losses])
+        idle: list[Tensor] = [weight for module in modules for weight in module.parameters() if weight.requires_grad]
         zero = torch.zeros((), device=model.device)
         states.graph_anchor = states.graph_anchor + with_gradients(zero, idle, [torch.zeros_like(x) for x in idle])
         return states

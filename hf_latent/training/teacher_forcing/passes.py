@@ -4,13 +4,12 @@ from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
-from torch.nn import functional as F
 
-from ...model import LatentForCausalLM
-from ...model.backbone_stream import UncachedStream
-from ..fast_pass.head import pick
-from ..random_exits import PRIME, scrambled
-from ..states import Branch, LatentStates
+from ...model.backbone.decoder import UncachedDecoder
+from ...model.latents.modules import embed_slots
+from ...model.tensor_ops import pick
+from ..step.randomness import PRIME, scrambled
+from ..step.states import Branch, LatentStates
 from .step_encoder import StepEncoder
 
 
@@ -28,34 +27,26 @@ class ForcedLatents:
 def run_sequence(states: LatentStates, name: str, embeds: Tensor, padding: int) -> Branch:
     """Run `embeds` `[B, T, D]`, with `padding` unused positions on the right, and add them as the branch `name`."""
     model, batch = states.model, states.batch
-    plan = replace(states.shortcuts, attend_by_row=False).plan(model, batch[f"{name}_mask"], padding)
-    final = UncachedStream(model.backbone).feed(embeds, plan=plan)
+    layer_pass = replace(states.fast_paths, attend_by_row=False).layer_pass(model, batch[f"{name}_mask"], padding)
+    final = UncachedDecoder(model.runner).feed(embeds, layer_pass=layer_pass)
     # FSDP gathers a block's weights for backward only when the block's output gets a gradient.
     states.graph_anchor = 0 * final[:, -1].float().sum() if model.is_sharded else 0.0
-    branch = states.branches[name] = Branch(plan.hidden_states, final, batch[f"{name}_labels"])
+    branch = states.branches[name] = Branch(layer_pass.hidden_states, final, batch[f"{name}_labels"])
     return branch
 
 
 def run_with_latents(states: LatentStates, encoder: StepEncoder, noise: float, padding: int) -> None:
     """Add the branch "answer", and its `ForcedLatents` as `states.shared["forced"]`."""
-    model: LatentForCausalLM = states.model
-    batch, thinker = states.batch, model.thinker
+    model, batch, thinker = states.model, states.batch, states.model.thinker
     assert thinker is not None
     with torch.no_grad():
         chunk_embeds = model.get_input_embeddings()(batch["chunk_ids"])
     codes = encoder(chunk_embeds, batch["chunk_mask"], batch["latent_indices"])
     noisy = codes + noise * gaussian_noise(batch, codes.shape[-1], states.update.step)
     latents = thinker.latents_from_codes(noisy)
+    branch = run_sequence(states, "answer", embed_slots(model, batch["answer_ids"], latents), padding)
 
-    embeds, rows = model.embed(batch["answer_ids"]), len(batch["answer_ids"])
-    vectors = torch.cat([thinker.start.expand(rows, -1), latents, thinker.end.expand(rows, -1)]).to(embeds)
-    # Where tokens have per-layer embeddings, those of a latent are zero.
-    vectors = F.pad(vectors, (0, embeds.shape[-1] - vectors.shape[-1]))
     at = batch["latent_positions"]
-    positions = torch.cat([batch["start_positions"], at, batch["end_positions"]])
-    embeds = embeds.flatten(0, 1).index_copy(0, positions, vectors).view_as(embeds)
-    branch = run_sequence(states, "answer", embeds, padding)
-
     before = pick(branch.final, at - 1)
     outputs_before, states_at = pick(branch.hidden_states[-1], at - 1), pick(branch.final, at)
     states.shared["forced"] = ForcedLatents(codes, thinker.predict_codes(before), before, outputs_before, states_at)

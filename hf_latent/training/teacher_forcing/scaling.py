@@ -7,9 +7,9 @@ from typing import Any
 import torch
 
 from ...model import LatentForCausalLM
-from ...model.backbone_check import attention_that_runs_here
-from ...model.backbone_stream import UncachedStream
-from ...model.latent_steps import set_state_scalers
+from ...model.backbone.decoder import UncachedDecoder
+from ...model.backbone.probe import attention_that_runs_here
+from ...model.latents.modules import set_state_scalers
 
 ROWS, TOKENS_PER_ROW = 8, 128
 # No coordinate is magnified by more than this beside the average one.
@@ -25,7 +25,7 @@ def fit_state_scalers(model: LatentForCausalLM, encoded: Iterable[dict[str, Any]
             for row in islice(encoded, ROWS):
                 ids = [*row["prompt_ids"], *(token for step in row["step_ids"] for token in step), *row["answer_ids"]]
                 embeds = model.embed(torch.tensor([ids[-TOKENS_PER_ROW:]], device=model.device))
-                states.append(UncachedStream(model.backbone).feed(embeds)[0].float())
+                states.append(UncachedDecoder(model.runner).feed(embeds)[0].float())
     finally:
         model.train(was_training)
     std, mean = torch.std_mean(torch.cat(states), dim=0, correction=0)

@@ -7,7 +7,7 @@ from torch.nn import functional as F
 HEADS = 16
 # Tokens that lie further than this from the end of their chunk share one position bias.
 POSITIONS = 32
-# A code also says which latent of its row it is, modulo this, so that the model need not count to find its place.
+# A code also says which latent of its row it is, modulo this, so that the model need not count to find its step.
 INDICES, INDEX_SHARE = 32, 0.5
 
 

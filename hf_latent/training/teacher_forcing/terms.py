@@ -6,10 +6,11 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from ..collator import pad
-from ..fast_pass.head import cross_entropy
-from ..states import LatentStates, Update
+from ..step.collator import Collator, pad
+from ..step.head_loss import cross_entropy
+from ..step.states import LatentStates, Update
 from ..terms.base import LossTerm, Result
+from .collator import TeacherForcedCollator
 from .passes import ForcedLatents
 
 # A step target's weight stops falling this many tokens from the chunk's end, so that every token has some.
@@ -63,7 +64,7 @@ class StepTokens(_PerLatentTerm):
             max=DECAYING_TOKENS
         )
         weights = weights / weights.sum(1, keepdim=True) * states.batch["is_from_chain"][:, None]
-        return cross_entropy(states.model.backbone, _forced(states).outputs_before, ids, weights), {}
+        return cross_entropy(states.model.runner, _forced(states).outputs_before, ids, weights), {}
 
 
 class Halting(_PerLatentTerm):
@@ -78,6 +79,7 @@ class Halting(_PerLatentTerm):
         ready = states.batch["is_last"]
         if self.args.halt_target == "correct":
             ready = ready & states.batch["row_fits"]
+        assert states.model.halt_head is not None
         logits = states.model.halt_head(_forced(states).states_at)
         return F.binary_cross_entropy_with_logits(logits, ready.float(), reduction="sum"), {}
 
@@ -87,8 +89,9 @@ class PrototypeMatching(LossTerm):
 
     passes, trains = ("student",), ("pmps",)
 
-    def collate(self, rows: list[dict[str, Any]], collator: Any) -> dict[str, Tensor]:
+    def collate(self, rows: list[dict[str, Any]], collator: Collator) -> dict[str, Tensor]:
         """For each window, its latents' indices among the batch's M, and its tokens. Both are padded with -1."""
+        assert isinstance(collator, TeacherForcedCollator)
         latents: list[list[int]] = []
         tokens: list[list[int]] = []
         first = 0
@@ -109,9 +112,7 @@ class PrototypeMatching(LossTerm):
         hidden = (
             _forced(states).states_before.index_select(0, latents.clamp(min=0).flatten()).unflatten(0, latents.shape)
         )
-        supervisor.across_ranks = self.args.world_size > 1
-        try:
+        assert supervisor is not None
+        with supervisor.over_ranks(self.args.world_size > 1):
             loss, stats = supervisor.match_features(hidden, embeds, latents >= 0, tokens >= 0, bias)
-        finally:
-            supervisor.across_ranks = False
         return loss, stats | {"position_bias": bias}

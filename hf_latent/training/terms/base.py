@@ -1,11 +1,15 @@
 """`LossTerm`: what a term needs, what it counts, and its sum. Built-in terms and users' terms are both one of these."""
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from torch import Tensor, nn
 
-from ..collator import Collator
-from ..states import LatentStates, Update
+from ...model import LatentForCausalLM
+from ..step.collator import Collator
+from ..step.states import LatentStates, Update
+
+if TYPE_CHECKING:
+    from ..arguments import LatentTrainingArguments
 
 Result = tuple[Tensor, dict[str, Any]]
 
@@ -30,10 +34,10 @@ class LossTerm(nn.Module):
     moves_backbone = True
     teaches: str | None = None
     drops_last_step = False
-    args: Any = None
+    args: "LatentTrainingArguments" = None  # type: ignore[assignment]
     branches: list[str] = []
 
-    def prepare(self, model: Any) -> None:
+    def prepare(self, model: LatentForCausalLM) -> None:
         """Build whatever depends on the model, before the optimizer is made.
 
         Args:

@@ -10,10 +10,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..collator import IGNORED, Collator, pad
-from ..fast_pass.head import token_loss
-from ..passes import run_after_latents
-from ..states import LatentStates, Update
+from ...model import LatentForCausalLM
+from ..step.collator import IGNORED, Collator, pad
+from ..step.head_loss import token_loss
+from ..step.passes import run_after_latents
+from ..step.states import LatentStates, Update
 from .base import LossTerm, Result
 
 # The step that the cue and the answer are filed under, which no stage removes.
@@ -27,7 +28,7 @@ class Coconut(LossTerm):
     def teaches(self) -> str:  # type: ignore[override]
         return "mixed" if self.args.coconut_writes_rest else "latent"
 
-    def prepare(self, model: Any) -> None:
+    def prepare(self, model: LatentForCausalLM) -> None:
         latents, per_step = model.config.num_latent_steps, self.args.coconut_latents_per_step
         if per_step < 1 or latents % per_step:
             raise ValueError(f"coconut_latents_per_step is {per_step}, but must divide num_latent_steps, {latents}")
@@ -64,7 +65,8 @@ class Coconut(LossTerm):
         written, order = self._written(states.batch, states.update).sort(dim=1, descending=True, stable=True)
         labels = states.batch["coconut_ids"].gather(1, order).masked_fill(~written, IGNORED)[:, : written.sum(1).max()]
         latents = min(stage, self.replaced_steps) * self.args.coconut_latents_per_step
-        loss = token_loss(states.model.backbone, run_after_latents(states, latents, labels), labels, count=states.count)
+        loss = token_loss(states.model.runner, run_after_latents(states, latents, labels), labels, count=states.count)
+        assert states.model.thinker is not None
         # DDP waits for a gradient of every weight, and the first stage uses no projection.
         unused = [weight.sum() for weight in states.model.thinker.projection.parameters()] if not latents else []
         return loss + 0 * torch.stack([loss, *unused]).sum(), {"stage": stage}

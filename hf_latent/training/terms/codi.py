@@ -3,16 +3,15 @@
 With `teacher`, and a config with `step_joiner="space"` and `projection_gain=1`, they make CODI's loss.
 """
 
-from typing import Any
-
 import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from ..collator import IGNORED
-from ..fast_pass.head import token_loss
-from ..passes import at_positions
-from ..states import Branch, LatentStates, Update
+from ...model import LatentForCausalLM
+from ..step.collator import IGNORED
+from ..step.head_loss import token_loss
+from ..step.passes import at_positions
+from ..step.states import Branch, LatentStates, Update
 from .base import LossTerm, Result
 
 
@@ -21,7 +20,7 @@ class CodiAnswer(LossTerm):
 
     passes, teaches = ("student",), "latent"
 
-    def prepare(self, model: Any) -> None:
+    def prepare(self, model: LatentForCausalLM) -> None:
         self.config = model.config
 
     def _labels(self, batch: dict[str, Tensor]) -> Tensor:
@@ -33,7 +32,7 @@ class CodiAnswer(LossTerm):
 
     def forward(self, states: LatentStates) -> Result:
         labels, outputs = self._labels(states.batch), states.branches["answer"].hidden_states[-1]
-        return token_loss(states.model.backbone, outputs[:, -labels.shape[1] :], labels, count=states.count), {}
+        return token_loss(states.model.runner, outputs[:, -labels.shape[1] :], labels, count=states.count), {}
 
 
 class CodiDistill(LossTerm):

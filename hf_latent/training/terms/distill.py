@@ -3,8 +3,8 @@
 from torch import Tensor
 from torch.nn import functional as F
 
-from ..fast_pass.padding import first_true
-from ..states import LatentStates, Update
+from ...model.tensor_ops import first_true
+from ..step.states import LatentStates, Update
 from .base import LossTerm, Result
 
 

@@ -1,29 +1,28 @@
 """The loss terms that train exits, each as a sum over one shared sample of the generated tokens."""
 
 from functools import partial
-from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn import functional as F
 
 from ...model import LatentForCausalLM
-from ...model.exit_gate import rms_norm
-from ...model.exit_head import ExitHead
-from ..collator import generated
-from ..fast_pass.head import chunked_loss, pick, with_gradients
-from ..fast_pass.padding import first_true
-from ..random_exits import PRIME, scrambled
-from ..states import Branch, LatentStates, Update
+from ...model.exits.gates import rms_norm
+from ...model.exits.head import ExitHead
+from ...model.tensor_ops import first_true, pick
+from ..step.collator import generated
+from ..step.head_loss import chunked_loss, with_gradients
+from ..step.randomness import PRIME, scrambled
+from ..step.states import Branch, LatentStates, Update
 from .base import LossTerm, Result
 
 
 def _sample(labels: Tensor, size: int, step: int) -> tuple[Tensor, Tensor]:
     """`size` positions per row, and which of them are generated. They depend on the row and the update alone."""
-    places = generated(labels)
-    keys = scrambled((labels * places).sum(1, keepdim=True), places.cumsum(1), step)
-    chosen = keys.masked_fill(~places, PRIME).argsort(dim=1, stable=True)[:, :size]
-    return chosen, places.gather(1, chosen)
+    positions = generated(labels)
+    keys = scrambled((labels * positions).sum(1, keepdim=True), positions.cumsum(1), step)
+    chosen = keys.masked_fill(~positions, PRIME).argsort(dim=1, stable=True)[:, :size]
+    return chosen, positions.gather(1, chosen)
 
 
 def _divergences(model: LatentForCausalLM, states: Tensor, final: Tensor) -> tuple[Tensor, Tensor, Tensor]:
@@ -35,15 +34,15 @@ def _divergences(model: LatentForCausalLM, states: Tensor, final: Tensor) -> tup
     values, agrees = states.new_zeros((2, *states.shape[:2]), dtype=torch.float32)
 
     def loss(log_probs: Tensor, part: slice) -> tuple[Tensor, Tensor]:
-        whole = model.readout(final[part]).log_softmax(-1, dtype=torch.float32)[:, None]
-        agrees[part] = (head.best(log_probs) == whole.argmax(-1)).float()
-        target = head.select(whole)
+        full_depth = model.readout(final[part]).log_softmax(-1, dtype=torch.float32)[:, None]
+        agrees[part] = (head.best(log_probs) == full_depth.argmax(-1)).float()
+        target = head.select(full_depth)
         probs, inside = target.exp(), target.logsumexp(-1, keepdim=True)
         values[part] = (probs * (target - inside - log_probs)).sum(-1)
         return values[part].sum(), log_probs.add_(inside).exp_().sub_(probs)
 
     # No gradient for the head, so that the gate term cannot move the backbone.
-    _, (gradient,) = chunked_loss(model.backbone, states, loss, [], head)
+    _, (gradient,) = chunked_loss(model.runner, states, loss, [], head)
     return values, gradient, agrees
 
 
@@ -77,7 +76,7 @@ def _exit_losses(
         return losses
     states, width = mapped(detached), len(layers)
     skipped = [sampled([b.skipped for b in branches if b.skipped is not None])[:, None]] if "skip" in terms else []
-    # Side by side, so that the full-depth target goes through the head once.
+    # AuxiliaryBranch by side, so that the full-depth target goes through the head once.
     values, gradient, agrees = _divergences(model, torch.cat([states, *skipped], dim=1), final)
     agreement = partial(F.binary_cross_entropy_with_logits, target=agrees[:, :width], reduction="sum")
 
@@ -99,7 +98,7 @@ class _ExitTerm(LossTerm):
     passes: tuple[str, ...] = ("exits",)
     needs, name = "exits", ""
 
-    def prepare(self, model: Any) -> None:
+    def prepare(self, model: LatentForCausalLM) -> None:
         self.sums_per_token = len(model.config.exit_layers)
 
     def _branches_of(self, update: Update) -> list[str]:
@@ -133,5 +132,5 @@ class Exit(_ExitTerm):
 class Skip(_ExitTerm):
     name, trains, passes = "skip", ("exit_gates", "exit_maps"), ("exits", "skip")
 
-    def prepare(self, model: Any) -> None:
+    def prepare(self, model: LatentForCausalLM) -> None:
         self.sums_per_token = 1

@@ -6,12 +6,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...model.backbone import embed
-from ...model.backbone_layers import LastOutputs
-from ...model.backbone_stream import UncachedStream, join
-from ..collator import IGNORED, Collator, pad
-from ..fast_pass.head import token_loss
-from ..states import LatentStates, Update
+from ...model import LatentForCausalLM
+from ...model.backbone.decoder import UncachedDecoder
+from ...model.backbone.layer_pass import LayerPass
+from ...model.tensor_ops import join
+from ..step.collator import IGNORED, Collator, pad
+from ..step.head_loss import token_loss
+from ..step.states import LatentStates, Update
 from .base import LossTerm, Result
 
 
@@ -20,13 +21,14 @@ class SimCot(LossTerm):
 
     passes = ("student",)
 
-    def prepare(self, model: Any) -> None:
+    def prepare(self, model: LatentForCausalLM) -> None:
         if model.is_sharded:
             raise ValueError("sim_cot cannot copy a model that is already sharded; load it again")
-        self.decoder = copy.deepcopy(model.backbone)
+        self.runner = copy.deepcopy(model.runner)
+        self.decoder = self.runner.backbone
 
     def collate(self, rows: list[dict[str, Any]], collator: Collator) -> dict[str, Tensor]:
-        """Each latent's step and an EOS `[B, N, T]`. A spare latent has none."""
+        """Each latent's step and an EOS `[B, N, T]`. An unused latent has none."""
         steps = [tokens and [*tokens, collator.eos_id] for tokens in collator.tokens_per_latent(rows)]
         return {"sim_cot_labels": pad(steps, IGNORED).view(len(rows), collator.num_latent_steps, -1)}
 
@@ -40,7 +42,7 @@ class SimCot(LossTerm):
         # The first always runs, so that a rank without steps still gives the decoder a gradient.
         decoded = (labels[:, 0] != IGNORED) | (torch.arange(len(labels), device=labels.device) == 0)
         labels, prefixes = labels[decoded], states.latents.flatten(0, 1)[decoded, None]
-        text, last = embed(self.decoder, labels[:, :-1].clamp(min=0)), LastOutputs(labels.shape[1])
-        UncachedStream(self.decoder).feed(join(text, prefixes, text), plan=last)
+        text, last = self.runner.embed(labels[:, :-1].clamp(min=0)), LayerPass()
+        UncachedDecoder(self.runner).feed(join(text, prefixes, text), layer_pass=last)
         shares = 1 / (labels != IGNORED).sum(1, keepdim=True).clamp(min=1)
-        return token_loss(self.decoder, last.states, labels, shares.expand_as(labels)), {}
+        return token_loss(self.runner, last.output, labels, shares.expand_as(labels)), {}

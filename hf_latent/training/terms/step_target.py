@@ -5,10 +5,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..collator import Collator, mask_of, pad
-from ..fast_pass.head import cross_entropy, pick
-from ..fast_pass.padding import first_true
-from ..states import LatentStates, Update
+from ...model.tensor_ops import first_true, pick
+from ..step.collator import Collator, mask_of, pad
+from ..step.head_loss import cross_entropy
+from ..step.states import LatentStates, Update
 from .base import LossTerm, Result
 
 # A token this light changes a step target by less than fp32 can show.
@@ -19,7 +19,7 @@ class StepTarget(LossTerm):
     passes = ("student",)
 
     def collate(self, rows: list[dict[str, Any]], collator: Collator) -> dict[str, Tensor]:
-        """Each latent's bag of tokens `[B, N, K]`, with weights that sum to 1, or to 0 for a spare latent."""
+        """Each latent's bag of tokens `[B, N, K]`, with weights that sum to 1, or to 0 for an unused latent."""
         bags = collator.tokens_per_latent(rows)
         decay = self.args.step_decay ** torch.arange(max(1, *map(len, bags)), dtype=torch.float64)
         kept = int((decay > LIGHTEST_TARGET).sum())
@@ -35,6 +35,6 @@ class StepTarget(LossTerm):
     def forward(self, states: LatentStates) -> Result:
         assert states.latent_outputs is not None
         ids, shares = states.batch["target_ids"], states.batch["target_weights"]
-        places = first_true(shares[..., 0] > 0, states.count)
-        picked = (pick(values, places) for values in (states.latent_outputs, ids, shares))
-        return cross_entropy(states.model.backbone, *picked), {}
+        positions = first_true(shares[..., 0] > 0, states.count)
+        picked = (pick(values, positions) for values in (states.latent_outputs, ids, shares))
+        return cross_entropy(states.model.runner, *picked), {}

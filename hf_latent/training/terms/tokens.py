@@ -2,9 +2,9 @@
 
 from torch import Tensor
 
-from ..collator import IGNORED
-from ..fast_pass.head import token_loss
-from ..states import LatentStates, Update
+from ..step.collator import IGNORED
+from ..step.head_loss import token_loss
+from ..step.states import LatentStates, Update
 from .base import LossTerm, Result
 
 
@@ -18,7 +18,7 @@ class Answer(LossTerm):
 
     def forward(self, states: LatentStates) -> Result:
         branch = states.branches[self.branch]
-        return token_loss(states.model.backbone, branch.layers[-1], branch.labels, count=states.count), {}
+        return token_loss(states.model.runner, branch.layers[-1], branch.labels, count=states.count), {}
 
 
 class Teacher(Answer):

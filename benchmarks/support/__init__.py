@@ -1,0 +1,1 @@
+"""What the benchmarks share, and the contenders and shapes that they use."""

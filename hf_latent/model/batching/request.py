@@ -1,0 +1,115 @@
+"""One request of continuous batching, as slots: its prompt and its `ReplyLayout` are all prefill to the engine.
+
+A latent's vector is known only once the slot before it has run, so a chunk must end before the first that is not.
+"""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import GenerationConfig
+from transformers.generation.continuous_batching.requests import GenerationOutput, RequestState
+from transformers.utils import logging
+
+from ..configuration_latent import LatentConfig
+from ..generation.plan import GenerationPlan, plan_generation
+
+logger = logging.get_logger("transformers.hf_latent")
+
+
+@dataclass
+class LatentBatchOutput(GenerationOutput):
+    """The stock output, plus how many latents the request used, and whether "auto" wrote a chain, and why."""
+
+    latent_count: int = 0
+    used_chain: bool = False
+    confidence: float | None = None
+
+
+@dataclass
+class RequestLatentState:
+    """What a request keeps when it is preempted."""
+
+    plan: GenerationPlan
+    prompt_length: int
+    is_thinking: bool
+    latents: list[Tensor] = field(default_factory=list)
+    # For parallel latents: the state at START and at each latent, by position.
+    states: dict[int, Tensor] = field(default_factory=dict)
+    iteration: int = 0
+    highest_confidence: float = 0.0
+    used_chain: bool = False
+
+    @property
+    def start_position(self) -> int:
+        """The first position after the prompt and the opener."""
+        return self.prompt_length + len(self.plan.layout.opener)
+
+    @property
+    def first_latent(self) -> int:
+        return self.start_position + len(self.plan.layout.before_latents)
+
+    @property
+    def next_latent_position(self) -> int | None:
+        """Where a chunk must end, while the state before that position is still needed."""
+        return self.first_latent + len(self.latents) if self.is_thinking else None
+
+
+@dataclass(kw_only=True)
+class LatentRequest(RequestState):
+    latent_state: RequestLatentState
+
+    def create_equivalent_initial_request(self) -> "LatentRequest":
+        fresh = LatentRequest(self.request_id, [], latent_state=self.latent_state)
+        fresh.__dict__.update(vars(super().create_equivalent_initial_request()))
+        return fresh
+
+    def to_generation_output(self) -> LatentBatchOutput:
+        output, state = super().to_generation_output(), self.latent_state
+        tags = [*state.plan.layout.opener, *([] if state.used_chain else state.plan.layout.closer)]
+        output.prompt_ids = self.initial_tokens[: state.prompt_length]
+        if output.generated_tokens:
+            output.generated_tokens = tags + output.generated_tokens
+            # The tags were not chosen, so they score 0 and come with the first token.
+            output.logprobs = output.logprobs and [0.0] * len(tags) + output.logprobs
+            output.timestamps = output.timestamps and output.timestamps[:1] * len(tags) + output.timestamps
+        confidence = state.highest_confidence if state.plan.options.reasoning == "auto" else None
+        return LatentBatchOutput(
+            **vars(output), latent_count=len(state.latents), used_chain=state.used_chain, confidence=confidence
+        )
+
+    def remove_slots(self, start: int, stop: int) -> None:
+        del self.initial_tokens[start:stop]
+        if self._true_initial_tokens:
+            self._true_initial_tokens -= stop - start
+        self.remaining_prefill_tokens = self.initial_tokens[self.position_offset :]
+
+    def rewind(self, position: int, window: int | None) -> None:
+        """Feed the slots from `position` on again. A sliding `window` that has wrapped has lost those before them."""
+        self.position_offset = 0 if window is not None and self.position_offset > window else position
+        self.remaining_prefill_tokens = self.initial_tokens[self.position_offset :]
+
+
+def plan_request(
+    config: LatentConfig, generation: GenerationConfig, arguments: Mapping[str, Any], ids: Sequence[int] | None
+) -> GenerationPlan:
+    """Without `ids`, it checks the options alone."""
+    prompt = None if ids is None else torch.tensor([list(ids)], dtype=torch.long)
+    plan = plan_generation(config, generation, arguments, prompt, engine="batching")
+    for notice in plan.notices:
+        logger.warning_once(notice)
+    return plan
+
+
+def plan_requests(
+    config: LatentConfig, generation: GenerationConfig, arguments: Mapping[str, Any], prompts: list[list[int]]
+) -> None:
+    """Refuse the options, or the first of `prompts` that cannot be answered."""
+    plan_request(config, generation, arguments, None)
+    for index, ids in enumerate(prompts):
+        try:
+            plan_request(config, generation, arguments, ids)
+        except ValueError as error:
+            raise ValueError(f"prompt {index}: {error}") from None

@@ -1,0 +1,72 @@
+"""Writing a checkpoint: its weights, config, tokenizer and this code. A failed save leaves the old files intact."""
+
+import copy
+import shutil
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from huggingface_hub import save_torch_state_dict
+from torch import Tensor
+
+from .code import shipped_code
+from .staging import staged
+from .upload import write_card
+from .weights import ordered_digest
+
+if TYPE_CHECKING:
+    from ..modeling_latent import LatentForCausalLM
+
+
+def choose_form(model: "LatentForCausalLM", base: dict[str, Tensor], include_backbone: bool | None) -> bool:
+    """Whether to include the backbone. The small form is refused when it would lose something."""
+    config = model.config
+    if getattr(model.backbone, "is_quantized", False):
+        if include_backbone or config.base_model_name_or_path is None:
+            raise ValueError("a quantized base cannot be included; save the small form, and export that")
+        return False
+    if include_backbone or (include_backbone is None and not model.base_is_on_hub):
+        return True
+    if config.base_model_name_or_path is None:
+        raise ValueError(
+            "this backbone has no name or path to be loaded from again; pass include_backbone=True, or set "
+            "config.base_model_name_or_path"
+        )
+    changed = ordered_digest(base) != model.base_digest()
+    if changed and include_backbone is False:
+        raise ValueError(
+            f"the backbone's weights differ from those of {config.base_model_name_or_path}, and the small form "
+            "would lose that; pass include_backbone=True"
+        )
+    return changed
+
+
+def write_checkpoint(
+    model: "LatentForCausalLM",
+    folder: Path,
+    weights: dict[str, Tensor],
+    includes_backbone: bool,
+    max_shard_size: int | str,
+    extra_files: dict[str, str],
+) -> None:
+    model.config.check()
+    config = copy.deepcopy(model.config)
+    config.includes_backbone, config.format_version = includes_backbone, config.oldest_format
+    # Training may have raised the weights to fp32 since they were loaded.
+    config.dtype = config.text_config.dtype = model.backbone.dtype
+    config.text_config.name_or_path = ""
+    if includes_backbone and Path(config.base_model_name_or_path or "").is_absolute():
+        # This form does not need the path, which may be private.
+        config.base_model_name_or_path = None
+    with staged(folder) as scratch:
+        save_torch_state_dict(weights, scratch, max_shard_size=max_shard_size, metadata={"format": "pt"})
+        config.to_json_file(scratch / "config.json")
+        for shard in scratch.glob("*.safetensors"):
+            # safetensors writes files that only their owner can read.
+            shutil.copymode(scratch / "config.json", shard)
+        model.generation_config.save_pretrained(scratch)
+        if model.tokenizer is not None:
+            model.tokenizer.save_pretrained(scratch)
+        if model.model_card is not None:
+            write_card(scratch, folder, model.model_card)
+        for name, text in (shipped_code() | extra_files).items():
+            (scratch / name).write_text(text, encoding="utf-8")

@@ -1,0 +1,31 @@
+"""Ending each row's answer where it reaches the model's position limit."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import StoppingCriteria
+from transformers.utils import logging
+
+logger = logging.get_logger("transformers.hf_latent")
+
+
+class StopAtPositionLimit(StoppingCriteria):
+    """`used` `[B]` counts each row's positions before its answer, and `width` the ids that precede the answer."""
+
+    def __init__(self, limit: int, used: Tensor, width: int, can_pad: bool) -> None:
+        # The last token is never fed, so it needs no position.
+        self.last_width = width + limit + 1 - (used if can_pad else used.max().expand_as(used))
+        if can_pad:
+            # The stock loop pads the rows that have ended only if some criterion has this attribute.
+            self.eos_token_id = None
+
+    def __call__(self, input_ids: Tensor, scores: Any, **kwargs: Any) -> Any:
+        last_width = self.last_width.to(input_ids.device).repeat_interleave(len(input_ids) // len(self.last_width))
+        return input_ids.shape[1] >= last_width
+
+    def warn_if_cut(self, sequences: Tensor, end_ids: list[int]) -> None:
+        positions = self.last_width.to(sequences.device).repeat_interleave(len(sequences) // len(self.last_width)) - 1
+        last = sequences.gather(1, positions.clamp(max=sequences.shape[1] - 1)[:, None])[:, 0]
+        if bool(((positions < sequences.shape[1]) & ~torch.isin(last, sequences.new_tensor(end_ids))).any()):
+            logger.warning("an answer was cut off at the model's position limit; shorten the prompt to get all of it")

@@ -1,0 +1,157 @@
+"""State of one `generate` call: the latent pass on the first step, then the cache and each token's exit depth."""
+
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+from transformers import Cache, GenerationConfig
+from transformers.modeling_outputs import CausalLMOutputWithPast
+
+from ..backbone.decoder import IncrementalDecoder
+from ..backbone.layer_pass import LayerPass
+from ..exits.drafts import Draft
+from ..exits.skip import Skipper
+from ..exits.verify import UnevenCache, Verifier
+from ..latents.rollout import LatentRollout, latent_outputs, read_prompt
+from ..text.tokenizer import eos_ids
+from .plan import DEFAULT_NEW_TOKENS, GenerationPlan
+from .static import StaticDecoder
+
+if TYPE_CHECKING:
+    from ..modeling_latent import LatentForCausalLM
+
+
+class Decoding:
+    """Carries out a `GenerationPlan`, one step of the stock loop at a time.
+
+    The last `closer_length` ids of the loop's input are the cue, which is fed after the latents. `prefix` has read the
+    start of the prompts, from the caller's cache.
+    """
+
+    decoder: IncrementalDecoder
+    used_chain: Tensor
+
+    def __init__(
+        self,
+        model: "LatentForCausalLM",
+        plan: GenerationPlan,
+        generation: GenerationConfig,
+        closer_length: int,
+        prefix: IncrementalDecoder | None,
+    ) -> None:
+        self.model, self.plan, self.generation = model, plan, generation
+        self.closer_length, self.prefix = closer_length, prefix
+        self.new_tokens, self.eos_ids = plan.max_new_tokens or DEFAULT_NEW_TOKENS, eos_ids(generation)
+        if plan.options.reasoning == "auto" and generation.max_new_tokens is None:
+            # `max_length` counts the closer, which a row that writes its chain does not get.
+            self.new_tokens += len(plan.layout.closer)
+        self.depth = model.runner.depth
+        self.skipper: Skipper | None = None
+        self.verifier: Verifier | None = None
+        self.some_used_chain = False
+        # The rows that the decoder still holds, where those that have ended are dropped.
+        self.live_rows: Tensor | None = None
+        # What `LatentGenerateOutput` adds for each row, and for each step its rows' depths and drafted tokens.
+        self.row_outputs: dict[str, Tensor] = {}
+        self.depths: list[list[int]] = []
+        self.drafts: list[list[int]] = []
+
+    def step(self, input_ids: Tensor, attention_mask: Tensor | None, cache: Cache) -> CausalLMOutputWithPast:
+        depths = [self.depth] * len(input_ids)
+        drafts: list[Draft | None] = [None] * len(input_ids)
+        if not self.depths:
+            logits = self._prefill(input_ids, attention_mask, cache)
+        elif self.verifier is not None:
+            logits, drafts = self.verifier.step(input_ids)
+            depths = [self.depth if draft is None else draft.depth for draft in drafts]
+        elif self.skipper is not None:
+            logits, depths = self.skipper.step(input_ids)
+        elif self.live_rows is not None:
+            logits = self._step_live_rows(input_ids, self.live_rows)
+        else:
+            logits = self.decoder.feed_token(input_ids)
+        self.depths.append(depths)
+        self.drafts.append([-1 if draft is None else draft.token for draft in drafts])
+        # For a static cache, the stock loop would build masks that nothing reads.
+        return CausalLMOutputWithPast(logits=logits, cache=cache if self.decoder.is_static else self.decoder.cache)
+
+    def _step_live_rows(self, input_ids: Tensor, rows: Tensor) -> Tensor:
+        """A few long chains must not drag the short answers along. A row that has ended gets logits of 0."""
+        going = (~torch.isin(input_ids[rows, 0], input_ids.new_tensor(self.eos_ids))).nonzero()[:, 0]
+        if 0 < len(going) < len(rows):
+            self.decoder.keep_rows(going)
+            rows = self.live_rows = rows[going]
+        logits = self.decoder.feed_token(input_ids[rows])
+        return logits.new_zeros(len(input_ids), *logits.shape[1:]).index_copy_(0, rows.to(logits.device), logits)
+
+    def _open_decoder(self, ids: Tensor, cache: Cache) -> IncrementalDecoder:
+        plan, generation = self.plan, self.generation
+        if generation.cache_implementation == "static":
+            length = ids.shape[1] + len(plan.layout.hidden_slots()) + self.new_tokens
+            return StaticDecoder(self.model, generation, length)
+        if self.prefix is None:
+            return IncrementalDecoder(self.model.runner, UnevenCache() if plan.drafts else cache)
+        decoder, copies = self.prefix, max(generation.num_beams, generation.num_return_sequences)
+        if copies > 1:
+            decoder.keep_rows(torch.arange(len(ids), device=ids.device) // copies)
+        if plan.drafts:
+            layers, decoder.cache = decoder.cache.layers, UnevenCache()
+            decoder.cache.layers = layers
+        return decoder
+
+    def _start_verifier(self, ids: Tensor, mask: Tensor | None) -> Verifier:
+        plan, remaining_tokens = self.plan, self.new_tokens - 1
+        if (limit := self.model.config.position_limit) is not None:
+            remaining_tokens = min(remaining_tokens, limit - max(plan.prompt_positions))
+        prompts = (
+            ids.tolist() if mask is None else [row[real.bool()].tolist() for row, real in zip(ids, mask, strict=True)]
+        )
+        threshold = plan.options.exit_threshold if plan.options.early_exit == "verified" else None
+        return Verifier(self.model, self.decoder, prompts, self.generation, threshold, remaining_tokens, self.eos_ids)
+
+    def _prefill(self, input_ids: Tensor, input_mask: Tensor | None, cache: Cache) -> Tensor:
+        model, options, length = self.model, self.plan.options, input_ids.shape[1] - self.closer_length
+        decoder = self.decoder = self._open_decoder(input_ids, cache)
+        decoder.position_limit, last = model.config.position_limit, LayerPass()
+        ids = input_ids[:, decoder.length : length]
+        mask = None if input_mask is None or decoder.length else input_mask[:, :length]
+        self.used_chain = torch.zeros(len(ids), dtype=torch.bool, device=ids.device)
+        if options.reasoning == "auto":
+            decoder.feed(model.embed(ids), mask, last)
+            before_latents, after_prompt, ids, mask = decoder.fork(), last.output[:, -1:], ids[:, :0], None
+        rollout = read_prompt(model, decoder, options, self.plan.layout, ids, mask, ids[:, :0], last)
+        self.row_outputs = latent_outputs(model, rollout, ids)
+        self.row_outputs["latent_depths"] = ids[:, :0] if rollout is None else rollout.depths()
+        output = last.output[:, -1:]
+        if rollout is not None and options.reasoning == "auto":
+            self._fall_back(rollout, before_latents)
+            output = torch.where(self.used_chain[:, None, None].to(output.device), after_prompt, output)
+        if options.early_exit == "skip":
+            self.skipper = Skipper(model, decoder, options.exit_threshold, options.skip_min_probability)
+        elif self.plan.drafts:
+            self.verifier = self._start_verifier(input_ids, input_mask)
+        return model.readout(output)
+
+    def _fall_back(self, rollout: LatentRollout, before_latents: IncrementalDecoder) -> None:
+        """Put the rows that are not confident enough back to the end of their prompts."""
+        self.used_chain = rollout.step.falls_back(confidence := rollout.highest_confidence())
+        self.row_outputs |= {"used_chain": self.used_chain, "confidence": confidence}
+        self.some_used_chain = bool(self.used_chain.any())
+        if self.some_used_chain:
+            self.decoder.restore_rows(before_latents, self.used_chain)
+            if self.generation.num_beams == 1 and not self.decoder.is_static:
+                self.live_rows = torch.arange(len(self.used_chain), device=self.used_chain.device)
+
+    def outputs(self, tokens: Tensor, beam_indices: Tensor | None) -> dict[str, Any]:
+        """What `LatentGenerateOutput` adds, for the new `tokens` `[B, T]`."""
+        if self.verifier is not None:
+            self.verifier.roll_back()
+        # The batch row that each token came from.
+        sources = torch.arange(len(tokens), device=tokens.device)[:, None].expand_as(tokens)
+        if beam_indices is not None:
+            sources = beam_indices[:, : tokens.shape[1]].long().clamp(min=0)
+        depths = torch.tensor(self.depths[: tokens.shape[1]], device=tokens.device).T.gather(0, sources)
+        if self.verifier is not None:
+            depths = depths.masked_fill(tokens != tokens.new_tensor(self.drafts[: tokens.shape[1]]).T, self.depth)
+        per_row = {name: values[sources[:, 0].to(values.device)] for name, values in self.row_outputs.items()}
+        return per_row | {"exit_depths": depths}

@@ -1,0 +1,24 @@
+"""Small tensor operations that several parts share. None of them needs a host-device sync."""
+
+import torch
+from torch import Tensor, nn
+
+
+def join(like: Tensor, *pieces: Tensor) -> Tensor:
+    """Concatenate pieces `[D]`, `[T, D]` or `[B, T, D]` in time, with the batch, dtype and device of `like`.
+
+    Beside tokens with per-layer embeddings, narrower pieces are padded with zeros.
+    """
+    width = max(piece.shape[-1] for piece in pieces)
+    filled = (x if x.shape[-1] == width else nn.functional.pad(x, (0, width - x.shape[-1])) for x in pieces)
+    return torch.cat([torch.atleast_2d(piece).to(like).expand(len(like), -1, -1) for piece in filled], dim=1)
+
+
+def first_true(flags: Tensor, count: int) -> Tensor:
+    """The flat indices of the first `count` true `flags`, in order."""
+    return flags.flatten().argsort(descending=True, stable=True)[:count]
+
+
+def pick(values: Tensor, indices: Tensor) -> Tensor:
+    """`values` `[B, T, ...]` at flat `indices` into `[B, T]`."""
+    return values.flatten(0, 1).index_select(0, indices.to(values.device))

@@ -1,0 +1,1 @@
+"""From text and chat templates to the ids of training."""

@@ -1,0 +1,1 @@
+"""The data, modules and loss of `ExitTrainer`."""

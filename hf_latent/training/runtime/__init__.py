@@ -1,0 +1,1 @@
+"""What runs around the training steps: checkpoints, pushes, preemption, sharding, logs and validation."""

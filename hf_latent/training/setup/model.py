@@ -1,0 +1,81 @@
+"""Opening the model of a training run, refusing one that cannot be trained, and its limit on new tokens."""
+
+import logging
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+from transformers import PreTrainedModel
+
+from ...data.tiny import TINY, tasks_for, tiny_backbone
+from ...model import LatentConfig, LatentForCausalLM
+from ...model.checkpoint.load import HUB_OPTIONS, is_latent_checkpoint
+
+logger = logging.getLogger(__name__)
+
+STREAM_NEW_TOKENS = 256
+
+
+def open_model(
+    name: str | Path, for_base: dict[str, Any] | None = None, examples: Any = None, **options: Any
+) -> LatentForCausalLM:
+    """A latent checkpoint, a base model to wrap, or "tiny" for the random model of the generated tasks.
+
+    The options `for_base` are left out for a latent checkpoint. The training `examples` decide tiny's vocabulary.
+    """
+    wrapping = (for_base or {}) | options
+    if name == TINY and not Path(name).exists():
+        dtype = getattr(torch, wrapping.pop("dtype", "float32"))
+        attention = wrapping.pop("attn_implementation", None)
+        backbone, tokenizer = tiny_backbone(tasks_for(examples), attn_implementation=attention)
+        return LatentForCausalLM.from_backbone(backbone.to(dtype), tokenizer, **wrapping)
+    hub = {key: options[key] for key in HUB_OPTIONS if key in options}
+    if is_latent_checkpoint(name, hub):
+        return LatentForCausalLM.from_pretrained(name, **options)
+    return LatentForCausalLM.from_backbone(name, **wrapping)
+
+
+def as_latent_model(model: PreTrainedModel | str | Path, examples: Any) -> LatentForCausalLM:
+    if isinstance(model, str | Path):
+        return open_model(model, examples=examples)
+    return model if isinstance(model, LatentForCausalLM) else LatentForCausalLM.from_backbone(model)
+
+
+def check_on_one_device(model: LatentForCausalLM) -> None:
+    if len(devices := {str(weight.device) for weight in model.backbone.parameters()}) > 1:
+        raise ValueError(
+            f"the model is spread over {', '.join(sorted(devices))}, which cannot be trained; load it without "
+            "device_map, and use FSDP if it does not fit on one device"
+        )
+
+
+def dropout_rates(backbone: nn.Module) -> dict[tuple[nn.Module, str], float]:
+    """The backbone's own rates, by the module and attribute that hold each. LoRA's are not among them."""
+    rates: dict[tuple[nn.Module, str], float] = {}
+    for name, module in backbone.named_modules():
+        if isinstance(module, nn.Dropout) and "lora_dropout" not in name:
+            rates[module, "p"] = module.p
+        # Attention often keeps its rate as a number.
+        rates |= {(module, k): v for k, v in vars(module).items() if k.endswith("dropout") and isinstance(v, float)}
+    return rates
+
+
+def forget_calibration(config: LatentConfig) -> None:
+    if config.calibration is not None:
+        logger.warning("training voids the calibration, so its thresholds are dropped; calibrate again afterwards")
+        config.forget_calibration()
+
+
+def fitting_new_tokens(encoded: Any, writes_chains: bool) -> int:
+    """A limit on generated tokens that leaves room beyond the longest training target."""
+    if not hasattr(encoded, "__len__"):
+        return STREAM_NEW_TOKENS
+    import pyarrow.compute as pc
+
+    table = encoded.select_columns(["length", "prompt_ids", "answer_ids"]).with_format("arrow")[:]
+    if writes_chains:
+        longest = pc.max(pc.subtract(table["length"], pc.list_value_length(table["prompt_ids"]))).as_py()
+    else:
+        longest = pc.max(pc.list_value_length(table["answer_ids"])).as_py()
+    return longest + 8

@@ -1,0 +1,55 @@
+"""The plan of a call, and the layout and the runner that carry it out."""
+
+import copy
+import dataclasses
+
+import pytest
+import torch
+
+from hf_latent.model.generation.mixin import merged_generation_config
+from hf_latent.model.generation.plan import plan_generation
+from hf_latent.model.latents.layout import END, LATENT, START
+
+from ..helpers import QUESTIONS, generate, latent_model, with_random_gates
+
+
+@pytest.mark.parametrize(
+    ("reasoning", "slots"),
+    [
+        ("latent", [19, START, LATENT, LATENT, END, 20, 21]),
+        ("auto", [19, START, LATENT, LATENT, END, 20, 21]),
+        ("mixed", [19, START, LATENT, LATENT, END]),
+        ("explicit", []),
+    ],
+)
+def test_each_way_of_reasoning_has_its_slots(reasoning, slots):
+    config = latent_model(num_latent_steps=2, cue_ids=[20, 21], think_open_ids=[19], think_close_ids=[20]).config
+    assert config.reply_layout(reasoning).slots() == slots
+
+
+def test_planning_changes_nothing_that_it_is_given_and_says_what_it_turns_off():
+    model, ids = latent_model(), torch.tensor([[3, 4]])
+    arguments = {"early_exit": "verified", "prompt_lookup_num_tokens": 3, "num_beams": 2, "max_length": 9}
+    generation = merged_generation_config(model, None, arguments)
+    before = copy.deepcopy([model.config.to_dict(), generation.to_dict(), arguments])
+    plan = plan_generation(model.config, generation, arguments, ids)
+    assert [model.config.to_dict(), generation.to_dict(), arguments] == before
+    assert (plan.options.early_exit, plan.lookup_tokens, plan.max_new_tokens) == ("off", 0, 7)
+    assert plan.prompt_positions == (2 + 5 + len(model.config.cue_ids),) and "beam search" in plan.notices[0]
+    for frozen, name in ((plan, "lookup_tokens"), (plan.options, "early_exit"), (plan.layout, "cue")):
+        with pytest.raises(dataclasses.FrozenInstanceError):
+            setattr(frozen, name, None)
+
+
+def test_the_runner_can_take_all_its_hooks_off():
+    model = with_random_gates("llama")
+    generate(model, QUESTIONS[0], early_exit="verified")
+    assert any("forward" in vars(module) for module in model.backbone.modules())
+    model.runner.remove_hooks()
+    assert not any("forward" in vars(module) for module in model.backbone.modules())
+
+
+def test_a_model_whose_backbone_is_replaced_runs_the_new_one():
+    model, other = latent_model(), latent_model(seed=1)
+    model.backbone, model.thinker = other.backbone, other.thinker
+    assert generate(model).sequences.equal(generate(other).sequences)
