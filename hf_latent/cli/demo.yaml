@@ -3,10 +3,10 @@ model_name_or_path: tiny
 cue: "=>"
 
 dataset_name: task:arithmetic
-dataset_train_split: train[:38400]
+dataset_train_split: train[:32000]
 
 output_dir: outputs/demo/model
-max_steps: 1200
+max_steps: 1000
 per_device_train_batch_size: 32
 use_muon: true
 learning_rate: 5e-3

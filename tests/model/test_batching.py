@@ -313,7 +313,8 @@ def test_it_works_where_the_package_is_not_installed(tmp_path):
     script = (
         "from transformers import AutoModel, GenerationConfig\n"
         "model = AutoModel.from_pretrained('model', trust_remote_code=True)\n"
-        "outputs = model.generate_batch(json.loads(sys.argv[1]), GenerationConfig(max_new_tokens=4))\n"
+        "options = GenerationConfig(max_new_tokens=4, eos_token_id=-1)\n"
+        "outputs = model.generate_batch(json.loads(sys.argv[1]), options)\n"
         "print(json.dumps([one.generated_tokens for one in outputs.values()]))"
     )
     assert run_outside(script, PROMPTS, cwd=tmp_path) == [alone(model, prompt, {})["tokens"] for prompt in PROMPTS]

@@ -128,7 +128,9 @@ def _settings(args: LatentTrainingArguments) -> dict[str, Any]:
 
 
 def _changes(config: LatentConfig, planned: LatentConfig) -> dict[str, Any]:
-    return {name: value for name, value in vars(planned).items() if value != vars(config).get(name)}
+    # `planned` is a shallow copy. Some backbones' configs cannot be compared, even with themselves.
+    assigned = {name: value for name, value in vars(planned).items() if value is not vars(config).get(name)}
+    return {name: value for name, value in assigned.items() if value != vars(config).get(name)}
 
 
 def _fit_to_rows(config: LatentConfig, objective: Objective, examples: Any) -> list[str]:
