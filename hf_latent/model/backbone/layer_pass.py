@@ -70,7 +70,7 @@ class LayerPass:
     few_tokens: bool = False
 
     hidden_states: list[Tensor] = field(default_factory=list)
-    output: Tensor = torch.empty(0)
+    output: Tensor = field(init=False, repr=False)
     depth: int = 0
 
     def keep_positions(self, positions: slice) -> None:
