@@ -61,6 +61,8 @@ def _encoder(name: str, rows: Any, options: PreviewOptions) -> tuple[Encoder, in
     request = RunRequest(rows, frozenset({"num_latent_steps", "cue"} - chosen.keys() if is_new else ()))
     plan = plan_run(config, GenerationConfig(), tokenizer, LatentTrainingArguments(use_cpu=True, **settings), request)
     config.update(plan.config_changes)
+    for notice in plan.notices:
+        say(notice)
     is_forced = config.num_latent_steps and plan.settings["latent_training"] == "teacher_forced"
     return Encoder(plan.tokenizer, config), plan.settings["tokens_per_latent"] if is_forced else None
 
@@ -107,5 +109,5 @@ def run(argv: list[str]) -> None:
         if tokens_per_latent:
             note = f" They are teacher-forced, with {tokens_per_latent=}, and a shorter chain takes fewer."
         say(f"\nTraining will use {encoder.layout.num_latents or 0} latents.{note}")
-    else:
+    elif not encoder.layout.has_latents:
         say(f"\n{no_steps_notice(rows.column_names)}")

@@ -38,9 +38,7 @@ def uses_continuous_batching(model: LatentForCausalLM, rows: int, options: dict[
     settings = ReasoningOptions.resolve(model.config, options)
     skips = settings.early_exit == "skip" or settings.latent_exit_threshold is not None
     if asked and (others or skips):
-        raise ValueError(
-            f"continuous batching cannot honour {', '.join(sorted(others)) or 'skipping'}; leave output out"
-        )
+        raise ValueError(f"continuous batching cannot honour {', '.join(sorted(others)) or 'skipping'}; leave one out")
     if asked is not None:
         return asked
     gains = model.device.type == "cpu" and rows >= FEWEST_ROWS and model.config.hidden_size >= NARROWEST_MODEL

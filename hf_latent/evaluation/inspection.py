@@ -1,4 +1,4 @@
-"""What the latents and exits do on a few questions, as data, and as prediction self-contained page."""
+"""What the latents and exits do on a few questions, as data, and as one self-contained page."""
 
 import copy
 from collections.abc import Mapping, Sequence
@@ -94,7 +94,7 @@ def _read_latents(model: LatentForCausalLM, prompt: list[int], question: Questio
     rollout = LatentRollout(model, decoder, reasoning, model.config.reply_layout("mixed", steps))
     ids = torch.tensor([prompt], device=model.device)
     rollout.think(model.embed(ids), new_pass=lambda _: LayerPass()).close(ids[:, :0], layer_pass=LayerPass())
-    # A teacher-forced model is taught a step's tokens at the state that makes its latent, prediction position earlier.
+    # A teacher-forced model is taught a step's tokens at the state that makes its latent, one position earlier.
     shown = slice(steps) if is_forced else slice(1, None)
     states = torch.cat([rollout.start_state, rollout.states], dim=1)[0, shown]
     outputs = rollout.layer_outputs()[0, shown]

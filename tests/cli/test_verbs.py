@@ -209,6 +209,7 @@ def test_data_shows_the_chain_and_the_latents_that_training_will_use(way, tmp_pa
     taught = decoded_labels(trainer := build_trainer([*flags, "--dataset_name", str(rows), "--use_cpu"]), "teacher")
     assert repr(taught.replace("</s>", "[end]")) in shown and ("Three" in taught) == (way == "teacher_forced")
     assert trainer.model.config.num_latent_steps == 3 and "will use 3 latents" in shown
+    assert ("share latents" in run(capsys, "data", rows, *flags, "--num_latent_steps", 2)) == (way == "teacher_forced")
 
 
 @pytest.mark.parametrize(

@@ -156,7 +156,7 @@ def test_a_kept_manager_never_answers_from_other_weights_or_with_an_earlier_call
     assert check() is first
     with model.disable_adapter():
         check()
-    check(options(do_sample=True, temperature=50.0))
+    assert check(options(do_sample=True, temperature=50.0)) is model.init_continuous_batching()
     check()
     model.destroy_cached_continuous_batching_manager()
 
@@ -189,6 +189,22 @@ def test_an_option_of_generate_is_honoured_as_a_keyword_and_in_a_config(given):
     expected = model.generate(torch.tensor([SYSTEM]), **given)[0, len(SYSTEM) :].tolist()
     for outputs in (model.generate_batch([SYSTEM], **given), model.generate_batch([SYSTEM], GenerationConfig(**given))):
         assert [output.generated_tokens for output in outputs.values()] == [expected]
+
+
+def test_top_k_is_that_of_generate_and_none_turns_it_off():
+    model, hot = latent_model(), {"max_new_tokens": 1, "do_sample": True, "temperature": 1e3}
+    counts = [
+        len({output.generated_tokens[0] for output in model.generate_batch([[3]] * 100, **hot, **given).values()})
+        for given in ({}, {"top_k": None})
+    ]
+    assert counts[0] <= 50 < counts[1]
+
+
+def test_an_option_that_only_speeds_generate_up_does_not_stop_the_engine():
+    model = latent_model()
+    expected = alone(model, SYSTEM, {})
+    model.generation_config.update(cache_implementation="static", prompt_lookup_num_tokens=3)
+    assert_answers(*model.generate_batch([SYSTEM], options(), engine()).values(), SYSTEM, expected)
 
 
 def test_sampling_can_be_asked_for_by_keyword():

@@ -132,13 +132,16 @@ def test_the_cache_that_a_written_chain_returns_serves_its_continuation_and_any_
     assert model.generate(other, cache=first.cache, **explicit).equal(model.generate(other, **explicit))
 
 
-def test_a_cache_whose_written_chain_was_interrupted_is_refused():
+def test_a_cache_whose_written_chain_was_interrupted_is_refused_until_it_is_cropped():
     model = latent_model()
     cache = DynamicCache(config=model.config)
     with pytest.raises(ZeroDivisionError):
         generate(model, cache=cache, reasoning="explicit", logits_processor=[lambda ids, scores: 1 / 0])
     with pytest.raises(ValueError, match="interrupted"):
         generate(model, cache=cache)
+    cache.crop(-cache.get_seq_length())
+    for _ in range(2):
+        assert_close(logits_of(generate(model, cache=cache)), logits_of(generate(model)), 2e-3)
 
 
 def test_a_cache_that_is_no_prefix_is_refused():

@@ -41,6 +41,13 @@ def test_planning_changes_nothing_that_it_is_given_and_says_what_it_turns_off():
             setattr(frozen, name, None)
 
 
+def test_generate_takes_reasoning_options_from_a_given_generation_config_and_not_from_the_models():
+    model = latent_model()
+    model.generation_config.num_latent_steps = 1
+    assert generate(model).latent_counts.tolist() == [3] * 4
+    assert generate(model, generation_config=model.generation_config).latent_counts.tolist() == [1] * 4
+
+
 def test_the_runner_can_take_all_its_hooks_off():
     model = with_random_gates("llama")
     generate(model, QUESTIONS[0], early_exit="verified")

@@ -56,8 +56,9 @@ class BatchingMixin(PreTrainedModel):
         with _importing_the_engine():
             from .startup import open_manager
 
-        generation = merged_generation_config(self, generation_config, {})
-        return open_manager(self, generation, continuous_batching_config, workload_hints)
+        if generation_config is not None and not getattr(generation_config, "has_defaults", False):
+            generation_config = merged_generation_config(self, generation_config, {})
+        return open_manager(self, generation_config, continuous_batching_config, workload_hints)
 
     def generate_batch(
         self: "LatentForCausalLM",
@@ -80,9 +81,11 @@ class BatchingMixin(PreTrainedModel):
             from .request import plan_requests
 
         for_engine = {name: kwargs.pop(name) for name in ENGINE_ARGUMENTS if name in kwargs}
-        arguments = {name: value for name, value in kwargs.items() if value is not None or name in REASONING_OPTIONS}
+        arguments = {name: value for name, value in kwargs.items() if value is not None or name != "max_new_tokens"}
         generation = merged_generation_config(self, generation_config, arguments)
         # The stock call would only log an error in a prompt, and return nothing.
         plan_requests(self.config, generation, arguments, inputs)
         vars(generation).update({name: arguments[name] for name in REASONING_OPTIONS if name in arguments})
+        # The stock call hands this to `init_continuous_batching`, which must not fill in an explicit None.
+        generation.has_defaults = True
         return super().generate_batch(inputs, generation, *args, **for_engine)

@@ -15,6 +15,7 @@ from transformers.utils import logging
 
 from ..configuration_latent import LatentConfig
 from ..generation.plan import GenerationPlan, plan_generation
+from ..latents.options import options_in
 
 logger = logging.get_logger("transformers.hf_latent")
 
@@ -97,7 +98,7 @@ def plan_request(
 ) -> GenerationPlan:
     """Without `ids`, it checks the options alone."""
     prompt = None if ids is None else torch.tensor([list(ids)], dtype=torch.long)
-    plan = plan_generation(config, generation, arguments, prompt, engine="batching")
+    plan = plan_generation(config, generation, {**options_in(generation), **arguments}, prompt, engine="batching")
     for notice in plan.notices:
         logger.warning_once(notice)
     return plan

@@ -8,6 +8,7 @@ from transformers import ContinuousBatchingConfig, DynamicCache, GenerationConfi
 from transformers.generation.continuous_batching.initialization import FALLBACK_DEFAULTS
 
 from ..backbone.structure import has_only_attention
+from ..generation.mixin import merged_generation_config
 from .engine import LatentBatchingManager, scheduler_with_latents
 from .request import plan_request
 
@@ -23,12 +24,18 @@ TRIAL_WINDOW = 4
 
 
 def open_manager(
-    model: "LatentForCausalLM", generation: GenerationConfig, given: ContinuousBatchingConfig | None, hints: Any
+    model: "LatentForCausalLM", generation: GenerationConfig | None, given: ContinuousBatchingConfig | None, hints: Any
 ) -> LatentBatchingManager:
-    """The manager that the model has kept, if it still fits, or else a new one."""
+    """The manager that the model has kept, if it still fits, or else a new one.
+
+    `generation` has its defaults filled in. Without it, a kept manager's options stand, or else the model's.
+    """
+    kept = vars(model).get("_cached_continuous_batching_manager")
+    if generation is None:
+        generation = merged_generation_config(model, None, {}) if kept is None else kept.generation_config
     plan_request(model.config, generation, {}, None)
     generation.eos_token_id = -1 if generation.eos_token_id is None else generation.eos_token_id
-    given, kept = given or generation.continuous_batching_config, vars(model).get("_cached_continuous_batching_manager")
+    given = given or generation.continuous_batching_config
     if kept is not None and kept.can_serve(generation) and given in (None, kept.requested_config):
         return kept.reopened(generation)
     config = _fitted(model, given := given or (kept.requested_config if kept else ContinuousBatchingConfig()))

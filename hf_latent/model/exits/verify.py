@@ -49,7 +49,7 @@ class UnevenCache(DynamicCache):
 
 
 class VerifiedToken(NamedTuple):
-    """Full-depth logits `[V]`, their top token, and the draft that was fed in its batch_index, if any."""
+    """Full-depth logits `[V]`, their top token, and the draft that was fed in its place, if any."""
 
     logits: Tensor
     top: int

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from transformers import Cache, GenerationConfig, GenerationMixin, StoppingCriteriaList
 from transformers.utils import ModelOutput, logging
 
-from ..latents.options import REASONING_OPTIONS
+from ..latents.options import REASONING_OPTIONS, options_in
 from ..latents.rollout import latent_outputs
 from ..text.tokenizer import eos_ids
 from .limit import StopAtPositionLimit
@@ -75,7 +75,7 @@ class LatentGenerationMixin(GenerationMixin):
             The prompts and the new tokens `[B, P + new]`, or with `return_dict_in_generate` a `LatentGenerateOutput`.
         """
         kwargs |= zip(list(inspect.signature(GenerationMixin.generate).parameters)[3:], args, strict=False)
-        ids = kwargs.pop("input_ids", inputs)
+        ids, kwargs = kwargs.pop("input_ids", inputs), options_in(generation_config) | kwargs
         generation = merged_generation_config(self, generation_config, kwargs)
         has_exit_vocab = self.exit_vocab.ranking is not None
         plan = plan_generation(
@@ -119,9 +119,9 @@ def _generate_with_backbone(
     try:
         output = model.backbone.generate(ids, given_config, **kwargs)
     except BaseException:
-        if plan.cached_tokens is not None and cache is not None and cache.get_seq_length() > plan.cached_tokens:
-            # It has gained tokens of which there is no note.
-            mark_not_reusable(cache)
+        if plan.cached_tokens is not None:
+            # It may have gained tokens of which there is no note.
+            mark_not_reusable(cache, after=plan.cached_tokens)
         raise
     sequences = output if isinstance(output, Tensor) else output.sequences
     cache = cache if isinstance(output, Tensor) else output.get("cache")

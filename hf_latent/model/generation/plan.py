@@ -51,6 +51,11 @@ BATCHING_OPTIONS = {
     *("suppress_tokens", "renormalize_logits", "remove_invalid_values"),
     *("compile_config", "disable_compile", "continuous_batching_config", "transformers_version", "_from_model_config"),
 }
+# These change how fast `generate` is, and not its tokens. The engine has its own cache, and makes no drafts.
+SPEED_OPTIONS = (
+    *("cache_implementation", "max_cache_len", "use_cache", "prefill_chunk_size"),
+    *("prompt_lookup_num_tokens", "max_matching_ngram_size"),
+)
 GENERATION_FIELDS = tuple(vars(GenerationConfig()))
 
 
@@ -93,7 +98,7 @@ class GenerationPlan:
 def plan_generation(
     config: LatentConfig,
     generation: GenerationConfig,
-    arguments: Mapping[str, Any],
+    given: Mapping[str, Any],
     ids: Tensor | None,
     *,
     engine: Literal["generate", "batching"] = "generate",
@@ -103,9 +108,8 @@ def plan_generation(
     """Plan a call on the prompts `ids` `[B, P]`.
 
     Continuous batching plans each request alone, and at its start a call without `ids`.
-    `arguments` are the call's keyword arguments, and `generation` the stock options, with those and all defaults.
+    `given` are the call's keyword arguments, and `generation` the stock options, with those and all defaults.
     """
-    given = {name: getattr(generation, name) for name in REASONING_OPTIONS if hasattr(generation, name)} | {**arguments}
     mask = given.get("attention_mask")
     if engine == "batching":
         _check_batching(config, generation, given, ids)
@@ -116,7 +120,7 @@ def plan_generation(
         raise ValueError("token_type_ids is not supported; leave it out")
     plan = GenerationPlan(*plan_reply(config, ReasoningOptions.resolve(config, given), ids))
     if engine == "batching":
-        plan = _at_full_depth(plan, given)
+        plan = _at_full_depth(plan, generation, given)
         if ids is None:
             return plan
     else:
@@ -138,26 +142,36 @@ def plan_generation(
     return plan
 
 
+def _changed_options(generation: GenerationConfig) -> dict[str, Any]:
+    """The stock options that are neither at their default nor turned off."""
+    defaults = GenerationConfig._get_default_generation_params()
+    return {
+        name: value
+        for name in GENERATION_FIELDS
+        if (value := getattr(generation, name)) not in (None, defaults.get(name)) and (value or defaults.get(name))
+    }
+
+
 def _check_batching(
     config: LatentConfig, generation: GenerationConfig, given: Mapping[str, Any], ids: Tensor | None
 ) -> None:
-    defaults = GenerationConfig._get_default_generation_params()
     refused = sorted(given.keys() - {*REASONING_OPTIONS, *GENERATION_FIELDS})
     refused += [name for name in ("latent_hook", "latent_exit_threshold") if given.get(name) is not None]
     if given.get("early_exit") == "skip":
         refused.append("early_exit='skip'")
-    for name in GENERATION_FIELDS:
-        value = getattr(generation, name)
-        is_unset = value in (None, defaults.get(name)) or (not value and not defaults.get(name))
-        if not (is_unset or name in BATCHING_OPTIONS or (name == "cache_implementation" and value == "paged")):
-            refused.append(f"{name}={value!r}")
+    changed = _changed_options(generation)
+    refused += [
+        f"{name}={value!r}" for name, value in changed.items() if name not in (*BATCHING_OPTIONS, *SPEED_OPTIONS)
+    ]
     if refused:
         raise ValueError(f"continuous batching cannot honour {', '.join(refused)}; leave that out, or use generate")
     if ids is not None and not (ids.numel() and 0 <= ids.min() <= ids.max() < config.vocab_size):
         raise ValueError(f"a prompt needs at least one token, and only ids from 0 to {config.vocab_size - 1}")
 
 
-def _at_full_depth(plan: GenerationPlan, given: Mapping[str, Any]) -> GenerationPlan:
+def _at_full_depth(plan: GenerationPlan, generation: GenerationConfig, given: Mapping[str, Any]) -> GenerationPlan:
+    if unused := [name for name in _changed_options(generation) if name in SPEED_OPTIONS]:
+        plan = plan._changed(f"continuous batching gives the same tokens without {', '.join(unused)}")
     if given.get("early_exit") == "verified":
         plan = plan._without_drafts("continuous batching makes no drafts")
     return replace(plan, options=replace(plan.options, early_exit="off", latent_exit_threshold=None))

@@ -20,13 +20,13 @@ def is_plain_cache(cache: Any) -> bool:
     return type(cache) is DynamicCache and not cache.offloading
 
 
-def mark_not_reusable(cache: Any) -> None:
-    """For a cache with positions that no ids stand for, or whose rows have moved."""
-    cache.has_hidden_positions = True
+def mark_not_reusable(cache: Any, after: int = 0) -> None:
+    """For a cache whose positions past the first `after` stand for no known ids, or whose rows have moved."""
+    cache.max_reusable_length = after
 
 
-def check_reusable(cache: object) -> None:
-    if getattr(cache, "has_hidden_positions", False):
+def check_reusable(cache: Any) -> None:
+    if (limit := getattr(cache, "max_reusable_length", None)) is not None and cache.get_seq_length() > limit:
         raise ValueError(
             "this cache holds latents, a cue, beams, drafts or an interrupted reply, which the prompt lacks; to keep a "
             "chat's history, pass cache=DynamicCache(config=model.config) from its first turn on"
@@ -50,7 +50,7 @@ def _masked(ids: Tensor, mask: Tensor | None) -> Tensor:
 
 def note_tokens(cache: Any, ids: Tensor, mask: Tensor | None) -> None:
     """Record that `cache` holds the first tokens of `ids` `[B, T]`, whose first columns `mask` covers."""
-    cache.token_ids = _masked(ids, mask)[:, : int(cache.get_seq_length())]
+    cache.token_ids, cache.max_reusable_length = _masked(ids, mask)[:, : int(cache.get_seq_length())], None
 
 
 def reusable_length(cache: DynamicCache, ids: Tensor, mask: Tensor | None, copies: int) -> int:

@@ -5,6 +5,7 @@ from dataclasses import dataclass, fields
 from typing import Any
 
 from torch import Tensor
+from transformers import GenerationConfig
 
 from ..configuration_latent import LatentConfig, check_settings
 
@@ -50,3 +51,8 @@ class ReasoningOptions:
 
 
 REASONING_OPTIONS = tuple(field.name for field in fields(ReasoningOptions))
+
+
+def options_in(generation: GenerationConfig | None) -> dict[str, Any]:
+    """The reasoning options that have been added to a `GenerationConfig`."""
+    return {name: getattr(generation, name) for name in REASONING_OPTIONS if hasattr(generation, name)}
