@@ -5,17 +5,18 @@
 
 Both train LoRA of rank 32 on every linear layer, without dropout, on the same rows. Ours has the default terms, so one
 update in eight trains the written chain, and each figure covers such a round of eight. Time includes each one's default
-optimizer, and operations leave it out. Memory is the growth of a fresh process's peak, on a small Llama.
+optimizer, and operations leave it out. Memory is how far a fresh process grows, on a small Llama, on Linux.
 """
 
 import argparse
 import multiprocessing
 import os
 import random
-import resource
+import re
 import tempfile
 from collections.abc import Callable
 from functools import partial
+from pathlib import Path
 from typing import Any
 from unittest import mock
 
@@ -114,15 +115,20 @@ def measure_operations(args: argparse.Namespace) -> dict[str, Any]:
     return results
 
 
+def _gigabytes(field: str) -> float:
+    """From Linux's status of this process. `ru_maxrss` would start at the peak of the parent."""
+    return int(re.findall(rf"{field}:\s*(\d+) kB", Path("/proc/self/status").read_text())[0]) * 1024 / 1e9
+
+
 def _peak_growth(name: str, tokens: int) -> dict[str, float]:
     """In GB, after the first update and after the second. For ours, those are the latents and the written chain."""
     open_base = partial(tiny_backbone, **SMALL_LLAMA, max_position_embeddings=2 * tokens)
     # With its line break, a step has 6 tokens.
     contender, peaks = Contender(name, open_base, unpadded_rows(1, tokens // 6), "cpu"), {}
-    before = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    before = _gigabytes("VmRSS")
     for step, key in enumerate(("first update", "both updates")):
         contender.update(step)
-        peaks[key] = (resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before) * 1024 / 1e9
+        peaks[key] = _gigabytes("VmHWM") - before
     return peaks
 
 
