@@ -2,7 +2,7 @@
 
 A question has 4-16 operations, applied left to right, modulo 7, and its written chain has about 100 tokens. The three
 models are saved, loaded again, and scored and timed on questions that were never trained on.
-It takes about 8 minutes on 2 cores.
+It takes about 6 minutes on 2 cores.
 """
 
 import json

@@ -187,3 +187,10 @@ def test_the_log_is_a_short_line_and_ends_by_saying_whether_the_latents_matter(d
     assert first.startswith(f"1/2  loss {entry['loss']:.3f}  answer {entry['loss/answer']:.3f}") and len(first) < 120
     assert "entropy" not in first and "pmps/code_entropy_cot" in entry and held_out.endswith("eval_accuracy 0.0%")
     assert all("no evidence that the latents matter" in text for text in (last, (tmp_path / "README.md").read_text()))
+
+
+def test_a_chain_that_takes_the_longest_wording_of_every_step_fits_the_default_limit():
+    rows = generate_rows("arithmetic16", size=200)
+    trainer = trainer_for(latent_model(num_latent_steps=0, base={"max_position_embeddings": 2048}), rows=rows)
+    longest_step = max((step for row in trainer.train_dataset for step in row["step_ids"]), key=len)
+    assert trainer.model.generation_config.max_new_tokens > len(trainer.encoder.written_ids([longest_step] * 16)) + 2

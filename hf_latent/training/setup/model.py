@@ -76,6 +76,8 @@ def fitting_new_tokens(encoded: Any, writes_chains: bool) -> int:
     table = encoded.select_columns(["length", "prompt_ids", "answer_ids"]).with_format("arrow")[:]
     if writes_chains:
         longest = pc.max(pc.subtract(table["length"], pc.list_value_length(table["prompt_ids"]))).as_py()
+        # A model may choose the longest wording for every step, which no single row does.
+        longest += longest // 4
     else:
         longest = pc.max(pc.list_value_length(table["answer_ids"])).as_py()
     return longest + 8
