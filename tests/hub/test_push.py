@@ -117,6 +117,20 @@ def test_every_way_of_pushing_loads_without_the_package_and_then_offline(pushed,
         assert loaded == dict.fromkeys(REPOS, results["tokens"])
 
 
+def test_shipped_code_pushes_itself_without_the_package(pushed, tmp_path):
+    hub, _, results = pushed
+    push = "from transformers import AutoModel\n"
+    push += "AutoModel.from_pretrained('me/during', trust_remote_code=True, token=sys.argv[2])"
+    push += ".push_to_hub('me/again', token=sys.argv[2])\n"
+    repos, env = json.dumps({"me/again": {}}), environment(hub, tmp_path / "home")
+    assert run_outside(push + LOAD, repos, TOKEN, cwd=tmp_path, env=env) == {"me/again": results["tokens"]}
+    first, again = (
+        {k: v for k, v in hub.files(repo).items() if k.endswith(".py") and "/" not in k}
+        for repo in ("me/during", "me/again")
+    )
+    assert first == again and "latents_step.py" in again
+
+
 def test_the_form_is_small_only_for_an_unchanged_hub_base(pushed):
     hub, _, results = pushed
     small, changed = (json.loads(hub.files(repo)["config.json"]) for repo in ("me/during", "me/changed"))

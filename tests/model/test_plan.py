@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -10,7 +11,7 @@ from hf_latent.model.generation.mixin import merged_generation_config
 from hf_latent.model.generation.plan import plan_generation
 from hf_latent.model.latents.layout import END, LATENT, START
 
-from ..helpers import QUESTIONS, generate, latent_model, with_random_gates
+from ..helpers import QUESTIONS, encode, generate, latent_model, with_random_gates
 
 
 @pytest.mark.parametrize(
@@ -46,6 +47,20 @@ def test_generate_takes_reasoning_options_from_a_given_generation_config_and_not
     model.generation_config.num_latent_steps = 1
     assert generate(model).latent_counts.tolist() == [3] * 4
     assert generate(model, generation_config=model.generation_config).latent_counts.tolist() == [1] * 4
+
+
+def test_threads_that_exit_in_different_ways_do_not_disturb_one_another():
+    model = with_random_gates("llama", exit_threshold=0.5, exit_vocab_size=20)
+    ways = [{}, {"early_exit": "skip"}, {"early_exit": "verified"}, {"reasoning": "explicit"}] * 3
+    inputs = encode(model, QUESTIONS[:2])
+
+    def answer(way):
+        output = model.generate(**inputs, max_new_tokens=12, eos_token_id=None, return_dict_in_generate=True, **way)
+        return output.sequences.tolist(), output.exit_depths.tolist()
+
+    expected = list(map(answer, ways))
+    with ThreadPoolExecutor(4) as pool:
+        assert list(pool.map(answer, ways)) == expected and expected[0] != expected[1]
 
 
 def test_the_runner_can_take_all_its_hooks_off():
