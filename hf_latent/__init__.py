@@ -14,6 +14,7 @@ from .version import __version__
 _program = Path(next(iter(sys.argv), "")).stem
 _is_command = _program == "hf-latent" or (_program == "-m" and __name__ in sys.orig_argv)
 if TYPE_CHECKING or not _is_command:
+    from .comparison import compare
     from .data import load_examples
     from .model import ExitGate, LatentConfig, LatentForCausalLM, PMPSLatentSupervisor
     from .training import (
@@ -37,13 +38,14 @@ __all__ = [
     "LossTerm",
     "PMPSLatentSupervisor",
     "__version__",
+    "compare",
     "load_examples",
 ]
 
 
 def __getattr__(name: str) -> Any:
     """For users' code that the command runs, such as a scorer."""
-    for folder in ("data", "model", "training") if name in __all__ else ():
+    for folder in ("data", "model", "training", "comparison") if name in __all__ else ():
         if hasattr(module := import_module(f".{folder}", __name__), name):
             return getattr(module, name)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

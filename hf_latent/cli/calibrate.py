@@ -91,7 +91,7 @@ def run(argv: list[str]) -> None:
     scorer = load_scorer(options.scorer)
     rows = held_out(load_prompts, given_args.source, options.split, "validation", **reading.for_loading())
     settings = options_set(options, "tolerance", "confidence", "batch_size", "max_new_tokens")
-    model = loading.load_fast(given_args.checkpoint)
+    model = loading.load(given_args.checkpoint)
     if options.reasoning == "latent" and model.config.reasoning not in ("latent", "auto"):
         raise ValueError(f"this model's reasoning is {model.config.reasoning!r}, so leave --reasoning latent out")
     model.config.update(options_set(options, "skip_min_probability"))

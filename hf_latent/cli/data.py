@@ -7,18 +7,19 @@ hf-latent data openai/gsm8k --dataset_config main --model_name_or_path HuggingFa
 from dataclasses import dataclass
 from typing import Any
 
-from transformers import AutoConfig, AutoTokenizer, GenerationConfig
+from transformers import AutoConfig, GenerationConfig
 
 from ..data import load_examples, load_prompts
 from ..data.encoding import Encoder
 from ..data.summary import PERCENTILES, as_the_model_sees, describe_examples, no_steps_notice
 from ..data.tiny import TINY, tasks_for, tiny_backbone
 from ..model import LatentConfig
+from ..model.checkpoint.adapter_base import base_of_adapter, load_tokenizer
 from ..training import LatentTrainingArguments
 from ..training.arguments import option
 from ..training.setup.run_plan import RunRequest, plan_run
 from .options import ReadOptions, held_out, options_set
-from .parser import Parser
+from .parser import Parser, Sources
 from .terminal import say, show_table
 
 DEFAULT_MODEL = "openai-community/gpt2"
@@ -27,7 +28,7 @@ DEFAULT_MODEL = "openai-community/gpt2"
 @dataclass
 class PreviewOptions:
     split: str | None = option(None, "By default train, or the only split.")
-    test: str | None = option(None, "A test source, whose prompts are looked for among these rows.")
+    test: str | None = option(None, "A test source, whose prompts are looked for among these rows.", action=Sources)
     test_split: str | None = option(None, "By default test, or the whole of a file.")
     model_name_or_path: str | None = option(None, f"Whose tokenizer and template to use; {DEFAULT_MODEL} by default.")
     prompt_format: str | None = option(None, "As for train.", choices=["text", "chat"])
@@ -47,8 +48,8 @@ def _encoder(name: str, rows: Any, options: PreviewOptions) -> tuple[Encoder, in
         backbone, tokenizer = tiny_backbone(tasks_for(rows))
         config = backbone.config
     else:
-        config = AutoConfig.from_pretrained(name, trust_remote_code=False)
-        tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+        base, hub = base_of_adapter(name, {}) or (name, {})
+        config, tokenizer = AutoConfig.from_pretrained(base, trust_remote_code=False, **hub), load_tokenizer(name, {})
     chosen, is_new = (
         options_set(options, "prompt_format", "cue", "num_latent_steps"),
         not isinstance(config, LatentConfig),
@@ -58,7 +59,9 @@ def _encoder(name: str, rows: Any, options: PreviewOptions) -> tuple[Encoder, in
     else:
         config.update(chosen | ({"cue_ids": None} if "cue" in chosen else {}))
     settings = options_set(options, "latent_training", "tokens_per_latent", "max_length", "drop_last_step")
-    request = RunRequest(rows, frozenset({"num_latent_steps", "cue"} - chosen.keys() if is_new else ()))
+    has_trained_latents = config.num_latent_steps and config.latent_training
+    unset = {"num_latent_steps", "cue"} if is_new else {"num_latent_steps"} if has_trained_latents else set()
+    request = RunRequest(rows, frozenset(unset - chosen.keys()))
     plan = plan_run(config, GenerationConfig(), tokenizer, LatentTrainingArguments(use_cpu=True, **settings), request)
     config.update(plan.config_changes)
     for notice in plan.notices:

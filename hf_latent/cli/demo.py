@@ -14,6 +14,7 @@ import time
 from collections import Counter, defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from statistics import fmean
 from typing import Any
@@ -105,7 +106,7 @@ def _measure(models: dict[str, LatentForCausalLM], test: Rows) -> dict[str, Any]
         ]
         for name, predictions in (runs | {"other_latents": controls["other_latents"]}).items()
     }
-    timed = predict_in_turns(models, test[:TIMED_ROWS])
+    timed = predict_in_turns({name: partial(predict, model) for name, model in models.items()}, test[:TIMED_ROWS])
     return {
         "accuracy": {name: _by_operations(test, values) for name, values in scores.items()},
         "overall_accuracy": {name: fmean(values) for name, values in scores.items()},

@@ -1,41 +1,55 @@
-"""Score a checkpoint with latent, explicit and auto reasoning, side by side.
+"""Score checkpoints on the same rows. A latent model also answers with its own written chain, and with auto.
 
   hf-latent eval out test.jsonl
   hf-latent eval out task:chain --split test --controls
+  hf-latent eval out fast test.jsonl                       # several, with paired differences
   hf-latent eval out --config recipes/eval/codi-sets.yaml
   hf-latent eval HuggingFaceTB/SmolLM2-135M test.jsonl     # a plain model, for the figure before training
 
 A recipe's `sets` is a list. Each entry has a dataset_name, and may have a name, a split and any reading option.
 """
 
-import dataclasses
 import json
 from collections import defaultdict
 from dataclasses import dataclass
+from functools import partial
+from itertools import takewhile
 from pathlib import Path
 from typing import Any
 
 from ..data import load_examples
 from ..data.reading.records import brief
-from ..evaluation import Prediction, is_correct, predict, predict_choices, predict_controls, summarize
-from ..evaluation.controls import latents_verdict, noise_hook
-from ..evaluation.plain_model import predict_plain
-from ..evaluation.scoring import load_scorer
+from ..engines.base import KINDS, Engine
+from ..engines.opening import holds_a_model, peek_kind
+from ..engines.pytorch import TorchEngine
+from ..evaluation import Prediction, is_correct, predict_choices, summarize
+from ..evaluation.controls import run_controls
+from ..evaluation.paired import Difference, paired_difference
+from ..evaluation.predicting import score_all
+from ..evaluation.scoring import Scorer, load_scorer
 from ..evaluation.summary import majority_baseline
-from ..hub.cards import RESULTS, hardware
-from ..model import LatentForCausalLM
+from ..evaluation.verdict import CONTROLS, latents_verdict
+from ..hub.cards import RESULTS
 from ..model.configuration_latent import CHOICES
 from ..model.latents.options import REASONING_OPTIONS
 from ..training.arguments import option
-from .options import GenerateOptions, LoadOptions, ReadOptions, held_out, options_set
-from .parser import Parser
+from .options import SCORER_HELP, GenerateOptions, LoadOptions, ReadOptions, as_entry, held_out, options_set
+from .parser import Parser, Sources
 from .terminal import say, show_table
 
 COSTS = ("latents", "latent_depth", "written_tokens", "depth")
+COLUMNS = ["model", "kind", "set", "mode", "rows", "accuracy", "95% interval", "latents", "their depth", "tokens"]
+COLUMNS += ["depth", "ms", "chains", "cut off"]
+OWN_CHAIN = (
+    "A latent model's own chain shares its weights and is no chain-only baseline; `hf-latent compare` trains one."
+)
+Sets = dict[str, list[dict[str, Any]]]
+Runs = dict[str, list[Prediction]]
 
 
 @dataclass
 class EvalOptions:
+    checkpoints: list[str] | None = option(None, "More models to score, where they are Hub ids.", action=Sources)
     split: str | None = option(None, "Such as test or test[:100]. By default test, or the whole of a file.")
     max_rows: int | None = option(None, "Score only the first rows of each set.")
     reasoning: str | None = option(None, "Only this way of reasoning.", choices=CHOICES["reasoning"])
@@ -43,27 +57,18 @@ class EvalOptions:
     by_steps: bool = option(False, "Also score the rows of each number of steps apart.")
     choices: list[str] | None = option(None, "Do not generate: take the likeliest of these answers.")
     choices_column: str | None = option(None, "Likewise, from this column, which lists each row's own.")
-    scorer: str | None = option(
-        None, "label, f1, or module:function from an answer and its reference to a score from 0 to 1."
-    )
+    scorer: str | None = option(None, SCORER_HELP)
     batch_size: int = option(16, "Questions per batch. Use 1 to time single answers.")
     continuous_batching: bool | None = option(None, "By default where it is faster: on a CPU, for all but tiny models.")
     output_dir: str | None = option(None, "For predictions.jsonl and results.json; by default under outputs/eval.")
 
 
-def _load_sets(entries: Any, options: EvalOptions, reading: ReadOptions) -> dict[str, list[dict[str, Any]]]:
-    known = {"name", "dataset_name", "split", *vars(reading)}
-    sets: dict[Any, list[dict[str, Any]]] = {}
-    for entry in entries:
-        if not isinstance(entry, dict) or "dataset_name" not in entry or entry.keys() - known:
-            raise ValueError(
-                f"a set is {entry!r}, but needs dataset_name, and may have only {', '.join(sorted(known))}"
-            )
-        source, name = entry["dataset_name"], entry.get("name", entry["dataset_name"])
-        if name in sets:
+def _load_sets(entries: Any, options: EvalOptions, reading: ReadOptions) -> Sets:
+    sets: Sets = {}
+    for entry in map(as_entry, entries):
+        if (name := entry.get("name", entry["dataset_name"])) in sets:
             raise ValueError(f"two sets are called {name}; give each a name")
-        own = dataclasses.replace(reading, **{key: entry[key] for key in vars(reading) if key in entry})
-        rows = held_out(load_examples, source, entry.get("split", options.split), "test", **own.for_loading())
+        rows = reading.load(partial(held_out, load_examples, preferred="test"), [entry], options.split)
         sets[name] = list(rows.select(range(min(len(rows), options.max_rows or len(rows)))))
     return sets
 
@@ -75,25 +80,31 @@ def _by_steps(rows: list[dict[str, Any]], predictions: list[Prediction], scores:
     return {steps: summarize(*zip(*groups[steps], strict=True)) for steps in sorted(groups)}
 
 
-def _runs(
-    model: LatentForCausalLM, rows: list[Any], options: EvalOptions, generation: dict[str, Any]
-) -> dict[str, Any]:
-    has_both = model.thinker is not None and not options.reasoning
-    own = "mixed" if model.config.reasoning == "mixed" else "latent"
-    modes = [own, "explicit"] if has_both else [options.reasoning or model.config.reasoning]
-    if has_both and own == "latent" and model.config.latent_iterations is None:
-        modes.append("auto")
-    controls = predict_controls(model, rows, options.batch_size, **generation) if options.controls else {}
+def _modes(engine: Engine, options: EvalOptions) -> list[str]:
+    """The ways of reasoning to score, with the model's own first."""
+    config = engine.config
+    if options.reasoning:
+        return [options.reasoning]
+    if engine.kind == "plain":
+        return ["direct", "explicit"]
+    if engine.kind != "latent":
+        return [config.reasoning]
+    if config.reasoning == "mixed":
+        return ["mixed", "explicit"]
+    return ["latent", "explicit", *(["auto"] if config.latent_iterations is None else [])]
+
+
+def _runs(engine: Engine, rows: list[Any], options: EvalOptions, generation: dict[str, Any]) -> Runs:
+    answer = partial(engine.predict, batch_size=options.batch_size)
+    has_controls = options.controls and engine.kind == "latent"
+    controls = run_controls(answer, engine.config, rows, **generation) if has_controls else {}
     generation = generation | options_set(options, "continuous_batching")
-    runs = {
-        mode: predict(model, rows, options.batch_size, progress=mode, reasoning=mode, **generation) for mode in modes
-    }
-    return runs | controls
+    return {
+        mode: answer(rows, progress=mode, reasoning=mode, **generation) for mode in _modes(engine, options)
+    } | controls
 
 
-def _choice_runs(
-    model: LatentForCausalLM, rows: list[Any], options: EvalOptions, generation: dict[str, Any]
-) -> dict[str, Any]:
+def _choice_runs(engine: Engine, rows: list[Any], options: EvalOptions, generation: dict[str, Any]) -> Runs:
     column = options.choices_column
     choices = [options.choices if column is None else row.get(column) for row in rows]
     for number, (row, texts) in enumerate(zip(rows, choices, strict=True), 1):
@@ -102,35 +113,73 @@ def _choice_runs(
                 f"row {number} has the answer {row['completion']!r} and the choices {texts!r}; give a list that holds "
                 "the answer as it is written, such as --choices A B C D"
             )
-    settings = {name: value for name, value in generation.items() if name in REASONING_OPTIONS} | options_set(
-        options, "reasoning"
-    )
-    changes: dict[str, Any] = {"latent": {}}
-    if options.controls:
-        changes |= {
-            "no_latents": {"num_latent_steps": 0},
-            "noise": {"latent_hook": noise_hook(0), "halt_threshold": model.config.trained_halt_threshold},
-        }
-    texts = [list(map(str, options or ())) for options in choices]
-    return {
-        mode: predict_choices(model, rows, texts, options.batch_size, **settings | change)
-        for mode, change in changes.items()
-    }
+    if not isinstance(engine, TorchEngine):
+        raise ValueError(f"choices are scored only on PyTorch, and not on {engine.runs_on}; leave them out")
+    model, texts = engine.model, [list(map(str, options or ())) for options in choices]
+
+    def answer(rows: list[Any], **settings: Any) -> list[Prediction]:
+        settings = {name: value for name, value in settings.items() if name in (*REASONING_OPTIONS, "donors")}
+        return predict_choices(model, rows, texts, options.batch_size, **settings)
+
+    own = {"latent": answer(rows, **generation | options_set(options, "reasoning"))}
+    has_controls = options.controls and engine.kind == "latent"
+    return own | (run_controls(answer, engine.config, rows, CONTROLS, **generation) if has_controls else {})
 
 
-def _plain_runs(
-    model: LatentForCausalLM, rows: list[Any], options: EvalOptions, generation: dict[str, Any]
-) -> dict[str, Any]:
-    modes = [options.reasoning] if options.reasoning else ["direct", "explicit"]
-    return {mode: predict_plain(model, rows, options.batch_size, mode == "explicit", **generation) for mode in modes}
+def _evaluate(
+    engine: Engine, sets: Sets, options: EvalOptions, generation: dict[str, Any], scorer: Scorer
+) -> tuple[dict[str, Any], list[dict[str, Any]]]:
+    """One model's part of results.json, and its lines of predictions.jsonl."""
+    answer = _choice_runs if options.choices or options.choices_column else _runs
+    results: dict[str, dict[str, Any]] = {name: {} for name in sets}
+    verdicts, lines = {}, []
+    for name, rows in sets.items():
+        scores = {}
+        for mode, predictions in answer(engine, rows, options, generation).items():
+            if mode in ("latent", "mixed") and engine.kind != "latent":
+                mode = "direct" if engine.kind == "plain" else "answer_only"
+            scores[mode] = score_all(scorer, predictions, rows)
+            parts = {"by_steps": _by_steps(rows, predictions, scores[mode])} if options.by_steps else {}
+            results[name][mode] = summarize(predictions, scores[mode]) | parts
+            for row, prediction, score in zip(rows, predictions, scores[mode], strict=True):
+                line = {"set": name, "mode": mode, "prompt": row["prompt"], "reference": row["completion"]}
+                lines.append(line | {"score": score} | vars(prediction))
+        if "no_latents" in scores and (own := scores.get("latent") or scores.get("mixed")):
+            verdicts[name] = latents_verdict(own, scores)
+    settings = {"batch_size": options.batch_size, "scorer": options.scorer, "engine": engine.runs_on}
+    settings |= {"hardware": engine.hardware, **generation}
+    return {"kind": engine.kind, "settings": settings, "sets": results, "verdicts": verdicts}, lines
+
+
+def _differences(reports: list[dict[str, Any]], lines: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    """Each later model minus the first, on each set. A model counts in its first mode, or a plain one in its best."""
+    scores = defaultdict(list)
+    for line in lines:
+        scores[line["checkpoint"], line["set"], line["mode"]].append(line["score"])
+
+    def own(report: dict[str, Any], name: str) -> list[float]:
+        modes = [scores[report["checkpoint"], name, mode] for mode in report["sets"][name]]
+        return max(modes, key=sum) if report["kind"] == "plain" else modes[0]
+
+    first, *others = reports
+    return [
+        {"set": name, "model": other["checkpoint"], "minus": first["checkpoint"]}
+        | paired_difference(own(other, name), own(first, name))._asdict()
+        for name in first["sets"]
+        for other in others
+    ]
 
 
 def run(argv: list[str]) -> None:
     parser = Parser("eval", __doc__, EvalOptions, GenerateOptions, ReadOptions, LoadOptions)
-    parser.add_argument("checkpoint", help="A folder or Hub id: a latent checkpoint, or a plain causal LM.")
-    parser.add_argument("sources", nargs="*", help="Files, folders, Hub ids or task:NAME.")
+    parser.add_argument("checkpoint", help="A folder or Hub id: a checkpoint of ours, or a plain causal LM.")
+    parser.add_argument(
+        "sources", nargs="*", help="More models' folders, and then files, folders, Hub ids or task:NAME."
+    )
     given_args, options, generating, reading, loading = parser.parse(argv, structured=("sets",))
-    entries = [{"dataset_name": source} for source in given_args.sources] or given_args.sets
+    more = list(takewhile(holds_a_model, given_args.sources))
+    checkpoints = list(dict.fromkeys([given_args.checkpoint, *more, *(options.checkpoints or ())]))
+    entries = given_args.sources[len(more) :] or given_args.sets
     if not entries or (options.max_rows is not None and options.max_rows < 1):
         raise ValueError("eval needs at least one row: name a file after the checkpoint, or give a --config with sets")
     folder = Path(options.output_dir or Path("outputs/eval") / Path(given_args.checkpoint).resolve().name)
@@ -139,67 +188,42 @@ def run(argv: list[str]) -> None:
             f"{folder} holds a checkpoint, whose results.json would be replaced; choose another output_dir"
         )
     scorer, sets = load_scorer(options.scorer), _load_sets(entries, options, reading)
-    is_plain, generation = loading.is_plain(given_args.checkpoint), options_set(generating) | {"do_sample": False}
-    answer = _choice_runs if options.choices or options.choices_column else _plain_runs if is_plain else _runs
-    if is_plain and (options.controls or options.reasoning == "latent"):
-        raise ValueError(f"{given_args.checkpoint} is a plain model, with no latents to use or to control for")
-    model = (loading.load_plain if is_plain else loading.load_fast)(given_args.checkpoint)
-    folder.mkdir(parents=True, exist_ok=True)
-
-    results: dict[str, dict[str, Any]] = {}
-    lines = []
-    for name, rows in sets.items():
-        for mode, predictions in answer(model, rows, options, generation).items():
-            scores = [
-                float(scorer(prediction.answer, row["completion"]))
-                for prediction, row in zip(predictions, rows, strict=True)
-            ]
-            parts = {"by_steps": _by_steps(rows, predictions, scores)} if options.by_steps else {}
-            results.setdefault(name, {})[mode] = summarize(predictions, scores) | parts
-            for row, prediction, score in zip(rows, predictions, scores, strict=True):
-                line = {
-                    "set": name,
-                    "mode": mode,
-                    "prompt": row["prompt"],
-                    "reference": row["completion"],
-                    "score": score,
-                }
-                lines.append(json.dumps(line | vars(prediction)) + "\n")
-    settings = {
-        "batch_size": options.batch_size,
-        "scorer": options.scorer,
-        "hardware": hardware(model.device),
-        **generation,
-    }
-    (folder / "predictions.jsonl").write_text("".join(lines))
+    kinds = {checkpoint: peek_kind(checkpoint, **loading.for_loading()) for checkpoint in checkpoints}
+    if options.controls and "latent" not in kinds.values():
+        raise ValueError(f"the controls replace latents, but there are none in {', '.join(checkpoints)}")
+    if options.reasoning not in (None, "explicit") and "plain" in kinds.values():
+        raise ValueError(f"reasoning is {options.reasoning!r}, but a plain model has no latents; leave it out")
+    reports, lines, generation = [], [], options_set(generating) | {"do_sample": False}
+    for checkpoint in checkpoints:
+        report, own_lines = _evaluate(loading.open(checkpoint), sets, options, generation, scorer)
+        reports.append({"checkpoint": checkpoint} | report)
+        lines += [{"checkpoint": checkpoint} | line for line in own_lines]
     majority = {name: majority_baseline([row["completion"] for row in rows], scorer) for name, rows in sets.items()}
-    report = {"checkpoint": given_args.checkpoint, "settings": settings, "sets": results, "majority": majority}
-    (folder / RESULTS).write_text(json.dumps(report, indent=2) + "\n")
-    _show(results)
+    differences = _differences(reports, lines)
+    results = reports[0] if len(reports) == 1 else {"models": reports, "differences": differences}
+    folder.mkdir(parents=True, exist_ok=True)
+    (folder / "predictions.jsonl").write_text("".join(json.dumps(line) + "\n" for line in lines))
+    (folder / RESULTS).write_text(json.dumps(results | {"majority": majority}, indent=2) + "\n")
+    _show(reports)
+    for entry in differences:
+        say(f"{entry['set']}: {entry['model']} − {entry['minus']} is {Difference.of(entry)}.")
     for name, baseline in majority.items():
         say(f"{name}: always answering {brief(baseline['answer'])} would score {baseline['accuracy']:.1%}.")
     say(f"Predictions and results.json are in {folder}")
 
 
-def _show(results: dict[str, dict[str, Any]]) -> None:
-    columns = [
-        "set",
-        "mode",
-        "rows",
-        "accuracy",
-        "95% interval",
-        "latents",
-        "their depth",
-        "tokens",
-        "depth",
-        "ms",
-        "chains",
-        "cut off",
-    ]
+def _show(reports: list[dict[str, Any]]) -> None:
+    def label(kind: str, mode: str, steps: int | None) -> str:
+        if steps is not None:
+            return f"  {steps} step{'' if steps == 1 else 's'}"
+        return "own chain" if (kind, mode) == ("latent", "explicit") else mode
+
     rows = [
         [
+            report["checkpoint"] if len(reports) > 1 else "",
+            KINDS[report["kind"]],
             Path(name).name if Path(name).exists() else name,
-            mode if steps is None else f"  {steps} step{'' if steps == 1 else 's'}",
+            label(report["kind"], mode, steps),
             result["rows"],
             f"{result['accuracy']:.1%}",
             "{:.1%}–{:.1%}".format(*result["interval"]),
@@ -208,13 +232,16 @@ def _show(results: dict[str, dict[str, Any]]) -> None:
             f"{result['used_chain']:.0%}" if "used_chain" in result else "",
             result["cut_off"],
         ]
-        for name, modes in results.items()
+        for report in reports
+        for name, modes in report["sets"].items()
         for mode, overall in modes.items()
         for steps, result in [(None, overall), *overall.get("by_steps", {}).items()]
     ]
-    show_table("Accuracy, and the mean cost of an answer", columns, rows)
-    for name, modes in results.items():
-        if "no_latents" in modes and modes.keys() & {"latent", "mixed"}:
-            say(f"{name}: {latents_verdict(modes)}")
+    show_table("Accuracy, and the mean cost of an answer", COLUMNS, rows)
+    if any("own chain" in row for row in rows):
+        say(OWN_CHAIN)
     if any(row[-1] for row in rows):
         say("Answers that were cut off reached max_new_tokens or the position limit before they ended.")
+    for report in reports:
+        for name, verdict in report["verdicts"].items():
+            say(f"{report['checkpoint']} on {name}: {verdict['text']}")

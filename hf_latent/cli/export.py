@@ -8,11 +8,12 @@ hf-latent export pytorch_model.bin out --from codi --base openai-community/gpt2
 from dataclasses import dataclass
 from pathlib import Path
 
+from ..engines.opening import check_exists
 from ..hub.cards import describe_model, render_card
 from ..hub.codi import import_codi
 from ..hub.exporting import FORMS, check_is_free, export
 from ..training.arguments import option
-from .options import DTYPES, check_exists, options_set
+from .options import DTYPES, options_set
 from .parser import Parser
 from .terminal import say
 

@@ -34,7 +34,7 @@ def run(argv: list[str]) -> None:
     given_args, options, generating, loading = parser.parse(argv)
     if options.batch_size < 1:
         raise ValueError(f"batch_size is {options.batch_size}, but must be 1 or more")
-    model = loading.load_fast(given_args.checkpoint)
+    model = loading.load(given_args.checkpoint)
     generation = options_set(generating) | options_set(options, "reasoning")
     generation |= {"do_sample": True, "temperature": options.temperature} if options.temperature else {}
     if not given_args.questions and sys.stdin.isatty():

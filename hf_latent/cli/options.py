@@ -1,29 +1,27 @@
 """The options that several verbs share."""
 
+import dataclasses
+import json
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import torch
-
+from ..data.mixing import join_sources
+from ..engines.base import Engine
+from ..engines.opening import best_device, check_exists, open_engine
+from ..engines.pytorch import load_merged, load_plain
 from ..model import LatentForCausalLM
-from ..model.backbone.lora import merge_obstacle
 from ..model.checkpoint.load import is_latent_checkpoint
 from ..training.arguments import option
 
 DTYPES = ["float32", "bfloat16", "float16"]
+SCORER_HELP = "label, f1, or module:function from an answer and its reference to a score from 0 to 1."
 
 
 def options_set(options: Any, *names: str) -> dict[str, Any]:
     """Those of `names`, or of all its fields, that were set."""
     return {name: value for name in names or vars(options) if (value := getattr(options, name)) is not None}
-
-
-def check_exists(checkpoint: str) -> None:
-    """A missing folder would otherwise be asked of the Hub, and reported as a network error."""
-    could_be_on_hub = checkpoint.count("/") == 1 and not checkpoint.startswith((".", "/"))
-    if not could_be_on_hub and not Path(checkpoint).is_dir():
-        raise FileNotFoundError(f"there is no folder {checkpoint}; a Hub id would look like owner/name")
 
 
 def with_system(row: dict[str, Any], system: str | None) -> dict[str, Any]:
@@ -35,13 +33,23 @@ def with_system(row: dict[str, Any], system: str | None) -> dict[str, Any]:
     return row | {"prompt": [{"role": "system", "content": system}, *(t for t in turns if t["role"] != "system")]}
 
 
-def describe_source(source: str) -> dict[str, Any]:
+def describe_sources(entries: Sequence[str]) -> dict[str, Any]:
     """For a model card, without local paths."""
-    is_local = Path(source).exists()
-    return {
-        "name": Path(source).name if is_local else source,
-        "is_on_hub": not (is_local or source.startswith("task:")),
-    }
+    sources = [as_entry(entry)["dataset_name"] for entry in entries]
+    names = [Path(source).name if Path(source).exists() else source for source in sources]
+    is_on_hub = len(sources) == 1 and not (Path(sources[0]).exists() or sources[0].startswith("task:"))
+    return {"name": " + ".join(names), "is_on_hub": is_on_hub}
+
+
+def as_entry(source: Any) -> dict[str, Any]:
+    """A source is a name. In a recipe it may be a mapping with settings of its own, which the parser gives as JSON."""
+    entry = source
+    if isinstance(source, str):
+        entry = json.loads(source) if source.startswith('{"') else {"dataset_name": source}
+    known = {"name", "dataset_name", "split", *(field.name for field in dataclasses.fields(ReadOptions))}
+    if not isinstance(entry, dict) or "dataset_name" not in entry or entry.keys() - known:
+        raise ValueError(f"a set is {entry!r}, but needs dataset_name, and may have only {', '.join(sorted(known))}")
+    return entry
 
 
 def held_out(load: Any, source: str, split: str | None, preferred: str, **options: Any) -> Any:
@@ -70,6 +78,14 @@ class ReadOptions:
     def for_loading(self) -> dict[str, Any]:
         return {name.removeprefix("dataset_"): value for name, value in options_set(self).items() if value}
 
+    def load(self, load: Callable[..., Any], sources: Sequence[Any], split: str | None, **options: Any) -> Any:
+        """The rows of all `sources` as one set. A source's own split and reading options take precedence."""
+        parts = []
+        for entry in map(as_entry, sources):
+            own = dataclasses.replace(self, **{key: entry[key] for key in vars(self) if key in entry})
+            parts.append(load(entry["dataset_name"], entry.get("split", split), **options, **own.for_loading()))
+        return join_sources(parts)
+
 
 @dataclass
 class LoadOptions:
@@ -78,27 +94,19 @@ class LoadOptions:
     revision: str | None = option(None, "A branch, tag or commit of a Hub checkpoint.")
     subfolder: str | None = option(None, "The checkpoint's folder within the repo.")
 
-    def _options(self, checkpoint: str) -> dict[str, Any]:
+    def for_loading(self) -> dict[str, Any]:
+        return {"device_map": self.device or best_device(), **options_set(self, "dtype", "revision", "subfolder")}
+
+    def open(self, checkpoint: str) -> Engine:
+        return open_engine(checkpoint, **self.for_loading())
+
+    def load(self, checkpoint: str, may_be_plain: bool = False) -> LatentForCausalLM:
+        """For the verbs that need the PyTorch model itself."""
         check_exists(checkpoint)
-        device = self.device or torch.accelerator.current_accelerator(check_available=True) or "cpu"
-        return {"device_map": str(device), **options_set(self, "dtype", "revision", "subfolder")}
-
-    def is_plain(self, checkpoint: str) -> bool:
-        check_exists(checkpoint)
-        return is_latent_checkpoint(checkpoint, options_set(self, "revision", "subfolder")) is False
-
-    def load_plain(self, name: str) -> Any:
-        """A causal LM without latents. It gets its questions in its own chat template, if it has one."""
-        return LatentForCausalLM.from_backbone(name, num_latent_steps=0, prompt_format="chat", **self._options(name))
-
-    def load(self, checkpoint: str) -> Any:
-        return LatentForCausalLM.from_pretrained(checkpoint, **self._options(checkpoint))
-
-    def load_fast(self, checkpoint: str) -> Any:
-        """With the adapters merged, where that rounds nothing away."""
-        model = self.load(checkpoint)
-        is_exact = model.backbone.dtype == torch.float32 and not merge_obstacle(model.backbone)
-        return model.merge_adapters() if is_exact else model
+        is_plain = (
+            may_be_plain and is_latent_checkpoint(checkpoint, options_set(self, "revision", "subfolder")) is False
+        )
+        return (load_plain if is_plain else load_merged)(checkpoint, **self.for_loading())
 
 
 @dataclass

@@ -19,6 +19,19 @@ def _is_switch(action: argparse.Action) -> bool:
     return action.type is string_to_bool
 
 
+class Sources(argparse.Action):
+    """For a flag that names data. Where a repeat would drop the earlier rows, it adds to them or is refused."""
+
+    def __call__(
+        self, parser: argparse.ArgumentParser, namespace: argparse.Namespace, values: Any, flag: str | None = None
+    ) -> None:
+        if (earlier := getattr(namespace, self.dest)) is not self.default:
+            if not isinstance(values, list):
+                raise argparse.ArgumentError(self, f"takes one source, but is given {earlier!r} and {values!r}")
+            values = [*earlier, *values]
+        setattr(namespace, self.dest, values)
+
+
 class _Formatter(argparse.RawDescriptionHelpFormatter):
     def _format_action_invocation(self, action: argparse.Action) -> str:
         """One spelling per flag, and what it takes. The other spelling, with hyphens, works too."""

@@ -48,7 +48,7 @@ class SamplingOptions:
 def _teacher(name: str, options: TraceOptions, loading: LoadOptions) -> Teacher:
     if options.endpoint:
         return EndpointTeacher(options.endpoint, name, options.api_key_variable, options.retries)
-    model = (loading.load_plain if loading.is_plain(name) else loading.load_fast)(name)
+    model = loading.load(name, may_be_plain=True)
     # A local path means nothing to a reader of the rows, and may be private.
     return LocalTeacher(model, Path(name).resolve().name if Path(name).is_dir() else name)
 

@@ -14,7 +14,9 @@ It also takes the options of transformers.TrainingArguments; --help-all lists th
 
 import json
 import signal
+from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -28,15 +30,17 @@ from ..training.arguments import option
 from ..training.runtime.checkpoint_folders import is_complete, last_checkpoint
 from ..training.setup.defaults import LORA_ALPHA, LORA_RANK
 from ..training.setup.model import open_model
-from .options import DTYPES, ReadOptions, describe_source, held_out, options_set
-from .parser import Parser
+from .options import DTYPES, ReadOptions, as_entry, describe_sources, held_out, options_set
+from .parser import Parser, Sources
 from .terminal import say
 from .training_options import hide_rare_options, read_resume
+
+SHOWN_OPTIONS = "activation_checkpointing eval_strategy eval_steps"
 
 
 @dataclass
 class ModelOptions:
-    model_name_or_path: str | None = option(None, "A causal LM, a latent checkpoint to train further, or `tiny`.")
+    model_name_or_path: str | None = option(None, "A causal LM, a PEFT adapter, a checkpoint of ours, or `tiny`.")
     model_revision: str | None = option(None, "Its branch, tag or commit.")
     dtype: str | None = option(None, "The base weights' type; float32 by default.", choices=DTYPES)
     attn_implementation: str | None = option(None, "Such as sdpa or eager.")
@@ -50,6 +54,7 @@ class ModelOptions:
     step_joiner: str | None = option(None, "What stands between written steps.", choices=["line", "space"])
     cue: str | None = option(None, "The text before the answer; `The answer is:` by default.")
     prompt_format: str | None = option(None, "chat puts bare questions in the chat template.", choices=["text", "chat"])
+    plain_replies: bool | None = option(None, "Chats without steps are ordinary replies. By default if there are any.")
     exit_layers: list[int] | None = option(None, "The layers, from 0, after which a token may exit.")
     latent_exits: bool | None = option(None, "Also train exits inside the latent steps, for calibrate to turn on.")
     exit_vocab_size: int | None = option(None, "Exits choose from only this many frequent tokens, which is faster.")
@@ -63,7 +68,7 @@ class ModelOptions:
     lora_dropout: float | None = option(None, "LoRA's dropout; 0 by default.")
     lora_target_modules: list[str] | None = option(None, "By default every linear layer.")
 
-    def open(self, args: LatentTrainingArguments, examples: Any = None) -> Any:
+    def for_opening(self, args: LatentTrainingArguments) -> dict[str, Any]:
         options = options_set(
             self,
             "dtype",
@@ -75,6 +80,7 @@ class ModelOptions:
             "step_joiner",
             "cue",
             "prompt_format",
+            "plain_replies",
             "exit_layers",
             "latent_exits",
             "exit_vocab_size",
@@ -92,7 +98,7 @@ class ModelOptions:
                 load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_compute_dtype=self.dtype
             )
             options |= {"quantization_config": quantization, "device_map": args.device}
-        return open_model(str(self.model_name_or_path), examples=examples, **options)
+        return options
 
     def peft_config(self, resumed: Path | None = None) -> LoraConfig | None:
         """A `resumed` checkpoint's rank and scale take the place of the defaults."""
@@ -111,18 +117,21 @@ class ModelOptions:
 
 @dataclass
 class DataOptions:
-    dataset_name: str | None = option(None, "A file, folder, Hub id, or task:chain. `hf-latent data` previews it.")
+    dataset_name: list[str] | None = option(
+        None, "Files, folders, Hub ids or task:NAME, which are mixed. `hf-latent data` previews one.", action=Sources
+    )
     dataset_train_split: str | None = option(None, "The split to train on, such as train or train[:1000].")
-    dataset_streaming: bool = option(False, "IncrementalDecoder the training rows. Needs --max_steps.")
+    dataset_streaming: bool = option(False, "Stream the training rows. Needs --max_steps.")
     dataset_test_split: str | None = option(None, "The split to evaluate on during training and at its end.")
-    eval_dataset_name: str | None = option(
-        None, "Or held-out rows from here: a file, or by default its validation split."
+    eval_dataset_name: list[str] | None = option(
+        None, "Or held-out rows from here: a file, or by default its validation split.", action=Sources
     )
     validation_size: float | None = option(None, "Or hold this many rows, or this share, out of the training rows.")
 
     def load(self, reading: ReadOptions, seed: int) -> tuple[Any, Any]:
-        source, options = str(self.dataset_name), reading.for_loading()
-        train = load_examples(source, self.dataset_train_split, streaming=self.dataset_streaming, **options)
+        train = reading.load(
+            load_examples, self.dataset_name or [], self.dataset_train_split, streaming=self.dataset_streaming
+        )
         has_own_rows = self.eval_dataset_name or self.dataset_test_split
         if self.validation_size and (has_own_rows or self.dataset_streaming):
             raise ValueError(
@@ -132,20 +141,24 @@ class DataOptions:
             return split_examples(train, int(size) if size >= 1 else size, seed)
         if not has_own_rows:
             return train, None
-        source = self.eval_dataset_name or source
-        return train, held_out(load_examples, source, self.dataset_test_split, "validation", **options)
+        # A training source's own split is its training rows.
+        sources: Sequence[Any] = self.eval_dataset_name or [
+            as_entry(source) | {"split": self.dataset_test_split} for source in self.dataset_name or []
+        ]
+        load = partial(held_out, load_examples, preferred="validation")
+        return train, reading.load(load, sources, self.dataset_test_split)
 
     def describe(self) -> dict[str, Any]:
         """For the model card, without local paths."""
-        evaluated = describe_source(self.eval_dataset_name or str(self.dataset_name))["name"]
+        evaluated = describe_sources(self.eval_dataset_name or self.dataset_name or [])["name"]
         is_evaluated = self.validation_size or self.eval_dataset_name or self.dataset_test_split
         held = f"{evaluated} {self.dataset_test_split or ''}".strip() if is_evaluated else None
-        return describe_source(str(self.dataset_name)) | {"held_out": held}
+        return describe_sources(self.dataset_name or []) | {"held_out": held}
 
 
 def parse(argv: list[str]) -> tuple[Any, ...]:
     parser = Parser("train", __doc__, ModelOptions, DataOptions, ReadOptions, LatentTrainingArguments)
-    hide_rare_options(parser, argv, "activation_checkpointing eval_strategy eval_steps")
+    hide_rare_options(parser, argv, SHOWN_OPTIONS)
     return parser.parse(argv)[1:]
 
 
@@ -160,7 +173,9 @@ def build_trainer(argv: list[str]) -> LatentTrainer:
     with args.main_process_first(desc="reading the data"):
         train, held = data.load(reading, args.seed)
     set_seed(args.seed)
-    opened = model.open(args, train)
+    opened = open_model(model.model_name_or_path, examples=train, **model.for_opening(args))
+    if model.num_latent_steps is None and not opened.config.num_latent_steps and args.process_index == 0:
+        say(f"{model.model_name_or_path} has no latents, and trains on without any. --num_latent_steps adds them.")
     trainer = LatentTrainer(opened, args, train_dataset=train, eval_dataset=held, peft_config=peft_config)
     trainer.data_summary |= data.describe()
     return trainer

@@ -13,8 +13,8 @@ from dataclasses import dataclass
 from ..data import load_prompts
 from ..training.arguments import option
 from ..training.exit_trainer import ExitTrainer, ExitTrainingArguments, open_frozen
-from .options import DTYPES, ReadOptions, describe_source, options_set
-from .parser import Parser
+from .options import DTYPES, ReadOptions, describe_sources, options_set
+from .parser import Parser, Sources
 from .terminal import say
 from .training_options import hide_rare_options, read_resume
 
@@ -25,7 +25,7 @@ OWN_DEFAULTS = "learning_rate warmup_steps weight_decay num_train_epochs logging
 class SourceOptions:
     model_name_or_path: str | None = option(None, "A causal LM, or a latent checkpoint.")
     dtype: str | None = option(None, "The base weights' type.", choices=DTYPES)
-    dataset_name: str | None = option(None, "Prompts: a file, folder, Hub id or task:NAME.")
+    dataset_name: list[str] | None = option(None, "Prompts: files, folders, Hub ids or task:NAME.", action=Sources)
     dataset_train_split: str | None = option(None, "The split to take them from, such as train[:1000].")
 
 
@@ -37,9 +37,9 @@ def build_trainer(argv: list[str]) -> ExitTrainer:
         raise ValueError("train-exits needs --model_name_or_path and --dataset_name, or a --config that has them")
     read_resume(args)
     with args.main_process_first(desc="reading the data"):
-        rows = load_prompts(source.dataset_name, source.dataset_train_split, **reading.for_loading())
+        rows = reading.load(load_prompts, source.dataset_name, source.dataset_train_split)
     trainer = ExitTrainer(open_frozen(source.model_name_or_path, **options_set(source, "dtype")), args, rows)
-    trainer.data_summary |= describe_source(source.dataset_name)
+    trainer.data_summary |= describe_sources(source.dataset_name)
     return trainer
 
 

@@ -9,7 +9,7 @@ from .parser import Parser
 
 COMMON_OPTIONS = (
     "output_dir per_device_train_batch_size gradient_accumulation_steps learning_rate num_train_epochs max_steps "
-    "bf16 save_steps logging_steps resume_from_checkpoint push_to_hub hub_model_id seed"
+    "bf16 save_steps logging_steps resume_from_checkpoint push_to_hub hub_model_id seed report_to"
 )
 
 

@@ -3,7 +3,7 @@
 import hashlib
 import json
 import logging
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence, Sized
 from pathlib import Path
 from typing import Any
 
@@ -30,7 +30,7 @@ class Encoder:
         self.cue, self.cue_ids = config.cue or "", list(config.cue_ids or [])
         self.think_open_ids = list(config.think_open_ids or [])
         self.think_close_ids = list(config.think_close_ids or [])
-        self.layout = config.reply_layout()
+        self.layout, self.plain_replies = config.reply_layout(), bool(config.plain_replies)
         self.joins_with_space = config.step_joiner == "space"
         self.separator_ids = [] if self.joins_with_space else self.text_ids([STEP_SEPARATOR])[0]
 
@@ -75,14 +75,22 @@ class Encoder:
         flat = iter(self.text_ids(texts))
         return [[next(flat) for _ in chain] for chain in chains]
 
-    def answer_ids(self, prompt_texts: Sequence[str], answers: Sequence[str]) -> list[list[int]]:
-        """A space leads each answer, unless the cue or else its prompt ends in white space, or is the template's."""
+    def answer_ids(
+        self, prompt_texts: Sequence[str], answers: Sequence[str], chains: Sequence[Sized] | None = None
+    ) -> list[list[int]]:
+        """A space leads each answer, unless the cue or else its prompt ends in white space, or is the template's.
+
+        An ordinary reply has no cue. It is known by its empty entry in `chains`.
+        """
         if self.think_close_ids:
             return self.text_ids(list(answers))
+        cues = [self.cue] * len(answers)
+        if self.plain_replies and chains is not None:
+            cues = [self.cue if len(chain) else "" for chain in chains]
         return self.text_ids(
             [
-                answer if (self.cue or text)[-1:].isspace() or answer[:1].isspace() else f" {answer}"
-                for text, answer in zip(prompt_texts, answers, strict=True)
+                answer if (cue or text)[-1:].isspace() or answer[:1].isspace() else f" {answer}"
+                for cue, text, answer in zip(cues, prompt_texts, answers, strict=True)
             ]
         )
 
@@ -99,6 +107,10 @@ class Encoder:
         """All that stands between the prompt and the answer when the chain is written out."""
         return self.layout.with_chain(token for piece in self.chain_ids(steps) for token in piece)
 
+    def has_written_reply(self, steps: Sized) -> bool:
+        """Whether a row is also taught without latents: as its chain and answer, or as an ordinary reply."""
+        return len(steps) > 0 or self.plain_replies
+
     def __call__(self, columns: Mapping[str, list[Any]]) -> dict[str, list[Any]]:
         """Encode a batch of columns."""
         names = [name for name in ("prompt", "tools") if name in columns]
@@ -112,7 +124,7 @@ class Encoder:
                 "generation would use no latents; use a template that leaves thinking on"
             )
         steps = self.step_ids(columns["steps"])
-        answers = self.answer_ids(texts, columns["completion"])
+        answers = self.answer_ids(texts, columns["completion"], steps)
         latent_length = len(self.layout.slots())
         lengths = [
             len(prompt) + max(latent_length, len(self.written_ids(chain))) + len(answer) + 1

@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterable
 from itertools import islice
+from statistics import fmean
 from typing import Any
 
 import numpy as np
@@ -31,6 +32,15 @@ def sample_rows(examples: Any, size: int = COUNTED_ROWS) -> list[dict[str, Any]]
         return list(islice(examples, COUNTED_STREAM_ROWS))
     columns = examples[:: max(1, len(examples) // size)]
     return [dict(zip(columns, values, strict=True)) for values in zip(*columns.values(), strict=True)]
+
+
+def share_with_steps(examples: Any) -> float:
+    """Over every row, or the start of a stream."""
+    if not hasattr(examples, "__len__"):
+        return fmean([bool(row["steps"]) for row in sample_rows(examples)] or [0])
+    import pyarrow.compute as pc
+
+    return pc.mean(pc.greater(pc.list_value_length(examples.with_format("arrow")["steps"][:]), 0)).as_py() or 0.0
 
 
 def latent_count_for(examples: Any) -> int:
@@ -74,16 +84,15 @@ def as_the_model_sees(
     """A row's ids, decoded again, for each way of answering. `steps` are what the latents are taught, one each."""
     encoded = {name: values[0] for name, values in encoder({name: [value] for name, value in row.items()}).items()}
     decode = encoder.tokenizer.decode
-    prompt, ending = (
-        decode(encoded["prompt_ids"] + encoder.think_open_ids),
-        decode(encoder.cue_ids + encoded["answer_ids"]),
-    )
+    prompt, answer = decode(encoded["prompt_ids"] + encoder.think_open_ids), encoded["answer_ids"]
+    fed = decode([*(encoder.cue_ids if encoder.layout.cue_is_fed else ()), *answer])
     steps = encoded["step_ids"]
     chain = decode([token for piece in encoder.chain_ids(steps[:-1] if drop_last_step else steps) for token in piece])
+    written = chain + decode(encoder.cue_ids + answer) if steps else fed
     taught = chunk_chain(steps, tokens_per_latent, encoder.layout.num_latents) if tokens_per_latent else steps
     return {
         "prompt": prompt,
         "steps": " | ".join(map(decode, taught)) or "(none)",
-        "explicit": f"{chain}{ending}[end]" if steps else "(no steps)",
-        "latent": f"[latents]{ending}[end]",
+        "explicit": f"{written}[end]" if encoder.has_written_reply(steps) else "(no steps)",
+        "latent": f"[latents]{fed}[end]",
     }

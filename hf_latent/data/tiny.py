@@ -6,6 +6,7 @@ from typing import Any
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
 from transformers import LlamaConfig, LlamaForCausalLM, PreTrainedTokenizerFast
 
+from .summary import sample_rows
 from .tasks import generate_rows
 from .tasks.arithmetic import OPENING
 
@@ -16,10 +17,10 @@ SYMBOLIC_TASKS = ("chain", "chain3", "graph")
 ENGLISH_TASKS = ("arithmetic",)
 
 
-def tasks_for(rows: Iterable[Mapping[str, Any]] | None) -> tuple[str, ...]:
-    """The tasks whose words the tokenizer should have, for training on `rows`."""
-    first = next(iter(rows or ()), None)
-    return ENGLISH_TASKS if first is not None and OPENING in str(first["prompt"]) else SYMBOLIC_TASKS
+def tasks_for(examples: Any) -> tuple[str, ...]:
+    """The tasks whose words the tokenizer should have, for training on a Dataset or stream of `examples`."""
+    rows = [] if examples is None else sample_rows(examples, 100)
+    return ENGLISH_TASKS if any(OPENING in str(row["prompt"]) for row in rows) else SYMBOLIC_TASKS
 
 
 def tiny_tokenizer(tasks: tuple[str, ...] = SYMBOLIC_TASKS) -> PreTrainedTokenizerFast:

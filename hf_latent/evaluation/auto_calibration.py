@@ -91,7 +91,7 @@ def calibrate_auto(
             float(prediction.confidence or 0) <= (halt_threshold or 0) for prediction in from_latents(None)
         ):
             return from_latents(None)
-        settings = {"reasoning": "auto", "min_confidence": 0, "halt_threshold": halt_threshold}
+        settings: dict[str, Any] = {"reasoning": "auto", "min_confidence": 0, "halt_threshold": halt_threshold}
         return predict(model, rows, batch_size, progress="latent", **settings | options)
 
     def keeps(setting: AutoSetting) -> list[bool]:
@@ -106,7 +106,7 @@ def calibrate_auto(
         ]
 
     from_latents(trained)
-    settings = {"reasoning": "auto", "min_confidence": 1, "halt_threshold": trained}
+    settings: dict[str, Any] = {"reasoning": "auto", "min_confidence": 1, "halt_threshold": trained}
     chains = predict(model, rows, batch_size, progress="written chain", **settings | options)
     if (unanswered := sum(not prediction.answer for prediction in chains)) > len(rows) / 2:
         raise ValueError(

@@ -10,14 +10,19 @@ from torch.nn.utils.rnn import pad_sequence
 from ..data.encoding import Encoder
 from ..model import LatentForCausalLM
 from ..model.text.tokenizer import eos_ids
-from .predicting import Prediction
+from .predicting import Prediction, donor_hook
 
 Pair = tuple[list[int], list[int]]
 
 
 @torch.no_grad()
-def score_pairs(model: LatentForCausalLM, pairs: Sequence[Pair], batch_size: int, **settings: Any) -> list[Any]:
-    """For each prompt and completion: the log-probability, whether it is the greedy one, and the latents used."""
+def score_pairs(
+    model: LatentForCausalLM, pairs: Sequence[Pair], batch_size: int, donors: Sequence[list[int]] = (), **settings: Any
+) -> list[Any]:
+    """For each prompt and completion: the log-probability, whether it is the greedy one, and the latents used.
+
+    With `donors`, each pair gets the latents of that prompt.
+    """
     results: list[Any] = []
     for start in range(0, len(pairs), batch_size):
         padded = []
@@ -27,7 +32,8 @@ def score_pairs(model: LatentForCausalLM, pairs: Sequence[Pair], batch_size: int
                 pad_sequence(x, batch_first=True, padding_side=side)
                 for x in (tensors, [*map(torch.ones_like, tensors)])
             ]
-        output: Any = model.score(padded[0], padded[2], padded[1], padded[3], **settings)
+        hook = {"latent_hook": donor_hook(model, donors[start : start + batch_size], settings)} if donors else {}
+        output: Any = model.score(padded[0], padded[2], padded[1], padded[3], **settings | hook)
         columns = output.logprobs.sum(1), output.is_greedy.all(1), output.latent_counts
         results += zip(*(column.tolist() for column in columns), strict=True)
     return results
@@ -38,6 +44,8 @@ def predict_choices(
     rows: Sequence[Mapping[str, Any]],
     choices: Sequence[Sequence[str]],
     batch_size: int = 16,
+    *,
+    donors: Sequence[Mapping[str, Any]] = (),
     **settings: Any,
 ) -> list[Prediction]:
     """Answer each row with the likeliest of its choices, followed by the EOS. Nothing is generated.
@@ -47,6 +55,7 @@ def predict_choices(
         rows: Each has a `prompt`.
         choices: Each row's candidate answers, written as the model was trained to write them.
         batch_size: Candidates per batch.
+        donors: For each row, another whose latents it gets in place of its own.
         **settings: Those of `model.score`.
 
     Returns:
@@ -63,7 +72,8 @@ def predict_choices(
         for row, prompt, texts in zip(rows, encoder.prompt_ids(rows), choices, strict=True)
         for answer in encoder.answer_ids([encoder.prompt_text(row)] * len(texts), texts)
     ]
-    scored = iter(zip(score_pairs(model, pairs, batch_size, **settings), pairs, strict=True))
+    donor_prompts = [ids for ids, texts in zip(encoder.prompt_ids(donors), choices, strict=False) for _ in texts]
+    scored = iter(zip(score_pairs(model, pairs, batch_size, donor_prompts, **settings), pairs, strict=True))
     seconds, predictions = (time.perf_counter() - start) / len(rows), []
     for texts in choices:
         text, ((_, _, latents), (_, ids)) = max(zip(texts, scored, strict=False), key=lambda choice: choice[1][0][0])

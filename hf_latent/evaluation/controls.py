@@ -1,18 +1,22 @@
-"""Do the latents matter? Answer with none, with fewer, with another question's, and with noise in their place."""
+"""The controls: answer again with no latents, with fewer, with another question's, and with noise in their place."""
 
 import json
 import random
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from ..model import LatentForCausalLM
+from ..model import LatentConfig, LatentForCausalLM
 from ..model.latents.options import LatentHook
-from .predicting import Prediction, predict, record_latents
+from .predicting import Prediction, predict
 
 Rows = Sequence[Mapping[str, Any]]
+# Takes rows, and as keywords `progress`, `donors` and the options of `generate`, as `predict` does.
+Predict = Callable[..., list[Prediction]]
+ALL_CONTROLS = ("no_latents", "fewer_latents", "other_latents", "noise")
 
 
 def _donors(rows: Rows, counts: Sequence[int], seed: int) -> list[Mapping[str, Any]]:
@@ -33,11 +37,6 @@ def _donors(rows: Rows, counts: Sequence[int], seed: int) -> list[Mapping[str, A
     return donors
 
 
-def _with_donors(model: LatentForCausalLM, rows: Rows, donors: Rows, options: dict[str, Any]) -> list[Prediction]:
-    latents = record_latents(model, donors, options)
-    return predict(model, rows, len(rows), **options, latent_hook=lambda step, _: latents[step])
-
-
 def noise_hook(seed: int) -> LatentHook:
     """Replaces each latent by Gaussian noise of its own mean and spread."""
     generator = torch.Generator().manual_seed(seed)
@@ -47,6 +46,42 @@ def noise_hook(seed: int) -> LatentHook:
         return latent.mean(-1, keepdim=True) + latent.std(-1, keepdim=True) * drawn
 
     return noise
+
+
+def as_trained(config: LatentConfig) -> dict[str, Any]:
+    """The options under which a model answers from its latents, and halts only as it was trained to."""
+    reasoning = "mixed" if config.reasoning == "mixed" else "latent"
+    return {"reasoning": reasoning, "halt_threshold": config.trained_halt_threshold}
+
+
+def run_controls(
+    answer: Predict,
+    config: LatentConfig,
+    rows: Rows,
+    names: Collection[str] = ALL_CONTROLS,
+    seed: int = 0,
+    **options: Any,
+) -> dict[str, list[Prediction]]:
+    """The predictions under the controls `names`, from any way to `answer`: an engine, or a trainer's ranks."""
+    steps = options.pop("num_latent_steps", config.num_latent_steps)
+    if not steps:
+        raise ValueError("the controls replace latents, but this model uses none")
+    options |= as_trained(config) | {"num_latent_steps": steps}
+    counts = [steps] * len(rows)
+    if config.trained_halt_threshold is not None:
+        counted = answer(rows, progress="counting latents", **options | {"max_new_tokens": 1})
+        counts = [prediction.latents for prediction in counted]
+    changes: dict[str, dict[str, Any]] = {
+        "no_latents": {"num_latent_steps": 0},
+        **({"fewer_latents": {"num_latent_steps": steps // 2}} if steps > 1 else {}),
+        "other_latents": {"donors": _donors(rows, counts, seed)},
+        "noise": {"latent_hook": noise_hook(seed)},
+    }
+    return {
+        name: answer(rows, progress=name.replace("_", " "), **options | change)
+        for name, change in changes.items()
+        if name in names
+    }
 
 
 def predict_controls(
@@ -61,36 +96,4 @@ def predict_controls(
     Returns:
         The predictions under "no_latents", "fewer_latents", "other_latents" and "noise".
     """
-    steps = options.pop("num_latent_steps", model.config.num_latent_steps)
-    if not steps:
-        raise ValueError("the controls replace latents, but this model uses none")
-    reasoning = "mixed" if model.config.reasoning == "mixed" else "latent"
-    halt_threshold, rows = model.config.trained_halt_threshold, list(rows)
-    options |= {"reasoning": reasoning, "halt_threshold": halt_threshold, "num_latent_steps": steps}
-
-    def run(name: str, **change: Any) -> list[Prediction]:
-        return predict(model, rows, batch_size, progress=name, **options | change)
-
-    counts = [steps] * len(rows)
-    if halt_threshold is not None:
-        counts = [prediction.latents for prediction in run("counting latents", max_new_tokens=1)]
-    donors = _donors(rows, counts, seed)
-    results = {"no_latents": run("no latents", num_latent_steps=0)}
-    if steps > 1:
-        results["fewer_latents"] = run("fewer latents", num_latent_steps=steps // 2)
-    parts = [slice(start, start + batch_size) for start in range(0, len(rows), batch_size)]
-    results["other_latents"] = [
-        prediction for part in parts for prediction in _with_donors(model, rows[part], donors[part], options)
-    ]
-    return results | {"noise": run("noise", latent_hook=noise_hook(seed))}
-
-
-def latents_verdict(modes: Mapping[str, Any]) -> str:
-    """Whether the latents matter, from the summaries of "latent" and of the controls that take them all away."""
-    controls = [modes[name] for name in ("no_latents", "other_latents", "noise") if name in modes]
-    best = max(controls, key=lambda control: control["accuracy"])
-    own = modes.get("latent") or modes["mixed"]
-    if own["interval"][0] <= best["interval"][1]:
-        return "no evidence that the latents matter: a control's interval reaches that of the latents."
-    drop = 100 * (own["accuracy"] - best["accuracy"])
-    return f"the latents matter: removing or replacing them costs at least {drop:.1f} points."
+    return run_controls(partial(predict, model, batch_size=batch_size), model.config, list(rows), seed=seed, **options)

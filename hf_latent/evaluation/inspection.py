@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from jinja2 import Environment, StrictUndefined
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 from transformers import DynamicCache
@@ -19,6 +18,7 @@ from ..model.backbone.layer_pass import LayerPass
 from ..model.backbone.structure import supports_exits
 from ..model.latents.options import ReasoningOptions
 from ..model.latents.rollout import LatentRollout
+from .pages import render_page
 from .predicting import predict
 
 TOP_TOKENS = 5
@@ -50,11 +50,10 @@ class Inspection:
     halt_threshold: float | None
     usage: dict[str, list[float]] = field(default_factory=dict)  # each prototype's share of the latents or tokens
     warnings: list[str] = field(default_factory=list)
+    verdict: str = ""  # whether the latents matter
 
     def to_html(self, title: str) -> str:
-        environment = Environment(autoescape=True, undefined=StrictUndefined, trim_blocks=True, lstrip_blocks=True)
-        page = environment.from_string(Path(__file__).with_name("inspection.html.jinja").read_text(encoding="utf-8"))
-        return page.render(title=title, **vars(self))
+        return render_page(Path(__file__).with_name("inspection.html.jinja"), title=title, **vars(self))
 
 
 @torch.no_grad()

@@ -8,13 +8,19 @@ from typing import Any
 import torch
 from torch.nn.utils.rnn import pad_sequence
 from transformers import PreTrainedTokenizerBase
-from transformers.utils.logging import tqdm
+from transformers.utils.logging import get_logger, tqdm
 
 from ..data.encoding import Encoder
 from ..model import LatentConfig, LatentForCausalLM
-from ..model.latents.options import ReasoningOptions
+from ..model.latents.options import LatentHook, ReasoningOptions
 from ..model.text.tokenizer import eos_ids
 from .continuous import CONTINUOUS_BATCHES, Written, uses_continuous_batching, write_continuously
+from .scoring import Scorer
+
+logger = get_logger("transformers.hf_latent")
+
+# The limit for a model that names none.
+NEW_TOKENS = 256
 
 
 @dataclass
@@ -22,7 +28,7 @@ class Prediction:
     """One answer, and what it cost.
 
     Attributes:
-        answer: What follows the last cue.
+        answer: What follows the last cue, or the whole of an ordinary reply.
         text: Everything that was written.
         token_ids, exit_depths: Its tokens with the EOS, and the layers that each ran.
         latents: How many latents it used.
@@ -50,6 +56,7 @@ def predict(
     batch_size: int = 16,
     *,
     progress: str | None = None,
+    donors: Iterable[str | Mapping[str, Any]] | None = None,
     **options: Any,
 ) -> list[Prediction]:
     """Generate an answer for each row.
@@ -59,6 +66,7 @@ def predict(
         rows: Questions, or rows with a `prompt`.
         batch_size: Rows per batch.
         progress: The label of a progress bar.
+        donors: For each row, another whose latents it gets in place of its own.
         **options: Those of `generate`, and `continuous_batching`, which by default is used where it is faster.
 
     Returns:
@@ -70,53 +78,75 @@ def predict(
         raise ValueError(f"batch_size is {batch_size}, but must be 1 or more")
     if (options.get("num_return_sequences") or 1) > 1:
         raise ValueError("predict gives one answer per row; repeat the rows in place of num_return_sequences")
-    prompts = Encoder(model.tokenizer, model.config).prompt_ids(
-        [{"prompt": row} if isinstance(row, str) else row for row in rows]
-    )
-    is_continuous = uses_continuous_batching(model, min(len(prompts), batch_size), options)
+    encoder = Encoder(model.tokenizer, model.config)
+    prompts, donor_prompts = (encoder.prompt_ids(as_rows(part or ())) for part in (list(rows), donors))
+    is_continuous = not donor_prompts and uses_continuous_batching(model, min(len(prompts), batch_size), options)
     # The engine keeps its batch full, and reports no progress until it has done them all.
     size = batch_size * (CONTINUOUS_BATCHES if is_continuous else 1)
-    predictions, starts = [], range(0, len(prompts), size)
+    predictions, parts = [], [slice(start, start + size) for start in range(0, len(prompts), size)]
     options |= {"continuous_batching": is_continuous, "batch_size": batch_size}
-    for start in tqdm(starts, desc=progress, leave=False, disable=None) if progress else starts:
-        predictions += predict_ids(model, model.tokenizer, prompts[start : start + size], **options)
+    for part in tqdm(parts, desc=progress, leave=False, disable=None) if progress else parts:
+        predictions += predict_ids(model, model.tokenizer, prompts[part], donors=donor_prompts[part], **options)
     return predictions
 
 
-def record_latents(model: LatentForCausalLM, rows: Sequence[Any], options: dict[str, Any]) -> list[torch.Tensor]:
-    """Each latent `[B, D]` as it is fed, with halting off."""
+def as_rows(rows: Iterable[str | Mapping[str, Any]]) -> list[Mapping[str, Any]]:
+    return [{"prompt": row} if isinstance(row, str) else row for row in rows]
+
+
+def donor_hook(model: LatentForCausalLM, donors: Sequence[list[int]], options: Mapping[str, Any]) -> LatentHook:
+    """Replaces each row's latents by those that its donor's prompt gives, with halting off."""
     latents: dict[int, torch.Tensor] = {}
-    options = options | {"halt_threshold": None, "max_new_tokens": 1, "latent_hook": latents.__setitem__}
-    predict(model, rows, len(rows), **options)
-    return list(latents.values())
+    recording = {"halt_threshold": None, "max_new_tokens": 1, "latent_hook": latents.__setitem__}
+    _write(model, model.tokenizer, donors, {**options, **recording})
+    return lambda step, _: latents[step]
 
 
 def predict_ids(
-    model: LatentForCausalLM, tokenizer: PreTrainedTokenizerBase, prompts: Sequence[list[int]], **options: Any
+    model: LatentForCausalLM,
+    tokenizer: PreTrainedTokenizerBase,
+    prompts: Sequence[list[int]],
+    donors: Sequence[list[int]] = (),
+    **options: Any,
 ) -> list[Prediction]:
     """One batch of encoded prompts, or with continuous batching any number, `batch_size` at a time."""
     batch_size = options.pop("batch_size", len(prompts))
-    is_continuous = uses_continuous_batching(model, batch_size, options)
+    is_continuous = not donors and uses_continuous_batching(model, batch_size, options)
     options.pop("continuous_batching", None)
-    options["max_new_tokens"] = options.get("max_new_tokens") or model.generation_config.max_new_tokens or 256
+    options["max_new_tokens"] = options.get("max_new_tokens") or model.generation_config.max_new_tokens or NEW_TOKENS
+    if donors:
+        options["latent_hook"] = donor_hook(model, donors, options)
     start = time.perf_counter()
     written = (
         write_continuously(model, prompts, batch_size, options)
         if is_continuous
         else _write(model, tokenizer, prompts, options)
     )
-    seconds, config = (time.perf_counter() - start) / len(prompts), model.config
-    eos = eos_ids(model.generation_config)
-    skips_chain = (options.get("reasoning") or config.reasoning) in ("latent", "auto")
-    predictions = []
-    for tokens, depths, latents, latent_depths, used_chain, confidence in written:
-        end = next((index for index, token in enumerate(tokens) if token in eos), len(tokens))
-        text = tokenizer.decode(tokens[:end])
-        has_cue = config.cue_ids and (used_chain or not skips_chain or config.think_close_ids)
-        answer = (_after_cue(tokenizer, tokens[:end], config) if has_cue else text).strip()
-        costs = tokens[: end + 1], depths[: end + 1], latents, end == len(tokens), seconds
-        predictions.append(Prediction(answer, text, *costs, used_chain, confidence, latent_depths[:latents]))
-    return predictions
+    seconds, eos = (time.perf_counter() - start) / len(prompts), eos_ids(model.generation_config)
+    reasoning = options.get("reasoning") or model.config.reasoning
+    return [read_prediction(row, tokenizer, model.config, eos, reasoning, seconds) for row in written]
+
+
+def read_prediction(
+    written: Written,
+    tokenizer: PreTrainedTokenizerBase,
+    config: LatentConfig,
+    eos: list[int],
+    reasoning: str,
+    seconds: float,
+) -> Prediction:
+    """What any engine wrote under `reasoning`, as text and an answer."""
+    tokens, depths, latents, latent_depths, used_chain, confidence = written
+    end = next((index for index, token in enumerate(tokens) if token in eos), len(tokens))
+    text = answer = tokenizer.decode(tokens[:end])
+    is_cut_off = end == len(tokens)
+    if config.cue_ids and (used_chain or reasoning not in ("latent", "auto") or config.think_close_ids):
+        cue = tokenizer.decode(config.cue_ids)
+        _, has_cue, answer = text.rpartition(cue.strip() or cue)
+        if not has_cue and (is_cut_off or not config.plain_replies):
+            answer = ""
+    costs = tokens[: end + 1], depths[: end + 1], latents, is_cut_off, seconds
+    return Prediction(answer.strip(), text, *costs, used_chain, confidence, latent_depths[:latents])
 
 
 def _write(
@@ -125,21 +155,20 @@ def _write(
     config, width = model.config, max(map(len, prompts))
     reasoning = ReasoningOptions.resolve(config, options)
     layout = config.reply_layout(reasoning.reasoning, reasoning.num_latent_steps)
+    limits = [options["max_new_tokens"]] * len(prompts)
     if config.position_limit is not None:
-        room = config.position_limit + 1 - width - len(layout.slots())
-        if room < 1:
+        rooms = [config.position_limit + 1 - len(prompt) - len(layout.slots()) for prompt in prompts]
+        if min(rooms) < 1:
             raise ValueError(
                 f"a prompt of {width} tokens leaves no room under the position limit of {config.position_limit}"
             )
-        if (
-            room < options["max_new_tokens"]
-            and len(set(map(len, prompts))) > 1
-            and not model.is_sharded
-            and "latent_hook" not in options
-        ):
-            # A long prompt must not cut short the answers of its neighbours.
-            return [written for prompt in prompts for written in _write(model, tokenizer, [prompt], options)]
-        options = options | {"max_new_tokens": min(options["max_new_tokens"], room)}
+        limits = list(map(min, limits, rooms))
+        if len(set(limits)) > 1 and _rescales_positions(config):
+            if not model.is_sharded and "latent_hook" not in options:
+                logger.warning_once("near the position limit this model answers row by row, which is slower")
+                return [written for prompt in prompts for written in _write(model, tokenizer, [prompt], options)]
+            limits = [min(limits)] * len(prompts)
+        options = options | {"max_new_tokens": max(limits)}
     unpadded = [torch.tensor(prompt) for prompt in prompts]
     ids = pad_sequence(unpadded, True, tokenizer.pad_token_id, "left").to(model.device)
     mask = pad_sequence([*map(torch.ones_like, unpadded)], True, 0, "left").to(model.device)
@@ -147,15 +176,19 @@ def _write(
     columns = [output.sequences[:, width:], output.exit_depths, output.latent_counts, output.latent_depths]
     columns += [output.used_chain, output.confidence] if output.used_chain is not None else []
     rows = [Written(*row) for row in zip(*(column.tolist() for column in columns), strict=True)]
-    # Beside rows that were given a thinking model's closer, a chain is padded past its limit.
-    limit = len(layout.opener) + options["max_new_tokens"]
-    return [
-        row._replace(tokens=row.tokens[:limit], depths=row.depths[:limit]) if row.used_chain else row for row in rows
+    # A row that reached its own limit is padded, or has gone on past the position limit, beside its neighbours.
+    ends = [
+        len(layout.opener) + (0 if row.used_chain else len(layout.closer)) + limit
+        for row, limit in zip(rows, limits, strict=True)
     ]
+    return [row._replace(tokens=row.tokens[:end], depths=row.depths[:end]) for row, end in zip(rows, ends, strict=True)]
 
 
-def _after_cue(tokenizer: PreTrainedTokenizerBase, tokens: list[int], config: LatentConfig) -> str:
-    """What follows the last cue, or nothing if the model never wrote one."""
-    cue = tokenizer.decode(config.cue_ids)
-    _, found, answer = tokenizer.decode(tokens).rpartition(cue.strip() or cue)
-    return answer if found else ""
+def _rescales_positions(config: LatentConfig) -> bool:
+    """Whether one row that passes the position limit would change the rotary frequencies of the whole batch."""
+    rope = getattr(config.get_text_config(), "rope_parameters", None) or {}
+    return rope.get("rope_type") in ("dynamic", "longrope")
+
+
+def score_all(scorer: Scorer, predictions: Sequence[Prediction], rows: Sequence[Mapping[str, Any]]) -> list[float]:
+    return [float(scorer(found.answer, row["completion"])) for found, row in zip(predictions, rows, strict=True)]

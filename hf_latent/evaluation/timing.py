@@ -1,17 +1,32 @@
-"""Timing the answers of several models against one another."""
+"""Timing the answers of several models against one another, and counting their passes."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from ..model import LatentForCausalLM
-from .predicting import Prediction, predict
+from transformers.utils.logging import tqdm
+
+from ..model import LatentConfig
+from .controls import Predict
+from .predicting import Prediction
 
 
-def predict_in_turns(
-    models: Mapping[str, LatentForCausalLM], rows: Sequence[Mapping[str, Any]]
-) -> dict[str, list[Prediction]]:
+def predict_in_turns(models: Mapping[str, Predict], rows: Sequence[Mapping[str, Any]]) -> dict[str, list[Prediction]]:
     """Each model's answers at batch 1, after a warm-up. They take turns on each row, so drift slows them all alike."""
-    for model in models.values():
-        predict(model, rows[:1], 1)
-    turns = [{name: predict(model, [row], 1)[0] for name, model in models.items()} for row in rows]
+    for answer in models.values():
+        answer(rows[-1:])
+    progress = tqdm(rows, desc="timing", leave=False, disable=None)
+    turns = [{name: answer([row])[0] for name, answer in models.items()} for row in progress]
     return {name: [turn[name] for turn in turns] for name in models}
+
+
+def count_passes(config: LatentConfig, prediction: Prediction) -> int:
+    """The sequential passes of the backbone that one answer takes by itself, in the config's way and without drafts."""
+    layout = config.reply_layout(config.reasoning)
+    chosen = len(prediction.token_ids) - len(layout.opener) - (0 if prediction.used_chain else len(layout.closer))
+    if not layout.has_latents:
+        return chosen
+    # The prompt with START, and then each latent. The last that the model can take shares a pass with END.
+    thinking = 1 + min(prediction.latents, config.num_latent_steps - 1)
+    if config.latent_iterations is not None:
+        thinking = min(config.latent_iterations, config.num_latent_steps)
+    return thinking + chosen + (config.reasoning == "auto")

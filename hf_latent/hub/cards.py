@@ -29,6 +29,7 @@ MODEL_SETTINGS = (
     "tokens_per_latent",
     "latent_iterations",
     "cue",
+    "plain_replies",
     "exit_layers",
     "exit_map",
     "latent_exits",
@@ -76,6 +77,12 @@ def describe_model(model: LatentForCausalLM, name: str, token: str | None = None
             "torch": str(torch.__version__),
         },
     }
+
+
+def read_results(checkpoint: str | Path, hub: dict[str, Any] | None = None) -> dict[str, Any]:
+    """The `results.json` of a folder or a Hub repo; empty if it has none."""
+    path = find_file(str(checkpoint), RESULTS, hub or {})
+    return json.loads(Path(path).read_text(encoding="utf-8")) if path else {}
 
 
 def render_results(run: dict[str, Any]) -> str:

@@ -1,6 +1,5 @@
 """Writing a checkpoint in a form that needs less: no base model, no peft, or no remote code."""
 
-import json
 from pathlib import Path
 from typing import Any
 
@@ -8,8 +7,7 @@ from ..model import LatentConfig, LatentForCausalLM
 from ..model.checkpoint.load import HUB_OPTIONS
 from ..model.checkpoint.staging import staged
 from ..model.checkpoint.upload import is_as_written
-from ..model.checkpoint.weights import find_file
-from .cards import RESULTS, describe_model, render_card, render_results
+from .cards import RESULTS, describe_model, read_results, render_card, render_results
 
 FORMS = ("self-contained", "backbone")
 
@@ -42,10 +40,8 @@ def export(
             if model.tokenizer is not None:
                 model.tokenizer.save_pretrained(scratch)
         return
-    results = find_file(checkpoint, RESULTS, hub)
     run = describe_model(model, folder.name)
-    if results:
-        trained = json.loads(Path(results).read_text(encoding="utf-8"))
+    if trained := read_results(checkpoint, hub):
         run = trained | {"name": folder.name, "settings": trained["settings"] | run["settings"]}
     if model.model_card is None or is_as_written(model.model_card):
         model.model_card = render_card(run)

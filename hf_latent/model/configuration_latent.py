@@ -88,6 +88,8 @@ class LatentConfig(PreTrainedConfig):
         prompt_format: "text" or "chat". By default as the training rows are.
         step_joiner: What stands between written steps: a "line" break, or a "space" as in CODI.
         cue, cue_ids: The text before the answer, and its ids.
+        plain_replies: Whether a row without steps is an ordinary reply. The cue then only ends a written chain, and is
+            not fed after the latents. A trainer turns this on if some of its rows are chats without steps.
     """
 
     model_type = "hf_latent"
@@ -124,6 +126,7 @@ class LatentConfig(PreTrainedConfig):
     step_joiner: str = "line"
     cue: str | None = None
     cue_ids: list[int] | None = None
+    plain_replies: bool | None = None
     # A thinking model's tags. The opener is empty when the chat template opens the block itself.
     think_open_ids: list[int] | None = None
     think_close_ids: list[int] | None = None
@@ -200,6 +203,7 @@ class LatentConfig(PreTrainedConfig):
             num_latents=num_latents if self.num_latent_steps else None,
             cue=() if reasoning == "mixed" else tuple(self.cue_ids or ()),
             cue_is_returned=bool(self.think_close_ids),
+            cue_is_fed=bool(self.think_close_ids) or not self.plain_replies,
         )
 
     def forget_calibration(self) -> None:
@@ -216,7 +220,7 @@ class LatentConfig(PreTrainedConfig):
     @property
     def oldest_format(self) -> int:
         """The lowest `format_version` that holds this model, so that older releases open what they can."""
-        if self.scales_states:
+        if self.scales_states or self.plain_replies:
             return 3
         has_new_exits = self.latent_exits or self.exit_map != "linear"
         return 1 if self.latent_projection and self.reasoning in ("latent", "explicit") and not has_new_exits else 2

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, Self, cast
 
 import torch
 from torch import Tensor, nn
-from transformers import AutoTokenizer, GenerationConfig, PreTrainedModel
+from transformers import GenerationConfig, PreTrainedModel
 from transformers.utils import logging
 
 from .backbone.lora import adapters_disabled, describe, inject, merge, without_unfit_targets
@@ -17,6 +17,7 @@ from .backbone.probe import checked_runner
 from .backbone.runner import BackboneRunner
 from .backbone.structure import backbone_class, input_device, supports_exits
 from .batching.mixin import BatchingMixin
+from .checkpoint.adapter_base import base_of_adapter, load_tokenizer, merge_adapter
 from .checkpoint.load import HUB_OPTIONS, LOAD_OPTIONS, load_base, pin_revision, pop_keys
 from .checkpoint.mixin import CheckpointMixin
 from .configuration_latent import LatentConfig
@@ -66,8 +67,10 @@ class LatentForCausalLM(CheckpointMixin, ScoreMixin, BatchingMixin, LatentGenera
         self.generation_config = backbone.generation_config
         self.tokenizer: Any = None
         self.model_card: str | None = None
+        # The base's own sampling and limits, which `from_backbone` replaces by greedy decoding.
+        self.base_generation_config: GenerationConfig | None = None
         self.base_is_on_hub = self.is_sharded = self.checkpoints_layers = False
-        # The settings that `from_backbone` was not given, with their defaults. A trainer may fit them to its rows.
+        # The settings that loading was not given, with their values then. A trainer may fit them to its rows.
         self.unset_fields: dict[str, Any] = {}
         # What went wrong, if anything, when continuous batching was tried in each set-up.
         self.batching_trials: dict[Any, str | None] = {}
@@ -109,7 +112,7 @@ class LatentForCausalLM(CheckpointMixin, ScoreMixin, BatchingMixin, LatentGenera
         """Wrap a causal LM. One on which latents would be wrong is refused by name.
 
         Args:
-            name_or_model: A Hub id, a folder, or a loaded model.
+            name_or_model: A Hub id, a folder, or a loaded model. A named PEFT adapter is merged into its base.
             tokenizer: By default that of the named model.
             **config: `LatentConfig`'s fields and, with a name, the Hub's options and those for loading the weights.
 
@@ -121,17 +124,18 @@ class LatentForCausalLM(CheckpointMixin, ScoreMixin, BatchingMixin, LatentGenera
         if unknown := config.keys() - {field.name for field in dataclasses.fields(LatentConfig)}:
             raise TypeError(f"from_backbone got {', '.join(sorted(unknown))}, which LatentConfig does not have")
         backbone: Any = name_or_model
-        name = str(name_or_model) if named else backbone.name_or_path
-        is_local = bool(name) and Path(name).is_dir()
+        name, is_merged = str(name_or_model) if named else backbone.name_or_path, False
         if named:
-            hub = pin_revision(name, hub)
+            source = name, pin_revision(name, hub)
+            name, hub = adapted = base_of_adapter(*source) or source
+            is_merged, hub = adapted != source, pin_revision(name, hub)
             backbone = load_base(name, hub, {"dtype": torch.float32, **options})
-            tokenizer = (
-                AutoTokenizer.from_pretrained(name, trust_remote_code=False, **hub) if tokenizer is None else tokenizer
-            )
+            tokenizer = load_tokenizer(*source) if tokenizer is None else tokenizer
+            if is_merged:
+                backbone = merge_adapter(backbone, *source, len(tokenizer))
         elif hasattr(backbone, "peft_config"):
             raise ValueError("this backbone already has adapters; merge them first, or give peft_config to the trainer")
-        revision = hub.get("revision")
+        is_local, revision = bool(name) and Path(name).is_dir(), hub.get("revision")
         base = {
             "base_model_name_or_path": str(Path(name).resolve()) if is_local else name or None,
             "base_revision": None if is_local or revision is None else str(getattr(revision, "resolved", revision)),
@@ -142,14 +146,14 @@ class LatentForCausalLM(CheckpointMixin, ScoreMixin, BatchingMixin, LatentGenera
         model = cls(LatentConfig(text_config=copy.deepcopy(backbone.config), **{**base, **config}), backbone)
         unset = {"num_latent_steps", "cue"} - config.keys() - ({"cue"} if "cue_ids" in config else set())
         model.unset_fields = {name: getattr(model.config, name) for name in unset}
-        known = backbone.generation_config
+        known = model.base_generation_config = backbone.generation_config
         model.generation_config = GenerationConfig(
             do_sample=False,
             bos_token_id=known.bos_token_id,
             eos_token_id=known.eos_token_id,
             pad_token_id=known.pad_token_id,
         )
-        if named:
+        if named and not is_merged:
             model.note_base(is_on_hub=not is_local)
         if tokenizer is not None:
             model.set_tokenizer(tokenizer)

@@ -78,6 +78,10 @@ class LatentTrainingArguments(BaseArguments):
     warmup_steps: float = option(None, "Updates of warm-up, or their share. By default 0.03 with LoRA, else 0.")
     adam_beta2: float = option(None, "AdamW's second beta. By default 0.98 with LoRA, else 0.999.")
 
+    eval_strategy: str = option(
+        None, "no, steps or epoch. By default 100 held-out rows are scored after each tenth of the run."
+    )
+
     answer_weight: float = option(1.0, "Cross-entropy of the answer after the latents.")
     teacher_weight: float = option(1.0, "Cross-entropy of the written steps, the cue and the answer.")
     distill_weight: float = option(
@@ -181,6 +185,7 @@ class LatentTrainingArguments(BaseArguments):
                 "metric_for_best_model needs generated answers, but eval_generation_rows is 0 or prediction_loss_only "
                 "is set"
             )
+        self.reports_accuracy, self.eval_strategy = self.eval_strategy is None, self.eval_strategy or "no"
         super().__post_init__()
         self._check_options_that_partly_work()
 

@@ -17,6 +17,8 @@ from transformers.trainer_utils import PredictionOutput, speed_metrics
 from ..data import as_examples
 from ..data.encoding import Encoder, encode_examples
 from ..data.loading import as_prompts
+from ..data.summary import sample_rows
+from ..hub.cards import read_results
 from ..model import LatentConfig, LatentForCausalLM
 from ..model.latents.modules import set_state_scalers
 from ..model.text.tokenizer import eos_ids
@@ -24,6 +26,7 @@ from .arguments import LatentTrainingArguments
 from .base_trainer import BaseTrainer, check_trainable
 from .fast_paths.options import choose_fast_paths, training_attention
 from .runtime.collapse import CollapseMonitor
+from .runtime.forecast import REPORTED_ROWS, AccuracyReports, Forecast
 from .runtime.report import describe_run
 from .runtime.sharding import hidden_from_accelerate, mean_over_ranks, shard, wants_sharding
 from .runtime.validation import answer_metrics, generate_answers, held_out_loss, report_whether_latents_matter, validate
@@ -36,6 +39,7 @@ from .step.objective import ExtraLosses
 from .step.states import Update
 from .teacher_forcing.objective import TeacherForcedObjective
 from .teacher_forcing.scaling import fit_state_scalers
+from .teacher_forcing.warm_start import TrainedLatents, fit_step_encoder
 
 logger = logging.getLogger(__name__)
 
@@ -91,7 +95,7 @@ class LatentTrainer(BaseTrainer):
         )
         tokenizer = model.tokenizer if processing_class is None else processing_class
         plan = plan_run(model.config, model.generation_config, tokenizer, args, self.request)
-        has_new_latents = model.config.latent_training is None
+        self._trained_before = TrainedLatents.of(model)
         self.model, self.args, self.data_collator = model, args, data_collator
         self._apply_to_config(plan)
 
@@ -103,18 +107,23 @@ class LatentTrainer(BaseTrainer):
         self._prepare_objective()
         train_dataset = self._encode_given_rows(eval_dataset)
 
-        fits_scalers = has_new_latents and model.config.latent_training == "teacher_forced"
         if self._shards:
-            self._measure_backbone(train_dataset, fits_scalers)
+            self._measure_backbone(train_dataset)
             shard(model, args)
         super().__init__(model, args, self.data_collator, train_dataset, eval_dataset, model.tokenizer, **kwargs)
         if not self._shards:
             # After Trainer has moved the model to its device.
-            self._measure_backbone(train_dataset, fits_scalers)
+            self._measure_backbone(train_dataset)
         # Trainer's own path for a model that arrives sharded: no DDP wrapper, and gradients reduced by FSDP.
         self.is_distributed_loading_by_transformers = self._shards
-        self.latent_check: dict[str, dict[str, Any]] | None = None
+        self.latent_check: dict[str, Any] | None = None
         self.latent_check_step = 0
+        # More entries for `results.json`.
+        self.extra_results: dict[str, Any] = {}
+        self.forecast, self.accuracy_reports = Forecast(), AccuracyReports()
+        self.add_callback(self.forecast)
+        if eval_dataset is not None and args.reports_accuracy and args.eval_strategy == "no":
+            self.add_callback(self.accuracy_reports)
         self._check_optimizer()
 
     def _apply_to_config(self, plan: RunPlan) -> None:
@@ -169,7 +178,7 @@ class LatentTrainer(BaseTrainer):
         generation.do_sample = bool(generation.do_sample)
         return encoded
 
-    def _measure_backbone(self, encoded: Any, fits_scalers: bool) -> None:
+    def _measure_backbone(self, encoded: Any) -> None:
         """The set-up that runs the backbone."""
         fast_paths = self.objective.fast_paths = choose_fast_paths(self.model, self.args.device)
         family = self.model.config.text_config.model_type
@@ -186,8 +195,11 @@ class LatentTrainer(BaseTrainer):
                 "whole row again. That is right, but several times slower",
                 family,
             )
-        if fits_scalers:
-            fit_state_scalers(self.model, encoded)
+        if isinstance(self.objective, TeacherForcedObjective) and encoded is not None:
+            if self._trained_before.how is None:
+                fit_state_scalers(self.model, encoded)
+            elif self._trained_before.lacks_step_encoder and not self.args.resume_from_checkpoint:
+                fit_step_encoder(self.model, self.objective, self.data_collator, encoded, self._trained_before.most)
 
     def _check_optimizer(self) -> None:
         if self.optimizer is None:
@@ -218,6 +230,7 @@ class LatentTrainer(BaseTrainer):
     @contextmanager
     def _training(self, checkpoint: str | None) -> Iterator[None]:
         model, self.latent_check = self.model, None
+        self.forecast.seconds = 0.0 if checkpoint is None else read_results(checkpoint).get("training_seconds", 0.0)
         if checkpoint is not None:
             self._resume_plan(checkpoint)
         forget_calibration(model.config)
@@ -257,7 +270,8 @@ class LatentTrainer(BaseTrainer):
         if isinstance(rows, dict):
             parts = (self.evaluate(part, None, f"{metric_key_prefix}_{name}") for name, part in rows.items())
             return {name: value for metrics in parts for name, value in metrics.items()}
-        start, rows = time.time(), list(self.encode(rows)[0])
+        start, rows = time.time(), self.encode(rows)[0]
+        rows = sample_rows(rows, REPORTED_ROWS)[:REPORTED_ROWS] if self.accuracy_reports.is_due else list(rows)
         metrics = {f"{metric_key_prefix}_{name}": value for name, value in validate(self, rows).items()}
         metrics |= speed_metrics(metric_key_prefix, start, num_samples=len(rows))
         self.log(metrics)
@@ -276,7 +290,8 @@ class LatentTrainer(BaseTrainer):
             The answers as text. If every row has a reference, also those as `label_ids`, and the metrics of `evaluate`.
         """
         start, rows = time.time(), list(as_prompts(test_dataset))
-        predictions, references, metrics = generate_answers(self, self.encoder.prompt_ids(rows)), None, {}
+        predictions = generate_answers(self, [{"prompt_ids": ids} for ids in self.encoder.prompt_ids(rows)])
+        references, metrics = None, {}
         if all(row.get("completion") is not None for row in rows):
             references = [row["completion"] for row in rows]
             scores = {"loss": held_out_loss(self, list(self.encode(test_dataset)[0]))}
@@ -367,6 +382,6 @@ def _check_given(
 
 
 def _take_unset_fields(model: LatentForCausalLM) -> frozenset[str]:
-    """The config fields of a new model that nobody has set. Only its first trainer may fit them to the rows."""
+    """The config fields that nobody has set since loading. Only the model's first trainer may fit them to the rows."""
     defaults, model.unset_fields = model.unset_fields, {}
     return frozenset(name for name, default in defaults.items() if getattr(model.config, name) == default)

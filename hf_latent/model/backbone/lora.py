@@ -1,4 +1,4 @@
-"""LoRA on the backbone: inject it, describe it for the config, and fold it in. Only this file needs peft."""
+"""LoRA on the backbone: inject it, describe it for the config, and fold it in. Only this file imports peft."""
 
 import copy
 import dataclasses
@@ -20,7 +20,7 @@ UNSAVED_CONFIGS = ("runtime_config", "loftq_config", "eva_config", "corda_config
 INITS_THAT_KEEP_THE_BASE = (True, False, "gaussian", "eva", "orthogonal")
 
 
-def _peft() -> ModuleType:
+def import_peft() -> ModuleType:
     # Inside `try`, the remote-code import check lets a merged checkpoint load without peft.
     try:
         import peft
@@ -31,11 +31,11 @@ def _peft() -> ModuleType:
 
 def describe(peft_config: Any) -> dict[str, Any]:
     """The JSON form of a `LoraConfig`. Defaults are left out, so that other versions of peft can read it."""
-    if not isinstance(peft_config, _peft().LoraConfig):
+    if not isinstance(peft_config, import_peft().LoraConfig):
         raise ValueError(f"peft_config is a {type(peft_config).__name__}, but only LoraConfig is supported")
     if peft_config.layer_replication or getattr(peft_config, "alora_invocation_tokens", None):
         raise ValueError("layer_replication and alora_invocation_tokens cannot be used with latents; leave them out")
-    defaults, settings = _peft().LoraConfig(), {}
+    defaults, settings = import_peft().LoraConfig(), {}
     for name in (field.name for field in dataclasses.fields(peft_config)):
         value = getattr(peft_config, name)
         if name in (*UNSAVED_FIELDS, *UNSAVED_CONFIGS, "base_model_name_or_path"):
@@ -110,7 +110,7 @@ def inject(backbone: PreTrainedModel, peft_config: Any) -> None:
 
 
 def inject_layers(backbone: PreTrainedModel, peft_config: Any) -> None:
-    config = _peft().LoraConfig(**peft_config) if isinstance(peft_config, dict) else copy.deepcopy(peft_config)
+    config = import_peft().LoraConfig(**peft_config) if isinstance(peft_config, dict) else copy.deepcopy(peft_config)
     changes_base = config.bias != "none" or config.init_lora_weights not in INITS_THAT_KEEP_THE_BASE
     if changes_base and getattr(backbone, "is_quantized", False):
         raise ValueError(
@@ -120,11 +120,11 @@ def inject_layers(backbone: PreTrainedModel, peft_config: Any) -> None:
     with warnings.catch_warnings():
         # peft corrects this setting by itself, for GPT-2's layers.
         warnings.filterwarnings("ignore", "fan_in_fan_out")
-        _peft().inject_adapter_in_model(config, backbone)
+        import_peft().inject_adapter_in_model(config, backbone)
 
 
 def _wrappers() -> Any:
-    return _peft().tuners.tuners_utils.BaseTunerLayer, _peft().utils.other.AuxiliaryTrainingWrapper
+    return import_peft().tuners.tuners_utils.BaseTunerLayer, import_peft().utils.other.AuxiliaryTrainingWrapper
 
 
 def merge_obstacle(backbone: PreTrainedModel) -> str | None:

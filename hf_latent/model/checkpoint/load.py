@@ -11,6 +11,7 @@ from transformers.utils.hub import resolve_revision
 from ..backbone.probe import check_config
 from ..backbone.structure import backbone_class
 from ..configuration_latent import LatentConfig
+from .adapter_base import base_of_adapter
 from .staging import readable_folder
 from .weights import check_weights
 
@@ -40,6 +41,8 @@ def pin_revision(source: str, hub: dict[str, Any]) -> dict[str, Any]:
 
 def is_latent_checkpoint(name: str | Path, hub: dict[str, Any]) -> bool | None:
     """None where there is no config to tell by."""
+    if base_of_adapter(str(name), hub):
+        return False
     kind = LatentConfig.get_config_dict(readable_folder(Path(name)) if Path(name).is_dir() else name, **hub)[0]
     return kind["model_type"] == LatentConfig.model_type if "model_type" in kind else None
 

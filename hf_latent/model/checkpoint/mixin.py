@@ -28,7 +28,7 @@ ADAPTER_PREFIX = "adapters."
 CALIBRATED: tuple[str, ...] = ("early_exit", "exit_threshold", "skip_min_probability", "halt_threshold")
 CALIBRATED += ("min_confidence", "latent_exit_threshold")
 CALIBRATED_ON: tuple[str, ...] = ("num_latent_steps", "latent_iterations", "reasoning", "cue", "exit_layers")
-CALIBRATED_ON += ("exit_vocab_size", "exit_map", "latent_exits")
+CALIBRATED_ON += ("exit_vocab_size", "exit_map", "latent_exits", "plain_replies")
 # The Auto classes and `pipeline` pass these along, and nothing here needs them.
 PASSED_ALONG = ("trust_remote_code", "adapter_kwargs", "code_revision", "name_or_path", "_from_auto", "_from_pipeline")
 
@@ -157,11 +157,13 @@ class CheckpointMixin(PreTrainedModel):
             options.pop("generation_config", None),
             options.pop("output_loading_info", False),
         )
-        stored = _read_config(source, hub)
+        stored, keeps_count = _read_config(source, hub), config is None and "num_latent_steps" not in options
         if config is None:
             config, options = LatentConfig.from_dict(stored.to_dict(), return_unused_kwargs=True, **options)
         config, weights = copy.deepcopy(config), read_weights(source, hub)
         _reconcile(config, stored)
+        if config.includes_backbone and options.get("quantization_config") is not None:
+            _forget_base_if_changed(config, weights)
         options["dtype"] = stored.text_config.dtype if dtype == "auto" else dtype
         model = cls(config, load_backbone(source, config, weights, hub, options))
         _fill(source, model, stored, weights)
@@ -171,6 +173,8 @@ class CheckpointMixin(PreTrainedModel):
             # After AutoModel alone, `pipeline` would warn that this is not a causal LM.
             AutoModelForCausalLM.register(type(config), cls, exist_ok=True)
         model.name_or_path = config.name_or_path = source
+        if keeps_count and config.num_latent_steps and config.latent_training is not None:
+            model.unset_fields = {"num_latent_steps": config.num_latent_steps}
         model.generation_config = generation_config or GenerationConfig.from_pretrained(source, **hub)
         if find_file(source, "tokenizer_config.json", hub):
             model.tokenizer = AutoTokenizer.from_pretrained(source, config=config, trust_remote_code=False, **hub)
@@ -199,6 +203,8 @@ def _read_config(source: str, hub: dict[str, Any]) -> LatentConfig:
 
 def _reconcile(config: LatentConfig, stored: LatentConfig) -> None:
     """Make the rest of `config` agree with its overrides."""
+    if config.num_latent_steps and not stored.num_latent_steps:
+        config.latent_training = None
     base = config.base_model_name_or_path
     if base and base != stored.base_model_name_or_path and Path(base).is_dir():
         config.base_model_name_or_path = str(Path(base).resolve())
@@ -211,6 +217,13 @@ def _reconcile(config: LatentConfig, stored: LatentConfig) -> None:
         logger.warning("overriding %s voids the calibration and its thresholds", ", ".join(changed))
         config.forget_calibration()
         config.update(changed)
+
+
+def _forget_base_if_changed(config: LatentConfig, weights: dict[str, Tensor]) -> None:
+    """A quantized backbone is saved only by its base's name, and can no longer be compared with that base."""
+    own = {name: weight for name, weight in weights.items() if name.startswith("backbone.")}
+    if ordered_digest(own) != config.base_digest:
+        config.base_model_name_or_path = None
 
 
 def _identify(base: dict[str, Tensor]) -> dict[str, Any]:

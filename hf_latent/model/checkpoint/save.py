@@ -21,7 +21,12 @@ def choose_form(model: "LatentForCausalLM", base: dict[str, Tensor], include_bac
     """Whether to include the backbone. The small form is refused when it would lose something."""
     config = model.config
     if getattr(model.backbone, "is_quantized", False):
-        if include_backbone or config.base_model_name_or_path is None:
+        if config.base_model_name_or_path is None:
+            raise ValueError(
+                "a quantized backbone is saved only as the name of its base model, and this one's weights are those of "
+                "no named base; to save or train it, load it again without quantization_config"
+            )
+        if include_backbone:
             raise ValueError("a quantized base cannot be included; save the small form, and export that")
         return False
     if include_backbone or (include_backbone is None and not model.base_is_on_hub):

@@ -22,12 +22,14 @@ class ReplyLayout:
         num_latents: The most latents; halting may use fewer. With None, there is no START or END either.
         cue: The tokens that are fed before the answer. Empty if the model writes the cue itself.
         cue_is_returned: Whether the cue closes a think block, and so is part of the reply.
+        cue_is_fed: False if the cue only ends a written chain, as in a model that also gives ordinary replies.
     """
 
     opener: tuple[int, ...] = ()
     num_latents: int | None = None
     cue: tuple[int, ...] = ()
     cue_is_returned: bool = False
+    cue_is_fed: bool = True
 
     @property
     def has_latents(self) -> bool:
@@ -39,7 +41,8 @@ class ReplyLayout:
 
     @property
     def after_latents(self) -> list[int]:
-        return [END, *self.cue] if self.has_latents else [*self.cue]
+        cue = self.cue if self.cue_is_fed else ()
+        return [END, *cue] if self.has_latents else [*cue]
 
     @property
     def closer(self) -> list[int]:
@@ -56,4 +59,5 @@ class ReplyLayout:
 
     def with_chain(self, chain: Iterable[int]) -> list[int]:
         """The same reply with a written chain in place of START, the latents and END."""
-        return [*self.opener, *chain, *self.cue]
+        tokens = list(chain)
+        return [*self.opener, *tokens, *(self.cue if tokens or self.cue_is_fed else ())]

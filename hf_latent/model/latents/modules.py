@@ -62,6 +62,11 @@ class LatentProjector(nn.Module):
         norm = cast(nn.LayerNorm, self.projection[-1])
         return torch.addcmul(norm.bias, codes, norm.weight)
 
+    def codes_of(self, latents: Tensor) -> Tensor:
+        """The inverse of `latents_from_codes`."""
+        norm = cast(nn.LayerNorm, self.projection[-1])
+        return (latents - norm.bias) / norm.weight
+
     def slot_vectors(self, slots: Tensor, latents: Tensor | None = None) -> Tensor:
         """`[..., D]`: `start`, `end`, or the next of `latents` `[M, D]`. What a token's slot gets means nothing."""
         table, indices = torch.stack([self.start, self.end]), (slots == END).long()

@@ -3,7 +3,6 @@
 import re
 from typing import TYPE_CHECKING, Any
 
-from ...evaluation.controls import latents_verdict
 from ...hub.cards import describe_model, hardware
 
 if TYPE_CHECKING:
@@ -49,10 +48,9 @@ def describe_run(trainer: "LatentTrainer") -> dict[str, Any]:
                 key: value for key, value in entry.items() if re.match(r"loss/|.+_(loss|accuracy|rows)$", key)
             }
     run["metrics"].pop("train_loss", None)
-    if (check := trainer.latent_check) is not None and trainer.latent_check_step == state.global_step:
-        run["metrics"] |= {f"controls/{name}": result["accuracy"] for name, result in check.items()}
-        run["notes"] = [f"On {check['latent']['rows']} held-out rows, {latents_verdict(check)}"]
+    if (verdict := trainer.latent_check) is not None and trainer.latent_check_step == state.global_step:
+        run["metrics"] |= {f"controls/{name}": accuracy for name, accuracy in verdict["accuracy"].items()}
+        run["notes"], run["verdict"] = [verdict["text"]], verdict
     if trainer.collapse is not None and trainer.collapse.is_collapsed:
         run["notes"] = [*run.get("notes", []), COLLAPSED]
-    run["data"] = trainer.data_summary
-    return run
+    return run | {"data": trainer.data_summary, "training_seconds": trainer.forecast.seconds} | trainer.extra_results

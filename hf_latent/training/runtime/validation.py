@@ -3,7 +3,6 @@
 import logging
 from collections.abc import Callable, Iterator
 from functools import partial
-from itertools import islice
 from statistics import fmean
 from typing import TYPE_CHECKING, Any
 
@@ -11,10 +10,10 @@ import torch
 from accelerate.utils import gather_object
 from transformers import EvalPrediction, TrainingArguments
 
-from ...evaluation.controls import latents_verdict, noise_hook
+from ...data.summary import sample_rows
 from ...evaluation.predicting import Prediction, predict_ids
 from ...evaluation.scoring import is_correct
-from ...evaluation.summary import summarize
+from ...evaluation.verdict import judge_latents
 from ...model import LatentForCausalLM
 from ...model.text.tokenizer import eos_ids
 from ..step.collator import mask_of, pad
@@ -72,21 +71,25 @@ def _answer_loss(trainer: "LatentTrainer", model: LatentForCausalLM, rows: Rows)
     return [(-float(logprobs.sum()), sum(map(len, texts)))]
 
 
-def generate_answers(trainer: "LatentTrainer", prompts: list[list[int]], **options: Any) -> list[Prediction]:
-    """A prediction for each of `prompts`, in their order, with no exits, and halting only as it was trained."""
+def generate_answers(
+    trainer: "LatentTrainer", rows: Rows, donors: Rows | None = None, **options: Any
+) -> list[Prediction]:
+    """A prediction for each row's `prompt_ids`, in their order, with no exits, and halting only as it was trained."""
+    options.pop("progress", None)
     options |= {"early_exit": "off", "synced_gpus": trainer.model.is_sharded}
     options["halt_threshold"] = trainer.model.config.trained_halt_threshold
     # The engine's thread would run outside the trainer's autocast.
     options["continuous_batching"] = False
 
-    def answer(model: LatentForCausalLM, rows: Rows) -> list[tuple[int, Prediction]]:
-        predictions = predict_ids(model, trainer.processing_class, [row["ids"] for row in rows], **options)
-        return [(row["index"], prediction) for row, prediction in zip(rows, predictions, strict=True)]
+    def answer(model: LatentForCausalLM, batch: Rows) -> list[tuple[int, Prediction]]:
+        indices = [entry["index"] for entry in batch]
+        prompts, given = ([part[index]["prompt_ids"] for index in indices] if part else [] for part in (rows, donors))
+        return list(zip(indices, predict_ids(model, trainer.processing_class, prompts, given, **options), strict=True))
 
     trainer.model.eval()
     with torch.no_grad():
-        found = dict(_over_ranks(trainer, [{"index": i, "ids": ids} for i, ids in enumerate(prompts)], answer))
-    return [found[index] for index in range(len(prompts))]
+        found = dict(_over_ranks(trainer, [{"index": index} for index in range(len(rows))], answer))
+    return [found[index] for index in range(len(rows))]
 
 
 @torch.no_grad()
@@ -106,44 +109,33 @@ def answer_metrics(trainer: "LatentTrainer", rows: Rows, predictions: list[Predi
     return metrics
 
 
+def _questions(trainer: "LatentTrainer", rows: Rows) -> Rows:
+    """The rows that accuracy is measured on. Beside rows with steps, ordinary chats have no one right answer."""
+    return (trainer.encoder.plain_replies and [row for row in rows if row["step_ids"]]) or rows
+
+
 def validate(trainer: "LatentTrainer", rows: Rows) -> dict[str, float]:
     metrics = {"loss": held_out_loss(trainer, rows)}
-    if asked := rows[: trainer.args.eval_generation_rows]:
-        metrics |= answer_metrics(trainer, asked, generate_answers(trainer, [row["prompt_ids"] for row in asked]))
+    if asked := _questions(trainer, rows)[: trainer.args.eval_generation_rows]:
+        metrics |= answer_metrics(trainer, asked, generate_answers(trainer, asked))
     return metrics
 
 
-def check_latents(trainer: "LatentTrainer", rows: Rows) -> dict[str, dict[str, Any]]:
-    """A summary of the answers with the latents, with none, and with noise in their place."""
-    changes: dict[str, Any] = {"latent": {}, "no_latents": {"num_latent_steps": 0}}
-    changes["noise"] = {"latent_hook": noise_hook(trainer.args.seed)}
-    # Without its latents a model may ramble. An answer that is far longer than every reference is wrong anyway.
-    limit = min(2 * max(len(row["answer_ids"]) for row in rows) + 8, trainer.model.generation_config.max_new_tokens)
-    results = {}
-    for name, change in changes.items():
-        predictions = generate_answers(trainer, [row["prompt_ids"] for row in rows], max_new_tokens=limit, **change)
-        scores = [
-            is_correct(prediction.answer, row["completion"]) for prediction, row in zip(predictions, rows, strict=True)
-        ]
-        results[name] = summarize(predictions, scores)
-    return results
-
-
-def report_whether_latents_matter(trainer: "LatentTrainer") -> dict[str, dict[str, Any]] | None:
-    """Run and print `check_latents` on the first held-out set. A failure only warns: the weights may not be saved."""
+def report_whether_latents_matter(trainer: "LatentTrainer") -> dict[str, Any] | None:
+    """Print and return the verdict on the first held-out set. A failure only warns: the weights may not be saved."""
     rows, limit, model = trainer.eval_dataset, trainer.args.eval_generation_rows, trainer.model
     if rows is None or limit == 0 or model.thinker is None or model.config.reasoning == "explicit":
         return None
     try:
         encoded = trainer.encode(next(iter(rows.values())) if isinstance(rows, dict) else rows)[0]
-        check = check_latents(trainer, list(islice(encoded, min(limit or CHECKED_ROWS, CHECKED_ROWS))))
+        asked = _questions(trainer, sample_rows(encoded, CHECKED_ROWS))[: min(limit or CHECKED_ROWS, CHECKED_ROWS)]
+        # An untrained model may ramble, and an answer that is far longer than every reference is wrong anyway.
+        tokens = None if model.config.reasoning == "mixed" else 2 * max(len(row["answer_ids"]) for row in asked) + 8
+        answer = partial(generate_answers, trainer, max_new_tokens=tokens)
+        verdict = judge_latents(answer, model.config, asked, is_correct, trainer.args.seed)
     except Exception as error:
         logger.warning("could not test whether the latents matter: %s", error)
         return None
     if trainer.is_world_process_zero():
-        latent, none, noise = (f"{result['accuracy']:.1%}" for result in check.values())
-        print(
-            f"{check['latent']['rows']} held-out rows score {latent} with the latents, {none} with none and "
-            f"{noise} with noise; {latents_verdict(check)}"
-        )
-    return check
+        print(verdict["text"])
+    return verdict

@@ -4,7 +4,7 @@ from typing import Any
 
 from ...data.chunks import choose_tokens_per_latent, count_chunks
 from ...data.encoding import Encoder
-from ...data.summary import sample_rows
+from ...data.summary import sample_rows, share_with_steps
 from ...model import LatentConfig
 from ..arguments import LatentTrainingArguments
 from ..step.objective import ExtraLosses
@@ -62,17 +62,17 @@ def choose_latent_training(
     if not config.num_latent_steps:
         # The baselines are a recipe with num_latent_steps=0, and have no latents to train either way.
         return "unrolled"
-    with_steps = [bool(row["steps"]) for row in sample_rows(examples, SAMPLED_ROWS)] if examples is not None else []
+    with_steps = None if examples is None else share_with_steps(examples)
     if is_given or sets_chunks:
         if has_own_collator:
             raise ValueError("teacher forcing builds its own batches; leave data_collator out")
-        if with_steps and not any(with_steps):
+        if with_steps == 0:
             raise ValueError("teacher forcing makes its latents from the steps, but no row has any; leave it out")
         return "teacher_forced"
     keeps_unrolled = (
         config.latent_training == "unrolled"
         or not with_steps
-        or sum(with_steps) < MIN_SHARE_WITH_STEPS * len(with_steps)
+        or (with_steps < MIN_SHARE_WITH_STEPS and not config.plain_replies)
         or has_own_collator
         or has_own_optimizer
         or extra_losses
@@ -85,7 +85,10 @@ def choose_latent_training(
 def fit_latents_to_chains(
     config: LatentConfig, args: LatentTrainingArguments, encoder: Encoder, examples: Any, count_is_unset: bool
 ) -> list[str]:
-    """Set `tokens_per_latent` and, if it is unset, a `num_latent_steps` for the longest chain. Returns warnings."""
+    """Set `tokens_per_latent` and, if it is unset, a `num_latent_steps` for the longest chain. Returns warnings.
+
+    A model whose latents are trained already never gets fewer.
+    """
     rows = sample_rows(examples, SAMPLED_ROWS) if examples is not None else []
     encoded = (
         encoder({name: [row[name] for row in rows] for name in rows[0]}) if rows else {"step_ids": [], "length": []}
@@ -97,17 +100,23 @@ def fit_latents_to_chains(
     args.choose({"tokens_per_latent": config.tokens_per_latent or choose_tokens_per_latent(chains, max_latents)})
     assert args.tokens_per_latent is not None
     counts = [count_chunks(steps, args.tokens_per_latent) for steps in chains]
+    notices, trained = [], 0 if config.latent_training is None else config.num_latent_steps
     if count_is_unset and counts:
-        config.num_latent_steps = max(counts)
-    notices = []
+        config.num_latent_steps = max(trained, *counts)
+    if 0 < trained < config.num_latent_steps:
+        notices.append(
+            f"these chains are longer than the checkpoint's, so num_latent_steps grows from {trained} to "
+            f"{config.num_latent_steps}"
+        )
     if merged := sum(count > config.num_latent_steps for count in counts):
         notices.append(
             f"{merged / len(counts):.0%} of the chains need more than num_latent_steps={config.num_latent_steps} "
             f"latents, up to {max(counts)}, so their steps share latents"
         )
     if len(chains) < len(kept):
+        lesson = "give such chats an ordinary reply" if config.plain_replies else "answer such questions"
         notices.append(
-            f"{1 - len(chains) / len(kept):.1%} of the rows have no steps, and teach the model to answer such "
-            "questions after one latent"
+            f"{1 - len(chains) / len(kept):.1%} of the rows have no steps, and teach the model to {lesson} after one "
+            "latent"
         )
     return notices

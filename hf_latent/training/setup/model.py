@@ -18,11 +18,16 @@ STREAM_NEW_TOKENS = 256
 
 
 def open_model(
-    name: str | Path, for_base: dict[str, Any] | None = None, examples: Any = None, **options: Any
+    name: str | Path,
+    for_base: dict[str, Any] | None = None,
+    examples: Any = None,
+    needs_latents: bool = False,
+    **options: Any,
 ) -> LatentForCausalLM:
     """A latent checkpoint, a base model to wrap, or "tiny" for the random model of the generated tasks.
 
     The options `for_base` are left out for a latent checkpoint. The training `examples` decide tiny's vocabulary.
+    With `needs_latents`, a checkpoint that has none gets them, as many as its trainer chooses.
     """
     wrapping = (for_base or {}) | options
     if name == TINY and not Path(name).exists():
@@ -31,9 +36,14 @@ def open_model(
         backbone, tokenizer = tiny_backbone(tasks_for(examples), attn_implementation=attention)
         return LatentForCausalLM.from_backbone(backbone.to(dtype), tokenizer, **wrapping)
     hub = {key: options[key] for key in HUB_OPTIONS if key in options}
-    if is_latent_checkpoint(name, hub):
+    if not is_latent_checkpoint(name, hub):
+        return LatentForCausalLM.from_backbone(name, **wrapping)
+    if not needs_latents or "num_latent_steps" in options or LatentConfig.from_pretrained(name, **hub).num_latent_steps:
         return LatentForCausalLM.from_pretrained(name, **options)
-    return LatentForCausalLM.from_backbone(name, **wrapping)
+    unset: dict[str, Any] = {"num_latent_steps": LatentConfig.num_latent_steps}
+    model = LatentForCausalLM.from_pretrained(name, **options | unset)
+    model.unset_fields = unset
+    return model
 
 
 def as_latent_model(model: PreTrainedModel | str | Path, examples: Any) -> LatentForCausalLM:

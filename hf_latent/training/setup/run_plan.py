@@ -6,13 +6,12 @@ Planning changes none of its inputs and needs no weights, so `hf-latent data` sh
 import copy
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
-from itertools import islice
 from typing import Any
 
 from transformers import GenerationConfig, PreTrainedTokenizerBase
 
 from ...data.encoding import Encoder
-from ...data.summary import latent_count_for, no_steps_notice
+from ...data.summary import latent_count_for, no_steps_notice, share_with_steps
 from ...model import LatentConfig
 from ...model.configuration_latent import DEFAULT_CUE
 from ...model.text.tokenizer import BARE_MARK, adopt_tokenizer
@@ -22,8 +21,7 @@ from ..teacher_forcing.objective import TeacherForcedObjective
 from .defaults import LEGACY_DEFAULTS, choose_settings, read_record
 from .latent_training import choose_latent_training, fit_latents_to_chains
 
-# How many rows decide the prompt format and whether there are chains.
-SAMPLE_ROWS = 1000
+TERMS_THAT_NEED_THE_CUE = ("codi_answer", "codi_distill", "coconut")
 TRAINED_HALT_THRESHOLD = 0.5
 CUE_FIELDS = ("cue", "cue_ids", "think_open_ids", "think_close_ids")
 
@@ -80,8 +78,10 @@ def plan_run(
 ) -> RunPlan:
     planned, generation, args, examples = copy.copy(config), copy.copy(generation), copy.copy(args), request.examples
     count_is_unset = "num_latent_steps" in request.unset_fields
-    if count_is_unset:
+    if count_is_unset and config.latent_training is None:
         planned.num_latent_steps = latent_count_for(examples) or planned.num_latent_steps
+    if examples is not None:
+        _fit_prompt_format(planned, args, examples)
     latent_training = choose_latent_training(
         planned, args, request.extra_losses, examples, request.has_own_collator, request.has_own_optimizer
     )
@@ -93,6 +93,11 @@ def plan_run(
         notices.append("the tokenizer has no chat template of its own, so messages are joined without their roles")
     if latent_training == "teacher_forced":
         notices += fit_latents_to_chains(planned, args, Encoder(tokenizer, planned), examples, count_is_unset)
+    elif examples is not None and count_is_unset and (needed := latent_count_for(examples)) > planned.num_latent_steps:
+        notices.append(
+            f"many of these rows have up to {needed} steps, which will share the {planned.num_latent_steps} latents of "
+            f"this checkpoint; pass num_latent_steps={needed} to give each its own"
+        )
     if examples is not None:
         _record_latent_training(planned, objective)
     token_ids = {name: getattr(generation, name) for name in ("eos_token_id", "pad_token_id")}
@@ -106,6 +111,7 @@ def plan_resume(
     planned, args = copy.copy(config), copy.copy(args)
     stored, record = LatentConfig.from_pretrained(checkpoint), read_record(checkpoint)
     args.choose(record)
+    planned.plain_replies = stored.plain_replies
     if config.num_latent_steps:
         planned.scales_states = stored.scales_states
         for name in ("latent_training", "tokens_per_latent"):
@@ -133,18 +139,30 @@ def _changes(config: LatentConfig, planned: LatentConfig) -> dict[str, Any]:
     return {name: value for name, value in assigned.items() if value != vars(config).get(name)}
 
 
-def _fit_to_rows(config: LatentConfig, objective: Objective, examples: Any) -> list[str]:
-    """Set the prompt format, and the way of reasoning in which the checkpoint answers: that which this run trains."""
-    if not (rows := list(islice(examples, SAMPLE_ROWS))):
-        return []
-    is_chat, notices = not isinstance(rows[0]["prompt"], str), []
+def _fit_prompt_format(config: LatentConfig, args: LatentTrainingArguments, examples: Any) -> None:
+    """Set whether prompts are chats, and whether those without steps get ordinary replies."""
+    if (first := next(iter(examples), None)) is None:
+        return
+    is_chat = not isinstance(first["prompt"], str)
     if is_chat and config.prompt_format == "text":
         raise ValueError(
             "the rows are chats, but this model takes bare questions; set prompt_format='chat', and pass the base "
             "model's tokenizer as processing_class"
         )
     config.prompt_format = config.prompt_format or ("chat" if is_chat else "text")
-    has_steps = any(row["steps"] for row in rows) or (hasattr(examples, "__len__") and any(examples["steps"]))
+    needs_cue = [f"{term}_weight" for term in TERMS_THAT_NEED_THE_CUE if getattr(args, f"{term}_weight")]
+    if config.plain_replies and needs_cue:
+        raise ValueError(f"{needs_cue[0]} needs the cue after the latents; leave it out, or set plain_replies=False")
+    has_plain_chats = config.prompt_format == "chat" and share_with_steps(examples) < 1
+    if config.plain_replies is None and has_plain_chats and not needs_cue:
+        config.plain_replies = True
+
+
+def _fit_to_rows(config: LatentConfig, objective: Objective, examples: Any) -> list[str]:
+    """Set the way of reasoning in which the checkpoint answers: that which this run trains."""
+    if (first := next(iter(examples), None)) is None:
+        return []
+    has_steps, notices = share_with_steps(examples) > 0, []
     answers = objective.taught & {"latent", "mixed"}
     if "explicit" in objective.taught and has_steps and not (config.num_latent_steps and answers):
         config.reasoning = "explicit"
@@ -159,7 +177,7 @@ def _fit_to_rows(config: LatentConfig, objective: Objective, examples: Any) -> l
     ):
         raise ValueError("answer_weight is 0 and no row has steps, so there is nothing to learn from")
     if config.num_latent_steps and not has_steps:
-        notices.append(no_steps_notice(rows[0]))
+        notices.append(no_steps_notice(first))
     return notices
 
 

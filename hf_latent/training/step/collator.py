@@ -70,6 +70,9 @@ class Collator:
             batch |= addition(rows, self)
         return batch
 
+    def is_written(self, row: dict[str, Any]) -> bool:
+        return self.writes_chains and self.encoder.has_written_reply(row["step_ids"])
+
     def _written(self, rows: list[dict[str, Any]], last_tokens: list[int]) -> dict[str, Tensor]:
         """The teacher's branch. In a model without latents it is the only one, and serves rows without steps too."""
         layout, inputs, labels, plain_labels, step_indices, anchors = self.encoder.layout, [], [], [], [], []
@@ -77,9 +80,14 @@ class Collator:
             steps = row["step_ids"] if self.writes_chains else []
             pieces = self.encoder.chain_ids(steps[:-1] if self.drop_last_step else steps)
             written, answer = layout.with_chain(token for piece in pieces for token in piece), row["answer_ids"]
-            inputs.append([last, *written, *answer] if steps or not self.num_latent_steps else [last, *layout.opener])
-            labels.append([*written, *answer, self.eos_id] if steps else [])
-            plain_labels.append([] if steps else [IGNORED] * len(written) + [*answer, self.eos_id])
+            if steps and not pieces:
+                # The dropped step was the only one. That is still a chain, and no ordinary reply.
+                written = [*layout.opener, *layout.cue]
+            is_written = self.is_written(row)
+            has_answer = is_written or not self.num_latent_steps
+            inputs.append([last, *written, *answer] if has_answer else [last, *layout.opener])
+            labels.append([*written, *answer, self.eos_id] if is_written else [])
+            plain_labels.append([] if is_written else [IGNORED] * len(written) + [*answer, self.eos_id])
             step_indices.append([index for index, piece in enumerate(pieces) for _ in piece])
             anchors.append(len(written) + row["answer_offset"] if steps else 0)
         ids = pad(inputs, self.eos_id)

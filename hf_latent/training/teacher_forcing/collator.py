@@ -68,7 +68,7 @@ class TeacherForcedCollator(Collator):
         def written(row: dict[str, Any]) -> list[int]:
             return [*self.encoder.written_ids(row["step_ids"]), *row["answer_ids"], self.eos_id]
 
-        targets = [written(row) if self.writes_chains and row["step_ids"] else [] for row in rows]
+        targets = [written(row) if self.is_written(row) else [] for row in rows]
         return self._sequences("teacher", [row["prompt_ids"] for row in rows], targets)
 
     def _sequences(self, name: str, contexts: list[list[int]], targets: list[list[int]]) -> dict[str, Tensor]:

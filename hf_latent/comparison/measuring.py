@@ -1,0 +1,117 @@
+"""Scoring and timing the three models on the same rows, into the contents of comparison.json."""
+
+from collections.abc import Mapping
+from functools import partial
+from itertools import combinations
+from statistics import fmean
+from typing import Any
+
+import numpy as np
+
+from ..engines.base import KINDS, Engine
+from ..evaluation.controls import Rows
+from ..evaluation.paired import CONFIDENCE, paired_difference
+from ..evaluation.predicting import Prediction, score_all
+from ..evaluation.scoring import Scorer
+from ..evaluation.summary import majority_baseline, summarize
+from ..evaluation.timing import count_passes, predict_in_turns
+from .recommendation import UNDECIDED, Recommendation, recommend
+
+CONTROL_ROWS = 500
+
+
+def measure(
+    engines: Mapping[str, Engine], rows: Rows, margin: float, scorer: Scorer, timed_rows: int, batch_size: int
+) -> tuple[dict[str, Any], list[dict[str, Any]]]:
+    """The report, and a line for each model's answer to each row."""
+    answers = {kind: partial(engine.predict, do_sample=False) for kind, engine in engines.items()}
+    predictions = {kind: answer(rows, batch_size, progress=KINDS[kind]) for kind, answer in answers.items()}
+    scores = {kind: score_all(scorer, found, rows) for kind, found in predictions.items()}
+    verdict = engines["latent"].judge_latents(_spread(rows, CONTROL_ROWS), scorer, batch_size)
+    timed = predict_in_turns(answers, _spread(rows, timed_rows))
+    models = {kind: _describe(engine, predictions[kind], scores[kind], timed[kind]) for kind, engine in engines.items()}
+    for model in models.values():
+        model["speed"] = models["chain"]["latency"]["median"] / model["latency"]["median"]
+    fastest_first = sorted(models, key=lambda kind: models[kind]["latency"]["median"])
+    found = recommend({kind: scores[kind] for kind in fastest_first}, margin)
+    report = {
+        "recommendation": found.choice,
+        "reason": _reason(found, models, margin, len(rows)),
+        "rows_needed": found.rows_needed,
+        "margin": margin,
+        "confidence": CONFIDENCE,
+        "rows": len(rows),
+        "timed_rows": len(timed["latent"]),
+        "engine": engines["latent"].runs_on,
+        "hardware": engines["latent"].hardware,
+        "models": models,
+        "differences": [
+            {"model": first, "minus": second, **paired_difference(scores[first], scores[second])._asdict()}
+            for first, second in combinations(models, 2)
+        ],
+        "controls": verdict,
+        "majority": majority_baseline([row["completion"] for row in rows], scorer),
+    }
+    lines = [
+        {"model": kind, "prompt": row["prompt"], "reference": row["completion"], "score": score} | vars(prediction)
+        for kind in engines
+        for row, prediction, score in zip(rows, predictions[kind], scores[kind], strict=True)
+    ]
+    return report | {"notes": _notes(report)}, lines
+
+
+def _spread(rows: Rows, count: int) -> Rows:
+    """Evenly spaced, since a file may be sorted by difficulty."""
+    return [rows[index * len(rows) // min(count, len(rows))] for index in range(min(count, len(rows)))]
+
+
+def _describe(engine: Engine, found: list[Prediction], scores: list[float], timed: list[Prediction]) -> dict[str, Any]:
+    summary, settings = summarize(found, scores), engine.run.get("settings", {})
+    seconds = [prediction.seconds for prediction in timed]
+    return {
+        **{key: summary[key] for key in ("accuracy", "interval", "latents", "written_tokens", "cut_off")},
+        "passes": fmean(count_passes(engine.config, prediction) for prediction in found),
+        "latency": {
+            "median": float(np.median(seconds)),
+            "p95": float(np.percentile(seconds, 95)),
+            "mean": fmean(seconds),
+        },
+        "training": {
+            "updates": settings.get("updates"),
+            "rows_per_update": settings.get("global_batch"),
+            "seconds": engine.run.get("training_seconds"),
+            "hardware": settings.get("hardware"),
+        },
+    }
+
+
+def _reason(found: Recommendation, models: Mapping[str, Any], margin: float, rows: int) -> str:
+    points = f"{100 * margin:g} point{'' if margin == 0.01 else 's'}"
+    worse = "".join(f" The {KINDS[kind]} model is faster, but more than {points} behind." for kind in found.passed_over)
+    if found.choice != UNDECIDED:
+        speed = "" if found.choice == "chain" else f", and is {models[found.choice]['speed']:.1f}× as fast as the chain"
+        return f"Use the {KINDS[found.choice]} model. It is the fastest within {points} of the best{speed}.{worse}"
+    doubt = (
+        f"{rows:,} test rows cannot tell whether the {KINDS[str(found.in_doubt)]} model is within {points} of the best"
+    )
+    if found.rows_needed is None:
+        return f"Undecided: {doubt}. Its gap is so near that margin that more rows may not help; choose another.{worse}"
+    return f"Undecided: {doubt}. If these scores hold, about {found.rows_needed:,} rows would do.{worse}"
+
+
+def _notes(report: Mapping[str, Any]) -> list[str]:
+    """What could make the recommendation mislead."""
+    models, majority, notes = report["models"], report["majority"]["accuracy"], []
+    if max(model["interval"][0] for model in models.values()) <= majority:
+        notes.append(f"No model clearly beats always giving the commonest answer, which scores {majority:.1%}.")
+    if report["recommendation"] == "latent" and not report["controls"]["matter"]:
+        notes.append("The latent model's lead is not shown to come from what its latents hold.")
+    if len({(model["training"]["updates"], model["training"]["rows_per_update"]) for model in models.values()}) > 1:
+        notes.append(
+            "The models are not known to have had equal training, so this compares them, and not their methods."
+        )
+    return notes + [
+        f"{model['cut_off']} of the {KINDS[kind]} model's answers were cut off at max_new_tokens or the position limit."
+        for kind, model in models.items()
+        if model["cut_off"]
+    ]

@@ -1,0 +1,53 @@
+"""From a folder or a Hub id to the `Engine` that runs it."""
+
+from pathlib import Path
+from typing import Any
+
+import torch
+from transformers.utils import ADAPTER_CONFIG_NAME, CONFIG_NAME
+
+from ..evaluation.plain_model import Way
+from ..hub.cards import read_results
+from ..model import LatentConfig
+from ..model.checkpoint.load import HUB_OPTIONS, is_latent_checkpoint
+from ..model.checkpoint.staging import readable_folder
+from .base import Engine, kind_of
+from .pytorch import PlainEngine, TorchEngine, load_merged, load_plain
+
+
+def check_exists(checkpoint: str) -> None:
+    """A missing folder would otherwise be asked of the Hub, and reported as a network error."""
+    could_be_on_hub = checkpoint.count("/") == 1 and not checkpoint.startswith((".", "/"))
+    if not could_be_on_hub and not Path(checkpoint).is_dir():
+        raise FileNotFoundError(f"there is no folder {checkpoint}; a Hub id would look like owner/name")
+
+
+def holds_a_model(path: str) -> bool:
+    if not Path(path).is_dir():
+        return False
+    return any((readable_folder(Path(path)) / name).exists() for name in (CONFIG_NAME, ADAPTER_CONFIG_NAME))
+
+
+def best_device() -> str:
+    return str(torch.accelerator.current_accelerator(check_available=True) or "cpu")
+
+
+def peek_kind(checkpoint: str, **options: Any) -> str:
+    """The `kind` that `open_engine` would give, without reading any weights."""
+    check_exists(checkpoint)
+    hub = {name: options[name] for name in HUB_OPTIONS if name in options}
+    is_ours = is_latent_checkpoint(checkpoint, hub)
+    if is_ours is None:
+        raise ValueError(f"{checkpoint} is not an hf_latent checkpoint or a causal LM: it holds no config.json")
+    source = readable_folder(Path(checkpoint)) if Path(checkpoint).is_dir() else checkpoint
+    return kind_of(LatentConfig.from_pretrained(source, **hub)) if is_ours else "plain"
+
+
+def open_engine(checkpoint: str, plain_way: Way = "explicit", prompt_format: str = "chat", **options: Any) -> Engine:
+    """`options` go to `from_pretrained`. `plain_way` and `prompt_format` are for a model that is not ours."""
+    kind, hub = peek_kind(checkpoint, **options), {name: options[name] for name in HUB_OPTIONS if name in options}
+    options = {"device_map": best_device()} | options
+    if not is_latent_checkpoint(checkpoint, hub):
+        return PlainEngine(load_plain(checkpoint, prompt_format, **options), plain_way)
+    model = load_merged(checkpoint, **options)
+    return PlainEngine(model, plain_way) if kind == "plain" else TorchEngine(model, read_results(checkpoint, hub))
