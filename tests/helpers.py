@@ -62,6 +62,17 @@ def backbone(family="llama", seed=0, **overrides):
     return AutoModelForCausalLM.from_config(AutoConfig.for_model(family, **options)).eval()
 
 
+def fine_tuned(replies, updates=40):
+    """A plain causal LM that has learnt by heart to give each prompt its reply, and to stop."""
+    model, encode = backbone().train(), tokenizer()
+    texts = [[*encode(prompt + reply).input_ids, encode.eos_token_id] for prompt, reply in replies.items()]
+    optimizer = torch.optim.Adam(model.parameters(), 1e-2)
+    for _ in range(updates):
+        sum(model(ids, labels=ids).loss for ids in (torch.tensor([text]) for text in texts)).backward()
+        optimizer.step(), optimizer.zero_grad()
+    return model.eval()
+
+
 def latent_model(family="llama", seed=0, base=None, **config):
     return LatentForCausalLM.from_backbone(
         backbone(family, seed, **base or {}), tokenizer(), **{"num_latent_steps": 3, **config}

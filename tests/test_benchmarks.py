@@ -13,7 +13,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from .helpers import latent_model, with_random_gates
+from .helpers import with_random_gates
 
 pytestmark = pytest.mark.slow
 ROOT = Path(__file__).parents[1]
@@ -61,28 +61,6 @@ def test_a_teacher_forced_update_issues_at_most_twice_the_operations_of_stock_lo
     options = ["--model", "llama-16-layers", "--only", "operations"]
     counts = results_of("update_cost.py", tmp_path, *options)["operations"]
     assert [1 < counts[f"{latents} latents"]["most of ours / stock"] <= 2 for latents in (6, 60)] == [True, True]
-
-
-def test_trained_models_are_scored_and_timed_against_the_first(tmp_path):
-    for name, latents in (("chain", 0), ("latent", 2)):
-        model = latent_model(num_latent_steps=latents)
-        model.generation_config.max_new_tokens = 2
-        model.save_pretrained(tmp_path / name)
-    options = [
-        tmp_path / "chain",
-        tmp_path / "latent",
-        "--source",
-        "task:chain",
-        "--rows",
-        3,
-        "--control_rows",
-        2,
-        "--timed_rows",
-        1,
-    ]
-    chain, latent = results_of("trained_models.py", tmp_path, *options).values()
-    assert chain["speed"] == 1 and latent["speed"] == pytest.approx(chain["seconds"] / latent["seconds"], rel=0.01)
-    assert (latent["own way"]["rows"], latent["other_latents"]["rows"]) == (3, 2) and "other_latents" not in chain
 
 
 def test_multiplication_trains_three_models_and_refuses_a_test_set_in_another_form(tmp_path):

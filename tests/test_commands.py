@@ -55,7 +55,7 @@ def write_rows(path, rows):
 @pytest.fixture(scope="module")
 def stand_ins(tmp_path_factory):
     folder = tmp_path_factory.mktemp("commands")
-    for name in ("HuggingFaceTB/SmolLM2-135M", "distilbert/distilgpt2", "openai-community/gpt2"):
+    for name in ("HuggingFaceTB/SmolLM2-135M", "distilbert/distilgpt2", "openai-community/gpt2", "my-cot-model"):
         backbone("gpt2").save_pretrained(folder / name)
         tokenizer().save_pretrained(folder / name)
     torch.save(Codi(backbone("gpt2")).state_dict(), folder / "pytorch_model.bin")
@@ -68,6 +68,8 @@ def stand_ins(tmp_path_factory):
         write_rows(folder / name, ROWS)
     for name in ("held_out.csv", "held_out.jsonl"):
         write_rows(folder / name, ROWS * 50)
+    chat = {"messages": [{"role": "user", "content": "1 ?"}, {"role": "assistant", "content": "2"}]}
+    write_rows(folder / "chats.jsonl", [chat])
     gsm8k = [{"question": f"{n} + 1 ?", "answer": "So\nso\n#### 2"} for n in range(40)]
     write_rows(folder / "openai/gsm8k/main/train.jsonl", gsm8k)
     for entry in read_recipe(ROOT / "recipes/eval/codi-sets.yaml")["sets"]:

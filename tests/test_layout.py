@@ -14,6 +14,8 @@ MAY_IMPORT = {
     "tracing": {"model", "data", "evaluation"},
     "hub": {"model", "data", "evaluation", "version"},
     "training": {"model", "data", "evaluation", "hub"},
+    "engines": {"model", "data", "evaluation", "hub"},
+    "comparison": {"model", "data", "evaluation", "hub", "training", "engines"},
 }
 
 

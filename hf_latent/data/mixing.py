@@ -35,6 +35,8 @@ def join_sources(sources: list[Any]) -> Any:
     parts = [_conform(source, first, features) for source, first in zip(sources, firsts, strict=True)]
     if any(isinstance(part, IterableDataset) for part in parts):
         streams = [part if isinstance(part, IterableDataset) else part.to_iterable_dataset() for part in parts]
+        # Beside a mapped stream, one that is read straight from Arrow would give its messages as JSON text.
+        streams = [stream.map(dict, features=features) for stream in streams]
         mixed = interleave_datasets(streams, stopping_strategy="all_exhausted_without_replacement")
     else:
         mixed = concatenate_datasets(parts)

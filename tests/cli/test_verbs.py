@@ -1,5 +1,6 @@
 import csv
 import dataclasses
+import html
 import json
 import shutil
 import subprocess
@@ -16,10 +17,8 @@ from hf_latent.cli import VERBS, main
 from hf_latent.cli.parser import Parser
 from hf_latent.cli.train import DataOptions, ModelOptions, build_trainer, parse
 from hf_latent.data.tasks import generate_rows
-from hf_latent.evaluation.controls import latents_verdict
-from hf_latent.evaluation.summary import interval
 
-from ..helpers import backbone, decoded_labels, tokenizer
+from ..helpers import backbone, decoded_labels, fine_tuned, tokenizer
 
 
 def run(capsys, *argv):
@@ -222,6 +221,7 @@ def test_data_shows_the_chain_and_the_latents_that_training_will_use(way, tmp_pa
         ("train --model_name_or_path tiny --dataset_name {0}/rows.csv --lora_r 8", "add --use_peft"),
         ("train --model_name_or_path tiny --dataset_name missing.csv", "missing.csv does not exist"),
         ("train --model_name_or_path tiny --dataset_name {0}/rows.csv --output_dir {0}/out", "already holds a run"),
+        ("inspect {0}/out --dataset_name a.csv --dataset_name b.csv", "takes one source"),
         ("eval ./nowhere {0}/rows.csv", "no folder ./nowhere"),
         ("eval nowhere {0}/rows.csv", "no folder nowhere"),
         ("export nowhere {0}/whole", "no folder nowhere"),
@@ -284,8 +284,77 @@ def test_steps_under_an_unknown_name_are_pointed_out(tmp_path, capsys, caplog):
     assert "['working'] holds them" in caplog.text
 
 
-@pytest.mark.parametrize(("noise", "verdict"), [(0.2, "at least 70.0 points"), (0.85, "no evidence")])
-def test_the_controls_verdict_follows_the_best_control(noise, verdict):
-    accuracies = {"latent": 0.9, "no_latents": 0.1, "other_latents": 0.15, "noise": noise}
-    modes = {name: {"accuracy": value, "interval": interval(value, 100)} for name, value in accuracies.items()}
-    assert verdict in latents_verdict(modes)
+def test_eval_names_each_kind_of_model_and_pairs_several(folder, tmp_path, capsys):
+    baselines = {"chain": [], "answer": ["--teacher_weight", 0]}
+    for name, flags in baselines.items():
+        flags = [
+            *flags,
+            "--dataset_name",
+            folder / "rows.csv",
+            "--output_dir",
+            tmp_path / name,
+            "--num_latent_steps",
+            0,
+        ]
+        run(capsys, "train", "--config", folder / "recipe.yaml", "--use_cpu", *flags)
+    models = [folder / "out", tmp_path / "chain"]
+    flags = ["--checkpoints", tmp_path / "answer", "--output_dir", tmp_path / "eval", "--controls"]
+    shown = run(capsys, "eval", *models, folder / "rows.csv", *flags)
+    results = json.loads((tmp_path / "eval/results.json").read_text())
+    modes = {model["kind"]: list(model["sets"][str(folder / "rows.csv")]) for model in results["models"]}
+    assert (modes["chain"], modes["answer_only"]) == (["explicit"], ["answer_only"]) and "noise" in modes["latent"]
+    assert [entry["mean"] for entry in results["differences"]] == [-1, -1]
+    cells = [[cell.strip() for cell in line.split("│")] for line in shown.splitlines() if "│" in line]
+    named = {(row[2], row[4]) for row in cells}
+    assert {("latent", "own chain"), ("chain-only", "explicit"), ("answer-only", "answer_only")} <= named
+    assert ("latent", "explicit") not in named and "no chain-only baseline" in shown
+
+
+def test_eval_reads_the_answer_that_a_fine_tune_marks_in_its_own_way(tmp_path, capsys):
+    plain = fine_tuned({"4": " 3 + 3 = 6\n#### 6"})
+    plain.generation_config.max_new_tokens = 20
+    plain.save_pretrained(tmp_path / "plain"), tokenizer().save_pretrained(tmp_path / "plain")
+    (rows := tmp_path / "rows.csv").write_text("question,answer\n4,6\n")
+    run(capsys, "eval", tmp_path / "plain", rows, "--output_dir", tmp_path, "--reasoning", "explicit")
+    assert json.loads((tmp_path / "predictions.jsonl").read_text())["answer"] == "6"
+
+
+def test_the_trainer_the_card_eval_and_inspect_give_one_verdict(folder, tmp_path, capsys):
+    rows, out = folder / "rows.csv", tmp_path / "out"
+    flags = [
+        "--dataset_name",
+        rows,
+        "--eval_dataset_name",
+        rows,
+        "--output_dir",
+        out,
+        "--use_cpu",
+        "--learning_rate",
+        0,
+    ]
+    trained = run(capsys, "train", "--model_name_or_path", folder / "out", "--max_steps", 1, *flags)
+    verdict = json.loads((out / "results.json").read_text())["verdict"]
+    page = ["--output", tmp_path / "page.html"]
+    others = [
+        run(capsys, "eval", out, rows, "--controls", "--output_dir", tmp_path),
+        run(capsys, "inspect", out, "--dataset_name", rows, *page),
+        run(capsys, "inspect", out, "4", *page),
+        *(html.unescape(path.read_text()) for path in (out / "README.md", tmp_path / "page.html")),
+    ]
+    assert [verdict["text"] in text for text in (trained, *others)] == [True] * 6
+    assert verdict["accuracy"]["latent"] == 1 and "other_latents" in verdict["gain"]
+    assert "untested" in run(capsys, "inspect", folder / "out", "4", *page)
+
+
+@pytest.mark.parametrize("words", ["--dataset_name {0} {1}", "--dataset_name {0} --dataset_name {1}", ""])
+def test_several_sources_are_all_trained_on_and_flags_replace_a_recipes(words, tmp_path):
+    for name, count in (("a", 1), ("b", 2), ("c", 4)):
+        (tmp_path / f"{name}.csv").write_text(
+            f"{'ask' if name == 'c' else 'question'},answer\n" + f"{name},1\n" * count
+        )
+    own = {"dataset_name": str(tmp_path / "c.csv"), "prompt_column": "ask", "split": "train[:3]"}
+    (tmp_path / "recipe.yaml").write_text(json.dumps({"dataset_name": [str(tmp_path / "a.csv"), own]}))
+    flags = words.format(tmp_path / "a.csv", tmp_path / "b.csv").split()
+    data, reading = parse(["--config", str(tmp_path / "recipe.yaml"), *flags])[1:3]
+    assert "".join(data.load(reading, 0)[0]["prompt"]) == ("abb" if words else "accc")
+    assert data.describe()["name"] == ("a.csv + b.csv" if words else "a.csv + c.csv")

@@ -1,0 +1,184 @@
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+
+from hf_latent import LatentForCausalLM, LatentTrainer, compare
+from hf_latent.cli import main
+from hf_latent.comparison.page import render_comparison
+from hf_latent.data.tasks import generate_rows
+from hf_latent.evaluation import predict
+from hf_latent.evaluation.timing import count_passes
+
+from ..helpers import QUESTIONS, arguments, backbone, fine_tuned, latent_model, lora, tokenizer, with_random_halting
+
+KINDS = ("latent", "chain", "answer_only")
+TRAIN, TEST = generate_rows("chain3", size=8), generate_rows("chain3", "test", 4)
+
+
+def run(folder, model="tiny", train=TRAIN, test=TEST, args=None, **options):
+    args = arguments(folder, **{"max_steps": 4, "max_new_tokens": 24} | (args or {}))
+    return compare(model, args, train, test, timed_rows=2, **options)
+
+
+def weights(folder):
+    return {kind: (folder / kind / "model.safetensors").read_bytes() for kind in KINDS}
+
+
+@pytest.fixture(scope="module")
+def done(tmp_path_factory):
+    run(folder := tmp_path_factory.mktemp("compare"))
+    return folder
+
+
+def test_three_kinds_of_model_get_equal_updates_and_a_few_rows_decide_nothing(done):
+    report = json.loads((done / "comparison.json").read_text())
+    configs = [LatentForCausalLM.from_pretrained(done / kind).config for kind in KINDS]
+    assert [(config.num_latent_steps, config.reasoning) for config in configs] == [
+        (3, "latent"),
+        (0, "explicit"),
+        (0, "latent"),
+    ]
+    assert [report["models"][kind]["training"]["updates"] for kind in KINDS] == [4, 4, 4]
+    assert report["recommendation"] == "undecided" and f"{report['rows_needed']:,} rows would do" in report["reason"]
+    assert all(0 < model["latency"]["median"] <= model["latency"]["p95"] for model in report["models"].values())
+    assert len((done / "predictions.jsonl").read_text().splitlines()) == 3 * len(TEST)
+
+
+def test_an_interrupted_comparison_resumes_to_the_same_weights(done, tmp_path, monkeypatch):
+    step, seen = LatentTrainer.training_step, []
+
+    def counted(trainer, *args):
+        seen.append((Path(trainer.args.output_dir).name, trainer.state.global_step))
+        if len(seen) == 8:
+            raise KeyboardInterrupt
+        return step(trainer, *args)
+
+    monkeypatch.setattr(LatentTrainer, "training_step", counted)
+    saving = {"save_strategy": "steps", "save_steps": 2}
+    with pytest.raises(KeyboardInterrupt):
+        run(tmp_path, args=saving)
+    before = json.loads((tmp_path / "chain/checkpoint-2/results.json").read_text())["training_seconds"]
+    report = run(tmp_path, args=saving)
+    assert seen[8:] == [("chain", 2), ("chain", 3), *(("answer_only", update) for update in range(4))]
+    assert weights(tmp_path) == weights(done) and report["models"]["chain"]["training"]["seconds"] > before > 0
+
+
+@pytest.mark.parametrize(
+    ("change", "named"),
+    [
+        ({"args": {"learning_rate": 0.5}}, "learning_rate"),
+        ({"train": TRAIN[1:]}, "training rows"),
+        ({"peft_config": lora()}, "lora"),
+        ({"model_options": {"cue": "=>"}}, "model option"),
+    ],
+)
+def test_models_from_other_settings_are_neither_reused_nor_replaced(change, named, done):
+    before = weights(done)
+    with pytest.raises(FileExistsError, match=f"with another {named};"):
+        run(done, **change)
+    assert weights(done) == before
+
+
+def test_overwriting_trains_all_three_again(done, tmp_path):
+    shutil.copytree(done, tmp_path, dirs_exist_ok=True)
+    run(tmp_path, args={"max_steps": 1, "overwrite_output_dir": True})
+    assert set(weights(tmp_path).values()).isdisjoint(weights(done).values())
+
+
+def test_the_users_own_fine_tunes_are_scored_as_they_answer(done, tmp_path):
+    rows = [{"prompt": "4", "completion": "6"}, {"prompt": "5", "completion": "2"}]
+    replies = {"chain": {"4": " 3 + 3\n#### 6", "5": " 1 + 1\n#### 2"}, "answer_only": {"4": " 6", "5": " 1"}}
+    for kind, taught in replies.items():
+        fine_tuned(taught).save_pretrained(tmp_path / kind), tokenizer().save_pretrained(tmp_path / kind)
+    given = {"latent": done / "latent"} | {kind: tmp_path / kind for kind in replies}
+    report = run(tmp_path / "report", None, None, rows, checkpoints=given)
+    assert [report["models"][kind]["accuracy"] for kind in replies] == [1, 0.5]
+    assert any("equal training" in note for note in report["notes"])
+    assert not (tmp_path / "report/latent").exists()
+
+
+@pytest.mark.parametrize("start", ["chain", "latent"])
+def test_one_of_our_checkpoints_can_be_the_base(start, done, tmp_path):
+    report = run(tmp_path, done / start, test=TRAIN[:3], args={"max_steps": 1})
+    configs = [LatentForCausalLM.from_pretrained(tmp_path / kind).config for kind in KINDS]
+    assert [(config.num_latent_steps, config.reasoning) for config in configs] == [
+        (3, "latent"),
+        (0, "explicit"),
+        (0, "latent"),
+    ]
+    assert configs[0].latent_training == "teacher_forced"
+    assert any("3 of the 3 test questions are also training rows" in note for note in report["notes"])
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"checkpoints": {"chain": "latent"}}, "own written chain is no baseline"),
+        ({"checkpoints": {"latent": "chain"}}, "of the chain-only kind"),
+        ({"checkpoints": {"answer_only": "chain"}}, "of the chain-only kind"),
+        ({"checkpoints": {"cot": "chain"}}, "may have only"),
+        ({"checkpoints": {"chain": "missing"}}, "no folder"),
+        ({"train": [row | {"steps": []} for row in TRAIN]}, "no training row has steps"),
+        ({"model": None}, "needs a base model"),
+        ({"margin": 3}, "0.03 for 3 points"),
+        ({"test": TEST[:1]}, "two different questions"),
+        ({"model_options": {"num_latent_steps": 0}}, "makes the baselines itself"),
+        ({"args": {"push_to_hub": True}}, "three models to one repo"),
+    ],
+)
+def test_what_cannot_be_compared_is_refused_before_any_training(options, message, done, tmp_path, monkeypatch):
+    monkeypatch.chdir(done)
+    with pytest.raises((ValueError, FileNotFoundError), match=message):
+        run(tmp_path / "out", **options)
+    assert not (tmp_path / "out").exists()
+
+
+def test_the_page_shows_users_text_as_text_and_puts_a_slower_model_further_right(done):
+    report = json.loads((done / "comparison.json").read_text())
+    for seconds, model in zip((0.1, 1.0, 0.01), report["models"].values(), strict=True):
+        model |= {"checkpoint": "<script>x", "latency": {"median": seconds, "p95": 2 * seconds}}
+    page = render_comparison(report)
+    latent, chain, answer = (float(part.split('"')[0]) for part in page.split('<circle cx="')[1:])
+    assert "<script" not in page and "&lt;script&gt;x" in page
+    assert chain - latent == pytest.approx(latent - answer, abs=0.2) and chain > latent
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: latent_model(),
+        lambda: latent_model(num_latent_steps=0),
+        lambda: latent_model(latent_iterations=2),
+        lambda: with_random_halting(halt_threshold=0.5),
+        lambda: with_random_halting(halt_threshold=0.5, min_confidence=0.5, reasoning="auto"),
+    ],
+    ids=["sequential", "no latents", "parallel", "halting", "auto"],
+)
+def test_the_reported_passes_are_the_backbones_calls(make):
+    model, calls = make(), []
+    model.backbone.model.layers[0].input_layernorm.register_forward_hook(lambda *_: calls.append(1))
+    for question in QUESTIONS:
+        calls.clear()
+        (prediction,) = predict(model, [question], max_new_tokens=3)
+        assert count_passes(model.config, prediction) == len(calls)
+
+
+@pytest.mark.slow
+def test_the_command_recommends_no_reasoning_where_none_is_needed(tmp_path, capsys):
+    torch.manual_seed(0)
+    backbone(initializer_range=0.05).save_pretrained(tmp_path / "base"), tokenizer().save_pretrained(tmp_path / "base")
+    for split, size in (("train", 2000), ("test", 300)):
+        firsts = [(row["prompt"], row["prompt"][0]) for row in generate_rows("chain", split, size)]
+        rows = [{"question": text, "steps": [f"{first} = {first}"] * 2, "answer": first} for text, first in firsts]
+        (tmp_path / f"{split}.json").write_text(json.dumps(rows))
+    flags = f"--model_name_or_path {tmp_path}/base --dataset_name {tmp_path}/train.json --use_cpu --timed_rows 10"
+    flags += (
+        f" --test_dataset_name {tmp_path}/test.json --output_dir {tmp_path}/out --max_steps 150 --learning_rate 5e-3"
+    )
+    assert main(["compare", *flags.split(), "--per_device_train_batch_size", "16"]) == 0
+    report = json.loads((tmp_path / "out/comparison.json").read_text())
+    assert report["recommendation"] == "answer_only" and report["models"]["answer_only"]["accuracy"] > 0.98
+    assert capsys.readouterr().out.splitlines()[-1].startswith("Use the answer-only model")
