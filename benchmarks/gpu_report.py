@@ -5,7 +5,8 @@
   make gpu-report ARGS="--toy"          # on a CPU, to check the script
 
 The jobs run one after another, the most telling first, and the file is rewritten after each. One that fails, or that
-finds no time left, is recorded as such. The exit status is 1 if a test failed or a job crashed.
+finds no time left, is recorded as such. The exit status is 1 if a test failed or a job crashed. vLLM's tests and
+timings come last, with minutes of their own, since each starts an engine.
 """
 
 import argparse
@@ -20,6 +21,7 @@ import tempfile
 import time
 from collections.abc import Iterator
 from contextlib import suppress
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -48,6 +50,12 @@ def jobs(is_toy: bool) -> Iterator[Job]:
     # Compiling takes minutes on a CPU, and the tests cover it there.
     compiled = [] if is_toy else [training(*step, "ours, compiled") for step in steps]
     yield from [*serving[:1], *compiled[:1], *serving[1:], *compiled[1:]]
+
+
+def vllm_jobs() -> Iterator[Job]:
+    load = ["--rounds", "4", "--concurrency", "1", "32", "--vllm_flags", "--max-model-len 1024"]
+    for shape in SHAPES[1:]:
+        yield f"vllm/{shape}", ["serve", shape, *load, "--only", "latents, vLLM", "chain, vLLM"]
 
 
 def _run_script(script: str, argv: list[str], log: str) -> None:
@@ -83,8 +91,8 @@ def run_job(words: list[str], shared: list[str], seconds: float) -> dict[str, An
         return {"not_run": "out of memory"} if "OutOfMemoryError" in text else {"error": text[-2000:]}
 
 
-def run_tests(workers: int, seconds: float) -> dict[str, Any]:
-    command = [sys.executable, "-m", "pytest", "-q", "--tb=line", "-n", str(workers), HERE.parent / "tests/test_gpu.py"]
+def run_tests(file: str, workers: int, seconds: float) -> dict[str, Any]:
+    command = [sys.executable, "-m", "pytest", "-q", "--tb=line", "-n", str(workers), HERE.parent / "tests" / file]
     try:
         done = subprocess.run(command, capture_output=True, text=True, timeout=seconds, cwd=HERE.parent)
     except subprocess.TimeoutExpired:
@@ -98,25 +106,39 @@ def run_tests(workers: int, seconds: float) -> dict[str, Any]:
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--minutes", type=float, default=8.5, help="When to stop.")
+    parser.add_argument("--vllm_minutes", type=float, default=40, help="How long vLLM may take after that.")
     parser.add_argument("--toy", action="store_true", help="A tiny shape, on the CPU.")
     parser.add_argument("--output", type=Path, default=Path("outputs/benchmarks/gpu_report.json"))
     args, start = parser.parse_args(), time.monotonic()
     if not args.toy and subprocess.run([sys.executable, "-c", "import torch; torch.ones(1, device='cuda')"]).returncode:
         parser.error("there is no CUDA device; --toy runs a tiny shape on the CPU")
     os.environ |= {"HF_HUB_OFFLINE": "1", "USE_HUB_KERNELS": "0"}
-    multiprocessing.set_forkserver_preload(["hf_latent.cli.options"])
+    multiprocessing.set_forkserver_preload(["hf_latent.cli.options", "hf_latent.training"])
     shared = ["--data", "generated", *(["--repeats", "1"] if args.toy else ["--device", "cuda", "--dtype", "bfloat16"])]
     args.output.parent.mkdir(parents=True, exist_ok=True)
     report: dict[str, Any] = {}
-    for name, words in [("tests", []), *jobs(args.toy)]:
-        seconds = min(60 * args.minutes * LONGEST_JOB, start + 60 * args.minutes - time.monotonic())
-        if seconds < 5:
-            result = {"not_run": "no time was left"}
-        else:
-            result = run_job(words, shared, seconds) if words else run_tests(0 if args.toy else 4, seconds)
-        report |= {key: result.pop(key) for key in ("hardware", "versions") if key in result} | {name: result}
+
+    def record(name: str, result: dict[str, Any]) -> None:
+        report.update({key: result.pop(key) for key in ("hardware", "versions") if key in result} | {name: result})
         args.output.write_text(json.dumps(report, indent=2) + "\n")
         print(f"{time.monotonic() - start:4.0f} s  {name}: {result.get('not_run') or result.get('error') or 'done'}")
+
+    def run_all(named: list[Job], minutes: float, longest: float, workers: int) -> None:
+        """A job whose script is a file of tests is run by pytest."""
+        deadline = time.monotonic() + 60 * minutes
+        for name, words in named:
+            if (seconds := min(60 * minutes * longest, deadline - time.monotonic())) < 5:
+                record(name, {"not_run": "no time was left"})
+            elif words[0].endswith(".py"):
+                record(name, run_tests(words[0], workers, seconds))
+            else:
+                record(name, run_job(words, shared, seconds))
+
+    run_all([("tests", ["test_gpu.py"]), *jobs(args.toy)], args.minutes, LONGEST_JOB, 0 if args.toy else 4)
+    if args.toy or find_spec("vllm") is None:
+        record("vllm", {"not_run": "it needs a GPU, and pip install '.[vllm]'"})
+    else:
+        run_all([("vllm/tests", ["engines/test_vllm.py"]), *vllm_jobs()], args.vllm_minutes, 2 * LONGEST_JOB, 0)
     print(f"The report is {args.output}")
     return int(any("error" in result for result in report.values() if isinstance(result, dict)))
 

@@ -1,7 +1,7 @@
-"""Answers per second and latency under `transformers serve`, on loopback, with GSM8K test questions.
+"""Answers per second and latency under `transformers serve` or vLLM, on loopback, with GSM8K test questions.
 
   python benchmarks/serve.py
-  python benchmarks/serve.py --gguf smollm2-q8_0.gguf   # also llama.cpp writing the chain; needs llama-server
+  python benchmarks/serve.py --device cuda --dtype bfloat16 --only 'latents, vLLM' 'chain, vLLM'
 
 Token counts are forced to those of the real chains and answers, so the weights need no training. Each client sends its
 next request when it has its answer. No question is asked of a server twice.
@@ -17,14 +17,16 @@ import urllib.request
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-import torch
 from support.common import benchmark_rows, make_parser, open_backbone, report, written_ids
 
 from hf_latent import LatentForCausalLM
+from hf_latent.engines.vllm_plugin.exporting import export_vllm
+from hf_latent.hub.exporting import export
 
 # Each contender's way of reasoning, and its flags for `transformers serve`.
 CONTENDERS = {
@@ -32,7 +34,8 @@ CONTENDERS = {
     "latents, batched": ("latent", ["--continuous-batching"]),
     "chain, batched": ("explicit", ["--continuous-batching"]),
 }
-LLAMA_CPP = "chain, llama.cpp"
+ON_VLLM = {"latents, vLLM": "latent", "chain, vLLM": "explicit"}
+START_SECONDS = 600
 CLIENT = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 Ask = Callable[[str, int], float]
 
@@ -55,7 +58,7 @@ def server(command: list[str], body: dict[str, Any]) -> Iterator[Ask]:
     command = [*command, "--host", "127.0.0.1", "--port", str(port)]
     with tempfile.TemporaryFile("w+") as log, subprocess.Popen(command, stdout=log, stderr=log) as process:
         try:
-            deadline = time.monotonic() + 300
+            deadline = time.monotonic() + START_SECONDS
             while process.poll() is None and time.monotonic() < deadline:
                 with suppress(OSError):
                     ask("Ready?", 2)
@@ -98,13 +101,13 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=2, help="Requests for each client.")
     parser.add_argument("--fewest_requests", type=int, default=4)
     parser.add_argument("--system_tokens", type=int, default=300)
-    parser.add_argument("--only", nargs="+", choices=[*CONTENDERS, LLAMA_CPP])
-    parser.add_argument("--gguf", help="The same model for llama.cpp.")
+    parser.add_argument("--only", nargs="+", choices=[*CONTENDERS, *ON_VLLM], help="By default all but vLLM's.")
+    parser.add_argument("--vllm_flags", default="", help="More flags for `vllm serve`.")
     args = parser.parse_args()
     del args.repeats
     model = LatentForCausalLM.from_backbone(*open_backbone(args), num_latent_steps=6)
     # No token has this id, so every answer runs to its count.
-    model.generation_config.eos_token_id = model.config.vocab_size
+    model.generation_config.eos_token_id = 2 * model.config.vocab_size
     rows = benchmark_rows(args.data, "test", sum(request_count(clients, args) for clients in args.concurrency))
     ids = written_ids(model, rows)
     examples = "\n".join(row["prompt"] for row in benchmark_rows(args.data, "train", 30))
@@ -124,12 +127,15 @@ def main() -> None:
                 command += ["--trust-remote-code", "--device", args.device, "--dtype", args.dtype]
                 with server(command, {"model": folder}) as ask:
                     results[name] = measure(ask, requests[way], system, args)
-    if args.gguf and LLAMA_CPP in (args.only or [LLAMA_CPP]):
-        slots = max(args.concurrency)
-        flags = f"-np {slots} -c {1024 * slots} -t {torch.get_num_threads()}".split()
-        with server(["llama-server", "-m", args.gguf, *flags], {"ignore_eos": True}) as ask:
-            results[LLAMA_CPP] = measure(ask, requests["explicit"], system, args)
-        args.gguf = Path(args.gguf).name
+    model.generation_config.eos_token_id, model.config.reasoning = model.tokenizer.eos_token_id, "latent"
+    for name in filter(ON_VLLM.get, args.only or ()):
+        with tempfile.TemporaryDirectory() as folder:
+            model.save_pretrained(checkpoint := f"{folder}/checkpoint")
+            write = export_vllm if ON_VLLM[name] == "latent" else partial(export, form="backbone")
+            write(checkpoint, served := f"{folder}/served")
+            command = [str(Path(sys.executable).with_name("vllm")), "serve", served, "--dtype", args.dtype]
+            with server([*command, *args.vllm_flags.split()], {"model": served, "ignore_eos": True}) as ask:
+                results[name] = measure(ask, requests[ON_VLLM[name]], system, args)
     report(args, results)
 
 

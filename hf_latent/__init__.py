@@ -14,9 +14,11 @@ from .version import __version__
 _program = Path(next(iter(sys.argv), "")).stem
 _is_command = _program == "hf-latent" or (_program == "-m" and __name__ in sys.orig_argv)
 if TYPE_CHECKING or not _is_command:
-    from .comparison import compare
     from .data import load_examples
     from .model import ExitGate, LatentConfig, LatentForCausalLM, PMPSLatentSupervisor
+# The trainers are imported at their first use, so that serving starts without them.
+if TYPE_CHECKING:
+    from .comparison import compare
     from .training import (
         ExitTrainer,
         ExitTrainingArguments,
@@ -44,7 +46,9 @@ __all__ = [
 
 
 def __getattr__(name: str) -> Any:
-    """For users' code that the command runs, such as a scorer."""
+    """A name or a subpackage that has not been imported yet."""
+    if name in ("data", "model", "evaluation", "hub", "training"):
+        return import_module(f".{name}", __name__)
     for folder in ("data", "model", "training", "comparison") if name in __all__ else ():
         if hasattr(module := import_module(f".{folder}", __name__), name):
             return getattr(module, name)

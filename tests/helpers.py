@@ -3,12 +3,13 @@
 import functools
 import json
 import os
+import signal
 import socket
 import subprocess
 import sys
 import tempfile
 import time
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 import torch
 from peft import LoraConfig
@@ -241,7 +242,30 @@ def free_port():
         return probe.getsockname()[1]
 
 
+def is_open(port):
+    with socket.socket() as probe:
+        return probe.connect_ex(("127.0.0.1", port)) == 0
+
+
 @contextmanager
+def listening(command, port, log, env=None, seconds=120):
+    """Start a server on loopback, and yield its base URL once it takes connections. All its processes then end."""
+    options = {"stdin": subprocess.DEVNULL, "env": os.environ | (env or {}), "start_new_session": True}
+    with (
+        log.open("w") as file,
+        subprocess.Popen(list(map(str, command)), stdout=file, stderr=file, **options) as server,
+    ):
+        try:
+            deadline = time.monotonic() + seconds
+            while "Application startup complete" not in log.read_text() or not is_open(port):
+                assert server.poll() is None and time.monotonic() < deadline, log.read_text()[-5000:]
+                time.sleep(0.5)
+            yield f"http://127.0.0.1:{port}/v1"
+        finally:
+            with suppress(ProcessLookupError):
+                os.killpg(server.pid, signal.SIGKILL)
+
+
 def serving(folder, *flags, trusts_code=True):
     """`transformers serve` on loopback, in a process that cannot import this package. Yields its base URL."""
     code = "import sys; sys.modules['hf_latent'] = None; from transformers.cli.transformers import main; main()"
@@ -256,12 +280,4 @@ def serving(folder, *flags, trusts_code=True):
         *(["--trust-remote-code"] if trusts_code else []),
         *f"--host 127.0.0.1 --port {port}".split(),
     ]
-    with log.open("w") as file, subprocess.Popen(command, stdout=file, stderr=file, stdin=subprocess.DEVNULL) as server:
-        try:
-            deadline = time.monotonic() + 120
-            while "Uvicorn running" not in log.read_text():
-                assert server.poll() is None and time.monotonic() < deadline, log.read_text()[-3000:]
-                time.sleep(0.5)
-            yield f"http://127.0.0.1:{port}/v1"
-        finally:
-            server.kill()
+    return listening(command, port, log)

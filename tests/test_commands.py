@@ -10,6 +10,7 @@ import shutil
 import subprocess
 import sys
 from importlib import import_module
+from itertools import filterfalse
 from pathlib import Path
 
 import pytest
@@ -20,12 +21,14 @@ from hf_latent.cli.parser import read_recipe
 from hf_latent.data import tasks
 from hf_latent.evaluation import calibration
 
-from .helpers import backbone, free_port, latent_model, serving, tokenizer, trainer_for
+from .engines.models import LLAMA_CPP
+from .helpers import backbone, free_port, latent_model, listening, serving, tokenizer, trainer_for
 from .hub.test_export import Codi
 from .test_docs import PAGES, ROOT
 from .tracing.stand_in import Endpoint
 
-pytestmark = pytest.mark.slow
+# `vllm serve` is started by tests/engines/test_vllm.py, with the flags that a CPU needs.
+NEEDS_AN_ENGINE = re.compile(r"gguf|\bsmall\b|^vllm ")
 ROWS = tasks.generate_rows("chain3", size=4)
 
 
@@ -107,17 +110,41 @@ def commands_of(*programs):
     return [command for command in commands() if command.split()[0] in programs]
 
 
-def test_the_manuals_server_answers_the_manuals_request(stand_ins, tmp_path, monkeypatch):
+def assert_answers_the_manuals_request(url, model):
+    (request,) = map(shlex.split, commands_of("curl"))
+    if not shutil.which("curl"):
+        pytest.skip("the server started, but the request needs curl")
+    words = [word.replace("http://localhost:8000/v1", url).replace('"small"', f'"{model}"') for word in request]
+    assert json.loads(subprocess.run(words, capture_output=True, timeout=60).stdout)["choices"]
+
+
+@pytest.mark.slow
+def test_transformers_server_answers_the_manuals_request(stand_ins, tmp_path, monkeypatch):
     monkeypatch.chdir(shutil.copytree(stand_ins, tmp_path / "work"))
-    (server,), (request,) = (map(shlex.split, commands_of(program)) for program in ("transformers", "curl"))
+    (server,) = map(shlex.split, commands_of("transformers"))
     assert server[1] == "serve"
     with serving(Path(server[2]), *server[3:], trusts_code=False) as url:
-        if not shutil.which("curl"):
-            pytest.skip("the server started, but the request needs curl")
-        words = [word.replace("http://localhost:8000/v1", url) for word in request]
-        assert json.loads(subprocess.run(words, capture_output=True, timeout=60).stdout)["choices"]
+        assert_answers_the_manuals_request(url, server[2])
 
 
+@pytest.mark.engines
+def test_the_manuals_commands_for_llama_cpp_export_score_and_serve(stand_ins, tmp_path, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(stand_ins, tmp_path / "work"))
+    Path("llama.cpp").symlink_to(LLAMA_CPP)
+    found = [shlex.split(command)[1:] for command in commands_of("hf-latent") if NEEDS_AN_ENGINE.search(command)]
+    exports, evals, servers = ([words for words in found if words[0] == verb] for verb in ("export", "eval", "serve"))
+    assert exports and evals and servers and len(exports + evals + servers) == len(found)
+    for words in exports:
+        shutil.rmtree("small", ignore_errors=True)
+        assert main(words) == 0
+    assert [main(words) for words in evals] == [0] * len(evals)
+    for words in servers:
+        command = [sys.executable, "-m", "hf_latent", *words, "--port", port := free_port()]
+        with listening(command, port, tmp_path / "serve.log") as url:
+            assert_answers_the_manuals_request(url, "small")
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("command", commands_of("make"))
 def test_a_make_target_starts_its_program(command):
     """With this environment, and `--help` in place of the work, which other tests do."""
@@ -126,7 +153,11 @@ def test_a_make_target_starts_its_program(command):
     assert done.returncode == 0 and "usage: " in done.stdout, done.stderr[-3000:]
 
 
-@pytest.mark.parametrize("command", sorted({*commands()} - {*commands_of("make", "transformers", "curl")}))
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "command",
+    sorted({*filterfalse(NEEDS_AN_ENGINE.search, commands())} - {*commands_of("make", "transformers", "curl")}),
+)
 def test_a_command_runs_as_it_is_written(command, stand_ins, tmp_path, monkeypatch):
     monkeypatch.chdir(shutil.copytree(stand_ins, tmp_path / "work"))
     program, *words = shlex.split(command)

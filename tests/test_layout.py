@@ -13,7 +13,7 @@ MAY_IMPORT = {
     "evaluation": {"model", "data"},
     "tracing": {"model", "data", "evaluation"},
     "hub": {"model", "data", "evaluation", "version"},
-    "training": {"model", "data", "evaluation", "hub"},
+    "training": {"model", "data", "evaluation", "hub", "option"},
     "engines": {"model", "data", "evaluation", "hub"},
     "comparison": {"model", "data", "evaluation", "hub", "training", "engines"},
 }

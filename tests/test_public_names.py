@@ -39,7 +39,7 @@ PRIVATE_NAMES = {
     "transformers.ContinuousBatchingManager": "_cached_continuous_batching_manager _generation_step "
     "_original_attn_impl _request_counter _request_lock _wake_up_loop",
     f"{ENGINE}.scheduler.Scheduler": "_schedule_request",
-    f"{ENGINE}.requests.RequestState": "_true_initial_tokens",
+    f"{ENGINE}.requests.RequestState": "_eos_token_ids _true_initial_tokens",
     "accelerate.hooks": "_hf_hook",
     "datasets.Dataset": "_fingerprint",
     "datasets.arrow_dataset": "_data_files",

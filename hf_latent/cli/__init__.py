@@ -20,7 +20,8 @@ VERBS = {
     "generate": "answer questions",
     "inspect": "show what the latents and exits do, as a page",
     "calibrate": "choose exit and halting thresholds for a tolerance",
-    "export": "write a self-contained or plain checkpoint, or import CODI's",
+    "export": "write a checkpoint for llama.cpp, vLLM or other tools, or import CODI's",
+    "serve": "serve a GGUF export to OpenAI clients",
 }
 USAGE = "\n".join(
     [

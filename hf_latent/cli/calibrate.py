@@ -16,7 +16,7 @@ from ..evaluation.auto_calibration import AutoCalibration, calibrate_auto, descr
 from ..evaluation.calibration import Calibration, calibrate, describe, threshold_sequences
 from ..evaluation.scoring import load_scorer
 from ..hub.cards import store_calibration
-from ..training.arguments import option
+from ..option import option
 from .options import LoadOptions, ReadOptions, held_out, options_set
 from .parser import Parser
 from .terminal import say, show_table

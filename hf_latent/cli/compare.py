@@ -17,8 +17,8 @@ from ..comparison.recommendation import DEFAULT_MARGIN
 from ..comparison.tables import tables
 from ..data import load_examples
 from ..evaluation.scoring import load_scorer
+from ..option import option
 from ..training import LatentTrainingArguments
-from ..training.arguments import option
 from .options import SCORER_HELP, ReadOptions, held_out
 from .parser import Parser, Sources
 from .terminal import say, show_table
@@ -39,6 +39,10 @@ class CompareOptions:
     scorer: str | None = option(None, SCORER_HELP)
     timed_rows: int = option(TIMED_ROWS, "How many test rows to time, one at a time.")
     batch_size: int = option(16, "Questions per batch, for scoring.")
+    quantize: str | None = option(
+        None, "Measure on llama.cpp, in this type, such as q8_0. By default a given export's."
+    )
+    llama_cpp: str | None = option(None, "The folder of llama.cpp's converter, for the models that are no export yet.")
 
 
 def run(argv: list[str]) -> None:
@@ -65,6 +69,8 @@ def run(argv: list[str]) -> None:
         scorer=load_scorer(options.scorer),
         timed_rows=options.timed_rows,
         batch_size=options.batch_size,
+        quantize=options.quantize,
+        llama_cpp=options.llama_cpp,
         data_description=data.describe() if data.dataset_name else None,
     )
     if report is None:

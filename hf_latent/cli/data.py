@@ -15,8 +15,8 @@ from ..data.summary import PERCENTILES, as_the_model_sees, describe_examples, no
 from ..data.tiny import TINY, tasks_for, tiny_backbone
 from ..model import LatentConfig
 from ..model.checkpoint.adapter_base import base_of_adapter, load_tokenizer
+from ..option import option
 from ..training import LatentTrainingArguments
-from ..training.arguments import option
 from ..training.setup.run_plan import RunRequest, plan_run
 from .options import ReadOptions, held_out, options_set
 from .parser import Parser, Sources

@@ -27,7 +27,7 @@ from ..evaluation.inspection import inspect
 from ..evaluation.timing import predict_in_turns
 from ..hub.cards import RESULTS, hardware
 from ..model import LatentForCausalLM
-from ..training.arguments import option
+from ..option import option
 from .inspect import show as show_inspection
 from .parser import Parser
 from .terminal import say, show_table

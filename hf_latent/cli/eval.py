@@ -32,7 +32,7 @@ from ..evaluation.verdict import CONTROLS, latents_verdict
 from ..hub.cards import RESULTS
 from ..model.configuration_latent import CHOICES
 from ..model.latents.options import REASONING_OPTIONS
-from ..training.arguments import option
+from ..option import option
 from .options import SCORER_HELP, GenerateOptions, LoadOptions, ReadOptions, as_entry, held_out, options_set
 from .parser import Parser, Sources
 from .terminal import say, show_table
@@ -172,7 +172,7 @@ def _differences(reports: list[dict[str, Any]], lines: list[dict[str, Any]]) -> 
 
 def run(argv: list[str]) -> None:
     parser = Parser("eval", __doc__, EvalOptions, GenerateOptions, ReadOptions, LoadOptions)
-    parser.add_argument("checkpoint", help="A folder or Hub id: a checkpoint of ours, or a plain causal LM.")
+    parser.add_argument("checkpoint", help="A folder or Hub id: a checkpoint, a GGUF export, or a plain causal LM.")
     parser.add_argument(
         "sources", nargs="*", help="More models' folders, and then files, folders, Hub ids or task:NAME."
     )

@@ -2,29 +2,64 @@
 
 hf-latent export out whole                      # needs neither the base model nor peft
 hf-latent export out plain --form backbone      # for tools that run no remote code
+hf-latent export out small --form gguf --llama_cpp llama.cpp    # for hf-latent serve
+hf-latent export out for-vllm --form vllm       # for vllm serve
 hf-latent export pytorch_model.bin out --from codi --base openai-community/gpt2
 """
 
 from dataclasses import dataclass
 from pathlib import Path
 
-from ..engines.opening import check_exists
+from ..engines.opening import check_is_no_export
+from ..engines.vllm_plugin.exporting import USAGE, export_vllm
 from ..hub.cards import describe_model, render_card
 from ..hub.codi import import_codi
 from ..hub.exporting import FORMS, check_is_free, export
-from ..training.arguments import option
+from ..model.configuration_latent import CHOICES
+from ..option import option
 from .options import DTYPES, options_set
 from .parser import Parser
 from .terminal import say
 
+ENGINE_FORMS = ("gguf", "vllm")
+
 
 @dataclass
 class ExportOptions:
-    form: str = option(FORMS[0], "backbone is the plain merged LM, which can only reason explicitly.", choices=FORMS)
+    form: str = option(
+        FORMS[0], "backbone is the plain merged LM, which can only reason explicitly.", choices=[*FORMS, *ENGINE_FORMS]
+    )
+    quantize: str | None = option(None, "For gguf: f32, f16, q8_0, q4_k_m and so on. By default q8_0.")
+    llama_cpp: str | None = option(None, "For gguf: the folder of llama.cpp's convert_hf_to_gguf.py.")
+    reasoning: str | None = option(
+        None, "For gguf and vllm: in place of the checkpoint's.", choices=CHOICES["reasoning"]
+    )
     keep_adapters: bool = option(False, "Do not merge LoRA, so that it can be trained further.")
     base: str | None = option(None, "With --from: the model that the checkpoint was trained from.")
     dtype: str | None = option(None, "By default the checkpoint's own, or float32 after merging.", choices=DTYPES)
     revision: str | None = option(None, "A branch, tag or commit of a Hub checkpoint.")
+
+
+def _for_engine(checkpoint: str, folder: Path, options: ExportOptions) -> None:
+    loading = options_set(options, "dtype", "revision", "reasoning")
+    if options.form == "vllm":
+        export_vllm(checkpoint, folder, **loading)
+        say(USAGE)
+        return
+    from ..engines.llamacpp.exporting import STOCK_WARNING, export_gguf
+
+    record = export_gguf(checkpoint, folder, options.llama_cpp, options.quantize, **loading)
+    say(f"In f32, llama.cpp's outputs are within {record['error']:.2%} of PyTorch's.")
+    if record["quantize"] != "f32":
+        say(f"To see what {record['quantize']} costs: hf-latent eval {checkpoint} {folder} TEST_FILE")
+    say(STOCK_WARNING)
+
+
+def _check_options(options: ExportOptions) -> None:
+    only_for = {"quantize": ["gguf"], "llama_cpp": ["gguf"], "reasoning": ENGINE_FORMS, "dtype": [*FORMS, "vllm"]}
+    for name, forms in (only_for | {"keep_adapters": FORMS}).items():
+        if getattr(options, name) and options.form not in forms:
+            raise ValueError(f"--{name} is for --form {' or '.join(forms)}, and not for {options.form}; leave it out")
 
 
 def run(argv: list[str]) -> None:
@@ -36,8 +71,12 @@ def run(argv: list[str]) -> None:
     folder, layout = Path(given_args.output_dir), vars(given_args)["from"]
     if bool(layout) != bool(options.base):
         raise ValueError("--from and --base go together, as in: --from codi --base openai-community/gpt2")
+    _check_options(options)
     if not layout:
-        check_exists(given_args.checkpoint)
+        check_is_no_export(given_args.checkpoint, **options_set(options, "revision"))
+    if not layout and options.form in ENGINE_FORMS:
+        _for_engine(given_args.checkpoint, folder, options)
+    elif not layout:
         export(
             given_args.checkpoint,
             folder,

@@ -9,9 +9,10 @@ import sys
 from dataclasses import dataclass
 from itertools import islice
 
-from ..evaluation import predict
+from ..engines.opening import gguf_quantization
+from ..engines.pytorch import TorchEngine
 from ..model.configuration_latent import CHOICES
-from ..training.arguments import option
+from ..option import option
 from .options import GenerateOptions, LoadOptions, options_set, with_system
 from .parser import Parser
 from .terminal import say
@@ -29,20 +30,21 @@ class AnswerOptions:
 
 def run(argv: list[str]) -> None:
     parser = Parser("generate", __doc__, AnswerOptions, GenerateOptions, LoadOptions)
-    parser.add_argument("checkpoint", help="A folder or Hub id.")
+    parser.add_argument("checkpoint", help="A folder or Hub id: a checkpoint, or a GGUF export.")
     parser.add_argument("questions", nargs="*", help="By default, one per line of standard input.")
     given_args, options, generating, loading = parser.parse(argv)
     if options.batch_size < 1:
         raise ValueError(f"batch_size is {options.batch_size}, but must be 1 or more")
-    model = loading.load(given_args.checkpoint)
+    is_export = gguf_quantization(given_args.checkpoint, **loading.for_loading())
+    engine = loading.open(given_args.checkpoint) if is_export else TorchEngine(loading.load(given_args.checkpoint))
     generation = options_set(generating) | options_set(options, "reasoning")
     generation |= {"do_sample": True, "temperature": options.temperature} if options.temperature else {}
     if not given_args.questions and sys.stdin.isatty():
         print("Type a question on each line. Ctrl-D ends.", file=sys.stderr)
     questions = iter(given_args.questions or filter(None, map(str.strip, sys.stdin)))
-    writes_steps = generation.get("reasoning", model.config.reasoning) != "latent"
+    writes_steps = generation.get("reasoning", engine.config.reasoning) != "latent"
     while rows := [with_system({"prompt": text}, options.system) for text in islice(questions, options.batch_size)]:
-        for prediction in predict(model, rows, len(rows), **generation):
+        for prediction in engine.predict(rows, len(rows), **generation):
             say(prediction.text.strip() if writes_steps else prediction.answer)
             if prediction.cut_off:
                 print("(cut off before its end; raise --max_new_tokens)", file=sys.stderr)

@@ -14,7 +14,7 @@ from ..engines.pytorch import TorchEngine
 from ..evaluation import is_correct
 from ..evaluation.inspection import Inspection, inspect
 from ..hub.cards import read_results
-from ..training.arguments import option
+from ..option import option
 from .options import GenerateOptions, LoadOptions, ReadOptions, held_out, options_set, with_system
 from .parser import Parser, Sources
 from .terminal import say

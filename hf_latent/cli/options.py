@@ -9,11 +9,11 @@ from typing import Any
 
 from ..data.mixing import join_sources
 from ..engines.base import Engine
-from ..engines.opening import best_device, check_exists, open_engine
+from ..engines.opening import best_device, check_is_no_export, open_engine
 from ..engines.pytorch import load_merged, load_plain
 from ..model import LatentForCausalLM
 from ..model.checkpoint.load import is_latent_checkpoint
-from ..training.arguments import option
+from ..option import option
 
 DTYPES = ["float32", "bfloat16", "float16"]
 SCORER_HELP = "label, f1, or module:function from an answer and its reference to a score from 0 to 1."
@@ -102,7 +102,7 @@ class LoadOptions:
 
     def load(self, checkpoint: str, may_be_plain: bool = False) -> LatentForCausalLM:
         """For the verbs that need the PyTorch model itself."""
-        check_exists(checkpoint)
+        check_is_no_export(checkpoint, **self.for_loading())
         is_plain = (
             may_be_plain and is_latent_checkpoint(checkpoint, options_set(self, "revision", "subfolder")) is False
         )

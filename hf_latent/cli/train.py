@@ -25,8 +25,8 @@ from transformers import BitsAndBytesConfig, set_seed
 
 from ..data import load_examples, split_examples
 from ..model import LatentConfig
+from ..option import option
 from ..training import LatentTrainer, LatentTrainingArguments
-from ..training.arguments import option
 from ..training.runtime.checkpoint_folders import is_complete, last_checkpoint
 from ..training.setup.defaults import LORA_ALPHA, LORA_RANK
 from ..training.setup.model import open_model

@@ -11,7 +11,7 @@ import signal
 from dataclasses import dataclass
 
 from ..data import load_prompts
-from ..training.arguments import option
+from ..option import option
 from ..training.exit_trainer import ExitTrainer, ExitTrainingArguments, open_frozen
 from .options import DTYPES, ReadOptions, describe_sources, options_set
 from .parser import Parser, Sources

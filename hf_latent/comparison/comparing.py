@@ -15,6 +15,7 @@ from ..engines.opening import open_engine, peek_kind
 from ..evaluation.scoring import Scorer, is_correct
 from ..hub.cards import read_results
 from ..training import LatentTrainingArguments
+from .exports import export_all, plan_exports
 from .measuring import measure
 from .page import render_comparison
 from .recommendation import DEFAULT_MARGIN
@@ -39,6 +40,8 @@ def compare(
     scorer: Scorer = is_correct,
     timed_rows: int = TIMED_ROWS,
     batch_size: int = 16,
+    quantize: str | None = None,
+    llama_cpp: str | Path | None = None,
     data_description: Mapping[str, Any] | None = None,
 ) -> dict[str, Any] | None:
     """Train a latent, a chain-only and an answer-only model on equal updates, and say which to use.
@@ -57,6 +60,8 @@ def compare(
         scorer: From an answer and its reference to a score from 0 to 1.
         timed_rows: How many test rows are timed, one at a time.
         batch_size: Rows per batch, for scoring.
+        quantize, llama_cpp: Export the models to GGUF with this type and converter, and measure them on llama.cpp.
+            If one of `checkpoints` is such an export, the type is its own.
         data_description: What the models' cards say about the rows, such as their `name`.
 
     Returns:
@@ -66,6 +71,7 @@ def compare(
     rows = list(as_examples(test_dataset))
     _check_settings(args, options, margin, timed_rows, batch_size, rows)
     _check_checkpoints(given, args)
+    quantize = plan_exports(given, COMPARED, quantize, llama_cpp, **_hub(args))
     examples = None if train_dataset is None else as_examples(train_dataset)
     if missing := [kind for kind in COMPARED if kind not in given]:
         _check_can_train(missing, model, examples)
@@ -73,14 +79,16 @@ def compare(
         for kind in missing:
             recipe.check_folder(kind)
         # One that cannot be loaded must fail now, and not after hours of training.
-        _check_one_engine(_open(given, args, options))
+        _open(given, args, options)
         updates = None
         for kind in missing:
             given[kind] = str(recipe.train(kind, updates))
             updates = read_results(given[kind])["settings"]["updates"]
     if args.process_index:
         return None
-    _check_one_engine(engines := _open({kind: given[kind] for kind in COMPARED}, args, options))
+    if quantize:
+        given = export_all(given, Path(args.output_dir), quantize, llama_cpp, **_hub(args))
+    engines = _open({kind: given[kind] for kind in COMPARED}, args, options)
     print(f"Scoring the three models on {len(rows):,} rows, and timing them", flush=True)
     report, predictions = measure(engines, rows, margin, scorer, timed_rows, batch_size)
     for kind, checkpoint in given.items():
@@ -164,12 +172,6 @@ def _open(checkpoints: dict[str, str], args: LatentTrainingArguments, options: d
             raise ValueError(f"{checkpoint} writes its chain, and was not trained to answer from its latents")
         engines[kind] = engine
     return engines
-
-
-def _check_one_engine(engines: dict[str, Engine]) -> None:
-    if len({engine.runs_on for engine in engines.values()}) > 1:
-        found = "; ".join(f"the {KINDS[kind]} model on {engine.runs_on}" for kind, engine in engines.items())
-        raise ValueError(f"times can be compared only on one engine and in one precision, but this has {found}")
 
 
 def _notes_on_rows(rows: list[Any], examples: Any) -> list[str]:

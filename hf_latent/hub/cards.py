@@ -38,12 +38,14 @@ MODEL_SETTINGS = (
 )
 
 
-def hardware(device: torch.device | str = "cpu") -> str:
+def hardware(device: torch.device | str = "cpu", threads: int | None = None) -> str:
     if torch.device(device).type == "cuda":
         return torch.cuda.get_device_name(device)
     info = Path("/proc/cpuinfo")
     found = re.search(r"model name\s*: (.+)", info.read_text()) if info.exists() else None
-    return f"{found[1] if found else platform.machine()}, {torch.get_num_threads()} of {os.cpu_count()} cores"
+    return (
+        f"{found[1] if found else platform.machine()}, {threads or torch.get_num_threads()} of {os.cpu_count()} cores"
+    )
 
 
 @functools.cache

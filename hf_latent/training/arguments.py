@@ -1,12 +1,13 @@
 """The trainers' arguments: what both refuse, `LatentTrainingArguments`, and the loss terms that it turns on."""
 
 import math
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 from transformers import TrainingArguments
 
 from ..model import LatentConfig
+from ..option import option
 from .setup.defaults import LEGACY_DEFAULTS
 from .terms import TERMS
 
@@ -29,10 +30,6 @@ UNSUPPORTED = {
     "bf16_full_eval": "evaluation runs in the precision of training, so use bf16",
     "fp16_full_eval": "evaluation runs in the precision of training, so use fp16",
 }
-
-
-def option(default: Any, help: str, **metadata: Any) -> Any:
-    return field(default=default, metadata={"help": help, **metadata})
 
 
 @dataclass

@@ -15,7 +15,8 @@ from transformers import set_seed
 from ..data.encoding import Encoder
 from ..hub.cards import describe_model, hardware
 from ..model import LatentForCausalLM
-from .arguments import BaseArguments, option
+from ..option import option
+from .arguments import BaseArguments
 from .base_trainer import BaseTrainer, check_trainable
 from .drafter.maps import give_attention_maps
 from .drafter.objective import DraftObjective, collate, rank_tokens

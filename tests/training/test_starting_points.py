@@ -122,7 +122,9 @@ def test_a_mix_has_every_row_once_and_makes_questions_chats(streams):
     assert len(mixed) == 6 and found == expected | {text: ([], reply) for text, reply in REPLIES.items()}
 
 
-@pytest.mark.parametrize("options", [{}, pytest.param({"latent_training": "unrolled"}, marks=pytest.mark.slow), {"latents": 0}], ids=str)
+@pytest.mark.parametrize(
+    "options", [{}, pytest.param({"latent_training": "unrolled"}, marks=pytest.mark.slow), {"latents": 0}], ids=str
+)
 def test_an_ordinary_chat_is_learnt_with_no_cue_beside_the_questions(options, tmp_path):
     options = dict(options)
     model, rows = new_model(num_latent_steps=options.pop("latents", 3)), mix_examples(ROWS[:2], CHATS)
@@ -168,7 +170,15 @@ def test_a_published_model_that_trains_on_keeps_the_latents_that_it_had(tmp_path
 
 def test_a_run_forecasts_its_time_and_reports_accuracy_without_changing_the_weights(capsys):
     trainers = [
-        trainer_for(latent_model(), rows=ROWS, eval_rows=ROWS * 30, max_steps=12, max_new_tokens=2, per_device_eval_batch_size=120, **options)
+        trainer_for(
+            latent_model(),
+            rows=ROWS,
+            eval_rows=ROWS * 30,
+            max_steps=12,
+            max_new_tokens=2,
+            per_device_eval_batch_size=120,
+            **options,
+        )
         for options in ({}, {"eval_strategy": "no"})
     ]
     for trainer in trainers:

@@ -5,6 +5,7 @@ reached such a boundary get their next latent.
 """
 
 import copy
+import sys
 from typing import TYPE_CHECKING, Any, Self
 
 import torch
@@ -24,7 +25,7 @@ from .steps import advance_parallel, advance_sequential
 if TYPE_CHECKING:
     from ..modeling_latent import LatentForCausalLM
 
-
+SERVER_MODULE = "transformers.cli.serving.utils"
 PER_REQUEST_OPTIONS = ("max_new_tokens", "max_length", "eos_token_id", "continuous_batching_config")
 
 
@@ -159,11 +160,16 @@ class LatentBatchingManager(ContinuousBatchingManager):
             eos_token_id=self.generation_config.eos_token_id if eos_token_id is None else eos_token_id,
             num_children=self.num_return_sequences - 1,
             logit_processor_kwargs=for_processors,
-            latent_state=RequestLatentState(plan, len(input_ids), is_thinking),
+            latent_state=RequestLatentState(plan, len(input_ids), is_thinking, self._served_closer()),
         )
         self.input_queue.put(request, timeout=10)
         self._wake_up_loop.set()
         return request_id
+
+    def _served_closer(self) -> list[int] | None:
+        """None unless this engine runs inside `transformers serve`, which has no other way to tell a model so."""
+        is_served = SERVER_MODULE in sys.modules and self.continuous_batching_config.per_request_processors
+        return list(self.latent_model.config.think_close_ids or ()) if is_served else None
 
     def add_requests(
         self,

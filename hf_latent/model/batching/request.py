@@ -36,6 +36,8 @@ class RequestLatentState:
     plan: GenerationPlan
     prompt_length: int
     is_thinking: bool
+    # Set for a request from `transformers serve`: the tokens that may close a think block in its reply.
+    served_closer: list[int] | None = None
     latents: list[Tensor] = field(default_factory=list)
     # For parallel latents: the state at START and at each latent, by position.
     states: dict[int, Tensor] = field(default_factory=dict)
@@ -71,7 +73,9 @@ class LatentRequest(RequestState):
         output, state = super().to_generation_output(), self.latent_state
         tags = [*state.plan.layout.opener, *([] if state.used_chain else state.plan.layout.closer)]
         output.prompt_ids = self.initial_tokens[: state.prompt_length]
-        if output.generated_tokens:
+        if state.served_closer is not None:
+            self._fit_to_server(output, state.served_closer)
+        elif output.generated_tokens:
             output.generated_tokens = tags + output.generated_tokens
             # The tags were not chosen, so they score 0 and come with the first token.
             output.logprobs = output.logprobs and [0.0] * len(tags) + output.logprobs
@@ -80,6 +84,30 @@ class LatentRequest(RequestState):
         return LatentBatchOutput(
             **vars(output), latent_count=len(state.latents), used_chain=state.used_chain, confidence=confidence
         )
+
+    def _fit_to_server(self, output: GenerationOutput, closer: list[int]) -> None:
+        """The server takes a reply's usage and its `finish_reason` from the count of these tokens alone.
+
+        Without a think block, it also takes them all for content.
+        """
+        state, tokens = self.latent_state, output.generated_tokens
+        layout, limit = state.plan.layout, state.plan.max_new_tokens
+        is_cut = output.is_finished() and bool(tokens) and tokens[-1] not in self._eos_token_ids
+        if state.used_chain and not layout.cue_is_returned:
+            is_ordinary_reply = output.is_finished() and not (is_cut or layout.cue_is_fed)
+            answer = layout.after_cue(tokens)
+            tokens = answer if answer is not None else tokens if is_ordinary_reply else []
+        elif tokens and state.used_chain:
+            tokens = [*layout.opener, *tokens]
+        elif tokens and layout.closer and not layout.opener:
+            # The prompt has opened the block. One that the model would open is left out, as it is empty.
+            tokens = closer + tokens
+        output.generated_tokens = tokens[:limit]
+        if is_cut and len(tokens) < (limit or 0) and output.error is None:
+            output.error = (
+                "the reply was cut off, at the model's position limit or by max_tokens after a hidden chain, and this "
+                "server would call it complete; shorten the prompt, or raise max_tokens"
+            )
 
     def remove_slots(self, start: int, stop: int) -> None:
         del self.initial_tokens[start:stop]

@@ -32,6 +32,10 @@ def pop_keys(options: dict[str, Any], names: tuple[str, ...]) -> dict[str, Any]:
     return {name: value for name in names if (value := options.pop(name, None)) is not None}
 
 
+def hub_options(options: dict[str, Any]) -> dict[str, Any]:
+    return {name: options[name] for name in HUB_OPTIONS if name in options}
+
+
 def pin_revision(source: str, hub: dict[str, Any]) -> dict[str, Any]:
     """`hub` with its branch resolved to a commit, so that every file comes from the same one."""
     lookup = {name: hub[name] for name in ("token", "local_files_only", "cache_dir") if name in hub}

@@ -33,7 +33,7 @@ def plan_reply(
     """The options and layout that follow the prompts `ids` `[B, P]`. After a closed think block, they are explicit."""
     if ids is None or ids.ndim != 2:
         return options, config.reply_layout(options.reasoning, options.num_latent_steps)
-    if options.reasoning != "explicit" and _thinking_is_closed(config, ids):
+    if options.reasoning != "explicit" and thinking_is_closed(config, ids):
         options = replace(options, reasoning="explicit")
     if options.reasoning != "explicit" and (config.num_latent_steps or config.cue):
         _check_reply_is_empty(config, ids)
@@ -48,7 +48,7 @@ def _ends_with(row: list[int], tag: list[int], slack: int = 2) -> bool:
     return any(row[: len(row) - skip][-len(tag) :] == tag for skip in range(slack + 1))
 
 
-def _thinking_is_closed(config: LatentConfig, ids: Tensor) -> bool:
+def thinking_is_closed(config: LatentConfig, ids: Tensor) -> bool:
     if not config.think_close_ids:
         return False
     closed = {_ends_with(row, config.think_close_ids) for row in ids.tolist()}

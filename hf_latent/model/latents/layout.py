@@ -61,3 +61,9 @@ class ReplyLayout:
         """The same reply with a written chain in place of START, the latents and END."""
         tokens = list(chain)
         return [*self.opener, *tokens, *(self.cue if tokens or self.cue_is_fed else ())]
+
+    def after_cue(self, written: list[int]) -> list[int] | None:
+        """The tokens after the first cue of a `written` chain, or None if it has none yet."""
+        size = len(self.cue)
+        ends = (end for end in range(size, len(written) + 1) if tuple(written[end - size : end]) == self.cue)
+        return None if (end := next(ends, None)) is None else written[end:]

@@ -1,10 +1,11 @@
 """The trained modules that make latents and halt them, and the vectors that a layout's slots stand for."""
 
-from typing import TYPE_CHECKING, cast
+from typing import TYPE_CHECKING, Protocol, cast
 
 import torch
 from torch import Tensor, nn
 
+from ..configuration_latent import LatentConfig
 from ..exits.gates import Float32Linear, closed_linear, rms_norm
 from .layout import END, LATENT
 
@@ -90,12 +91,20 @@ class HaltHead(nn.Module):
         return self.ready(nn.functional.gelu(self.hidden(rms_norm(self.scaler(states))))).squeeze(-1)
 
 
-def set_state_scalers(model: "LatentForCausalLM", scales_states: bool) -> None:
+class HasLatentModules(Protocol):
+    """A `LatentForCausalLM`, or only these parts of one, beside a backbone that another engine runs."""
+
+    config: LatentConfig
+    thinker: LatentProjector | None
+    halt_head: HaltHead | None
+
+
+def set_state_scalers(model: HasLatentModules, scales_states: bool) -> None:
     """Give the modules that read latent states new scalers, which change nothing until they are filled, or none."""
     assert model.thinker is not None and model.halt_head is not None
-    model.config.scales_states = scales_states
+    model.config.scales_states, start = scales_states, model.thinker.start
     for reader in (model.thinker, model.halt_head):
-        reader.scaler = StateScaler(len(model.thinker.start)).to(model.device) if scales_states else nn.Identity()
+        reader.scaler = StateScaler(len(start)).to(start.device) if scales_states else nn.Identity()
 
 
 def embed_slots(model: "LatentForCausalLM", slots: Tensor, latents: Tensor | None = None) -> Tensor:

@@ -1,22 +1,21 @@
 """`LatentStep`: making the next latent, halting, and falling back on the written chain.
 
-It holds no cache and runs no backbone, so any driver can use it: `LatentRollout`, which owns its loop, and the
-continuous batching engine, which is called back. The decisions take a number, or a tensor with one for each row.
+It holds no cache and runs no backbone, so any driver can use it: `LatentRollout` and the llama.cpp runner, which own
+their loops, and continuous batching and vLLM, which call it back. The decisions take a number, or a tensor with one
+for each row.
 """
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from .modules import HasLatentModules
 from .options import ReasoningOptions
-
-if TYPE_CHECKING:
-    from ..modeling_latent import LatentForCausalLM
 
 
 class LatentStep:
-    def __init__(self, model: "LatentForCausalLM", options: ReasoningOptions) -> None:
+    def __init__(self, model: HasLatentModules, options: ReasoningOptions) -> None:
         assert model.thinker is not None and model.halt_head is not None
         self.projector, self.halt_head, self.options = model.thinker, model.halt_head, options
 

@@ -10,7 +10,7 @@ from transformers import PreTrainedModel
 
 from ...data.tiny import TINY, tasks_for, tiny_backbone
 from ...model import LatentConfig, LatentForCausalLM
-from ...model.checkpoint.load import HUB_OPTIONS, is_latent_checkpoint
+from ...model.checkpoint.load import hub_options, is_latent_checkpoint
 
 logger = logging.getLogger(__name__)
 
@@ -35,7 +35,7 @@ def open_model(
         attention = wrapping.pop("attn_implementation", None)
         backbone, tokenizer = tiny_backbone(tasks_for(examples), attn_implementation=attention)
         return LatentForCausalLM.from_backbone(backbone.to(dtype), tokenizer, **wrapping)
-    hub = {key: options[key] for key in HUB_OPTIONS if key in options}
+    hub = hub_options(options)
     if not is_latent_checkpoint(name, hub):
         return LatentForCausalLM.from_backbone(name, **wrapping)
     if not needs_latents or "num_latent_steps" in options or LatentConfig.from_pretrained(name, **hub).num_latent_steps:

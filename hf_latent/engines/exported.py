@@ -1,0 +1,106 @@
+"""What an export for another engine holds beside its backbone: the subfolder `latents/`, and how to read it back.
+
+    latents/export.json             the form, and what the export found out about the engine
+    latents/config.json             the `LatentConfig`
+    latents/generation_config.json
+    latents/model.safetensors       `thinker.*` and `halt_head.*`, as in a checkpoint
+    latents/results.json            that of the training run, if it has one
+
+An extra tensor would stop a GGUF file from loading, so these stand apart.
+"""
+
+import json
+import logging
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from safetensors.torch import save
+from torch import nn
+from transformers import GenerationConfig
+
+from ..hub.cards import RESULTS, read_results, render_results
+from ..hub.exporting import check_is_free, load_for_export
+from ..model import LatentConfig, LatentForCausalLM
+from ..model.checkpoint.load import hub_options
+from ..model.checkpoint.weights import copy_weights, find_file, read_weights
+from ..model.latents.modules import HaltHead, LatentProjector, set_state_scalers
+
+logger = logging.getLogger(__name__)
+
+SUBFOLDER, RECORD = "latents", "export.json"
+EXPORT_VERSION = 1
+
+
+def read_record(source: str | Path, hub: dict[str, Any] | None = None) -> dict[str, Any] | None:
+    """The export.json of a folder or Hub id; None if it is no export."""
+    if (path := find_file(str(source), f"{SUBFOLDER}/{RECORD}", hub or {})) is None:
+        return None
+    record = json.loads(Path(path).read_text(encoding="utf-8"))
+    if record["version"] > EXPORT_VERSION:
+        raise ValueError(f"{source} is an export of version {record['version']}, which is too new; upgrade hf_latent")
+    return record
+
+
+class ExportedLatents(nn.Module):
+    """The configs and the modules that make and halt an export's latents, in float32."""
+
+    def __init__(self, source: str | Path, hub: dict[str, Any] | None = None) -> None:
+        super().__init__()
+        hub = (hub or {}) | {"subfolder": SUBFOLDER}
+        self.config: LatentConfig = LatentConfig.from_pretrained(source, **hub)
+        self.generation_config = GenerationConfig.from_pretrained(source, **hub)
+        self.run, weights = read_results(source, hub), read_weights(str(source), hub)
+        self.thinker: LatentProjector | None = None
+        self.halt_head: HaltHead | None = None
+        if self.config.num_latent_steps:
+            size = len(weights.get("thinker.start", ())) or self.config.hidden_size
+            self.thinker, self.halt_head = LatentProjector(size, 1.0, self.config.latent_projection), HaltHead(size)
+            set_state_scalers(self, self.config.scales_states)
+        copy_weights(f"{source}/{SUBFOLDER}", weights, self.state_dict())
+        self.requires_grad_(False)
+
+
+def load_for_engine(checkpoint: str, engine: str, **options: Any) -> LatentForCausalLM:
+    """The merged model, without the exits that `engine` cannot take. Halting and `auto` stay as they were set."""
+    model = load_for_export(checkpoint, **options)
+    config = model.config
+    if model.tokenizer is None:
+        raise ValueError(f"{checkpoint} has no tokenizer; load it, call model.set_tokenizer(tokenizer), and save it")
+    if config.latent_iterations is not None:
+        raise ValueError(f"{engine} takes latents one by one, but {checkpoint} has latent_iterations; use generate")
+    if config.early_exit != "off" or config.latent_exit_threshold is not None:
+        logger.warning("%s runs every layer, so the export leaves this checkpoint's exits off", engine)
+        config.early_exit, config.latent_exit_threshold, config.calibration = "off", None, None
+    return model
+
+
+@contextmanager
+def new_folder(folder: Path) -> Iterator[Path]:
+    """A scratch folder that becomes `folder` if all goes well, so that a failed export leaves nothing behind."""
+    check_is_free(folder)
+    folder.resolve().parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(prefix=".export-", dir=folder.resolve().parent) as scratch:
+        (contents := Path(scratch, "contents")).mkdir()
+        yield contents
+        contents.replace(folder.resolve())
+
+
+def write_latents(model: LatentForCausalLM, folder: Path, record: dict[str, Any], **options: Any) -> None:
+    """`options` are those that `model` was loaded with."""
+    (subfolder := folder / SUBFOLDER).mkdir(exist_ok=True)
+    config = model.config
+    config.format_version, config.base_model_name_or_path, config.text_config.name_or_path = (
+        config.oldest_format,
+        None,
+        "",
+    )
+    config.to_json_file(subfolder / "config.json")
+    model.generation_config.save_pretrained(subfolder)
+    weights = {name: w.float() for name, w in model.state_dict().items() if name.startswith(("thinker.", "halt_head."))}
+    (subfolder / "model.safetensors").write_bytes(save(weights))
+    if run := read_results(model.name_or_path, hub_options(options)):
+        (subfolder / RESULTS).write_text(render_results(run))
+    (subfolder / RECORD).write_text(json.dumps({"version": EXPORT_VERSION} | record, indent=2) + "\n")

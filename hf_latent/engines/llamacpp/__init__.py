@@ -1,0 +1,13 @@
+"""Latents on llama.cpp: the GGUF export, its runner, and its server. All of it needs the extra `gguf`."""
+
+from importlib.util import find_spec
+
+INSTALL = "pip install 'llama-cpp-python[server]>=0.3.38,<0.4' sentencepiece protobuf"
+
+
+def require(*modules: str) -> None:
+    if missing := [name for name in modules if find_spec(name) is None]:
+        raise ImportError(f"GGUF exports need {', '.join(missing)}, from hf-latent's extra `gguf`; run: {INSTALL}")
+
+
+require("llama_cpp")

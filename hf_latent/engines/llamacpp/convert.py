@@ -1,0 +1,38 @@
+"""Runs llama.cpp's converter, as `python convert.py CONVERTER ARGUMENTS...`, also on a tokenizer that it does not know.
+
+Our runner takes its ids from the checkpoint's own tokenizer. So such a file is written without one, which stock
+llama.cpp then refuses, and does not tokenize wrongly.
+"""
+
+import runpy
+import sys
+from importlib import import_module
+from pathlib import Path
+from typing import Any
+
+NO_TOKENIZER = "hf_latent: written without a tokenizer"
+
+
+def with_optional_tokenizer(converter_class: Any) -> type:
+    def set_vocab(self: Any) -> None:
+        before = dict(self.gguf_writer.kv_data[0])
+        try:
+            converter_class.set_vocab(self)
+        except Exception as error:  # Each family fails in its own way.
+            print(f"{NO_TOKENIZER}: {error}")
+            self.gguf_writer.kv_data[0] = before
+            self.gguf_writer.add_tokenizer_model("none")
+            if not any(key.endswith(".vocab_size") for key in before):
+                self.gguf_writer.add_vocab_size(self.hparams["vocab_size"])
+
+    members = {"model_arch": converter_class.model_arch, "set_vocab": set_vocab}
+    return type(converter_class.__name__, (converter_class,), members)
+
+
+if __name__ == "__main__":
+    sys.argv = sys.argv[1:]
+    sys.path[:1] = [str(Path(sys.argv[0]).parent), str(Path(sys.argv[0]).with_name("gguf-py"))]
+    conversion: Any = import_module("conversion")
+    find_class = conversion.get_model_class
+    conversion.get_model_class = lambda *args, **kwargs: with_optional_tokenizer(find_class(*args, **kwargs))
+    runpy.run_path(sys.argv[0], run_name="__main__")

@@ -1,0 +1,212 @@
+"""`LlamaCppEngine`: a GGUF export that answers one prompt at a time, by the layout and the step of `generate`."""
+
+import operator
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from itertools import takewhile
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import AutoTokenizer
+from transformers.utils.logging import tqdm
+
+from ...data.encoding import Encoder
+from ...evaluation.continuous import Written
+from ...evaluation.predicting import NEW_TOKENS, Prediction, as_rows, read_prediction
+from ...hub.cards import hardware
+from ...model.checkpoint.weights import find_file
+from ...model.generation.prompts import plan_reply
+from ...model.latents.layout import ReplyLayout
+from ...model.latents.options import ReasoningOptions
+from ...model.latents.step import LatentStep
+from ...model.text.tokenizer import eos_ids
+from ..base import Engine, kind_of
+from ..exported import ExportedLatents, read_record
+from .context import Context, Sampler, Sampling
+
+MODEL_FILE = "model.gguf"
+# The cache is allocated whole, and some models allow a hundred times this.
+DEFAULT_CONTEXT = 4096
+OPTIONS = {"reasoning", "num_latent_steps", "halt_threshold", "min_confidence", "latent_hook"}
+OPTIONS |= {"max_new_tokens", "do_sample", "temperature", "top_k", "top_p"}
+
+
+@dataclass
+class Reply:
+    """A prompt, with all that is settled about its answer. Writing it fills in the fields after `sampling`."""
+
+    prompt: list[int]
+    options: ReasoningOptions
+    layout: ReplyLayout
+    max_tokens: int
+    sampling: Sampling
+    latents: list[Tensor] = field(default_factory=list)
+    used_chain: bool | None = None
+    confidence: float | None = None
+
+    def latent_at(self, step: int, _: Tensor) -> Tensor:
+        """A `latent_hook` that gives another reply these latents."""
+        return self.latents[step][None]
+
+
+class LlamaCppEngine(Engine):
+    """Runs what `hf-latent export --form gguf` wrote. It is not for several threads at once.
+
+    Args:
+        source: The export's folder or Hub id.
+        context_length: The most positions of a prompt, its latents and its answer. By default up to 4,096.
+        threads: By default as many as PyTorch uses.
+        gpu_layers: How many layers llama.cpp puts on a GPU; -1 for all.
+        reuses_prefix: Keep what a prompt shares with the one before. Off, each answer's time is its own.
+        **hub: The Hub's options.
+    """
+
+    def __init__(
+        self,
+        source: str | Path,
+        context_length: int | None = None,
+        threads: int | None = None,
+        gpu_layers: int = 0,
+        reuses_prefix: bool = False,
+        **hub: Any,
+    ) -> None:
+        record = read_record(source, hub)
+        if record is None or record["form"] != "gguf" or not (path := find_file(str(source), MODEL_FILE, hub)):
+            raise ValueError(
+                f"{source} is no GGUF export; make one with: hf-latent export CHECKPOINT FOLDER --form gguf"
+            )
+        self.modules = ExportedLatents(source, hub)
+        self.config, self.generation_config = self.modules.config, self.modules.generation_config
+        self.tokenizer = AutoTokenizer.from_pretrained(source, config=self.config, trust_remote_code=False, **hub)
+        self.encoder, self.eos_ids = Encoder(self.tokenizer, self.config), eos_ids(self.generation_config)
+        limit = record["position_limit"]
+        self.length = min(DEFAULT_CONTEXT, limit or DEFAULT_CONTEXT) if context_length is None else context_length
+        if not 0 < self.length <= (limit or self.length):
+            raise ValueError(
+                f"context_length is {context_length}, but must be from 1 to this export's limit of {limit}"
+            )
+        is_exact = record["quantize"] == "f32"
+        self.context = Context(Path(path), self.length, is_exact, record["vector_scale"], threads, gpu_layers)
+        self.kind, self.run, self.runs_on = kind_of(self.config), self.modules.run, f"llama.cpp, {record['quantize']}"
+        self.hardware = hardware(threads=self.context.threads) + (f", GPU layers: {gpu_layers}" if gpu_layers else "")
+        # The tokens at the start of the cache.
+        self.reuses_prefix, self.cached = reuses_prefix, list[int]()
+
+    def plan(
+        self, prompt: list[int], max_tokens: int | None = None, sampling: Sampling | None = None, **options: Any
+    ) -> Reply:
+        """Make every refusal before anything runs. `options` are those of `generate` for reasoning and latents."""
+        if not prompt or not all(0 <= token < self.context.vocab_size for token in prompt):
+            raise ValueError(f"a prompt needs at least one token, and only ids from 0 to {self.context.vocab_size - 1}")
+        sampling = sampling or Sampling()
+        if not all(0 <= token < self.context.vocab_size for token in sampling.logit_bias):
+            raise ValueError(f"logit_bias may have only ids from 0 to {self.context.vocab_size - 1}")
+        reasoning, layout = plan_reply(
+            self.config, ReasoningOptions.resolve(self.config, options), torch.tensor([prompt])
+        )
+        if (needed := len(prompt) + len(layout.slots())) > self.length:
+            raise ValueError(
+                f"the prompt, latents and cue need {needed} positions, but the context has {self.length}; shorten the "
+                "prompt"
+            )
+        if max_tokens is not None and max_tokens < 1:
+            raise ValueError(f"the limit on new tokens is {max_tokens}, but must be 1 or more")
+        most = min(max_tokens or self.generation_config.max_new_tokens or NEW_TOKENS, self.length + 1 - needed)
+        return Reply(prompt, reasoning, layout, most, sampling)
+
+    def write(self, reply: Reply) -> Iterator[int]:
+        """Think, and then yield each chosen token. While one is yielded, `context.logits()` are those that chose it."""
+        self._read_prompt(reply)
+        sample = Sampler(self.context, reply.sampling, reply.max_tokens)
+        for count in range(1, reply.max_tokens + 1):
+            yield (token := sample())
+            if token in self.eos_ids or count == reply.max_tokens:
+                return
+            self.context.feed([token], "logits")
+
+    def _feed_from_start(self, tokens: list[int], wants_logits: bool, cached: list[int]) -> None:
+        """Make the cache hold just `tokens`, given that it starts with `cached`."""
+        shared = sum(takewhile(bool, map(operator.eq, cached, tokens)))
+        self.context.rewind(min(shared, len(tokens) - wants_logits))
+        self.cached = []
+        self.context.feed(tokens[self.context.position :], "logits" if wants_logits else None)
+        self.cached = tokens
+
+    def _read_prompt(self, reply: Reply) -> None:
+        """Feed all that comes before the first chosen token."""
+        layout, thinker, cached = reply.layout, self.modules.thinker, self.cached if self.reuses_prefix else []
+        if not layout.has_latents:
+            self._feed_from_start([*reply.prompt, *layout.slots()], True, cached)
+            return
+        assert thinker is not None
+        self._feed_from_start(opening := [*reply.prompt, *layout.opener], False, cached)
+        pending = self._think(reply, thinker.start)
+        if reply.used_chain:
+            self._feed_from_start(opening, True, opening)
+        else:
+            self.context.feed([*pending, thinker.end, *layout.after_latents[1:]], "logits")
+
+    def _think(self, reply: Reply, start: Tensor) -> list[Tensor]:
+        """Take the latent steps. Returns the vector that is still to be fed, if nothing needs the state at it."""
+        options, step = reply.options, LatentStep(self.modules, reply.options)
+        is_auto, vector, highest = options.reasoning == "auto", start, 0.0
+        while True:
+            is_last = (count := len(reply.latents)) == options.num_latent_steps
+            if is_last and not is_auto:
+                return [vector]
+            self.context.feed([vector], "state")
+            state = self.context.state()
+            confidence = float(step.confidence(state)) if count else 0.0
+            highest = max(highest, confidence)
+            if is_last or (count and step.halts(confidence)):
+                break
+            reply.latents.append(vector := step.hooked(step(state)[None, None], count)[0, 0])
+        if is_auto:
+            reply.used_chain, reply.confidence = bool(step.falls_back(highest)), highest
+        return []
+
+    def default_sampling(self, **options: Any) -> Sampling:
+        """From `generate`'s options for sampling, and else from the checkpoint's."""
+        values = {
+            name: getattr(self.generation_config, name) for name in ("do_sample", "temperature", "top_k", "top_p")
+        }
+        values |= {name: options[name] for name in values if options.get(name) is not None}
+        temperature = (1.0 if values["temperature"] is None else values["temperature"]) if values["do_sample"] else 0.0
+        if temperature < 0:
+            raise ValueError(f"temperature is {temperature}, but must be 0 or more")
+        return Sampling(temperature, values["top_k"] or 0, values["top_p"] or 1.0)
+
+    def predict(
+        self, rows: Sequence[str | Mapping[str, Any]], batch_size: int = 16, **options: Any
+    ) -> list[Prediction]:
+        """Answer each row in turn.
+
+        Args:
+            rows, **options: As for `evaluation.predict`. An option that llama.cpp cannot honour is refused.
+            batch_size: Unused.
+
+        Returns:
+            A `Prediction` for each row.
+        """
+        progress, donors = options.pop("progress", None), self.encoder.prompt_ids(as_rows(options.pop("donors", ())))
+        if refused := [name for name, value in options.items() if name not in OPTIONS and value not in (None, "off")]:
+            raise ValueError(f"llama.cpp cannot honour {', '.join(refused)}; leave that out, or use the checkpoint")
+        limit, sampling = options.pop("max_new_tokens", None), self.default_sampling(**options)
+        replies = [self.plan(prompt, limit, sampling, **options) for prompt in self.encoder.prompt_ids(as_rows(rows))]
+        for reply, prompt in zip(replies, donors, strict=False):
+            self._read_prompt(donor := self.plan(prompt, **options | {"halt_threshold": None}))
+            reply.options = replace(reply.options, latent_hook=donor.latent_at)
+        return list(
+            map(self._predict, tqdm(replies, desc=progress, leave=False, disable=None) if progress else replies)
+        )
+
+    def _predict(self, reply: Reply) -> Prediction:
+        start, layout = time.perf_counter(), reply.layout
+        chosen = list(self.write(reply))
+        seconds, depth = time.perf_counter() - start, self.config.get_text_config().num_hidden_layers
+        tokens, count = [*layout.opener, *([] if reply.used_chain else layout.closer), *chosen], len(reply.latents)
+        written = Written(tokens, [depth] * len(tokens), count, [depth] * count, reply.used_chain, reply.confidence)
+        return read_prediction(written, self.tokenizer, self.config, self.eos_ids, reply.options.reasoning, seconds)

@@ -1,0 +1,68 @@
+"""`ReplyText`: a reply's tokens as its reasoning and its content, the same whether it is streamed or not."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+
+from transformers import PreTrainedTokenizerBase
+
+
+def _without_start_of(text: str, marks: Iterable[str]) -> str:
+    """`text` without an ending that could be the start of one of `marks`."""
+    sizes = [size for mark in marks for size in range(1, len(mark)) if text.endswith(mark[:size])]
+    return text[: len(text) - max(sizes, default=0)]
+
+
+@dataclass
+class ReplyText:
+    """Call `add` for each token, and then `finish`. `reasoning` and `content` only ever grow.
+
+    Attributes:
+        stops: The content ends before the first of these.
+        cue: If the model writes a chain, the text that ends it. `opener` is a tag that may begin it.
+        cue_is_optional: Whether a reply that ends without the cue is all content, as an ordinary reply is.
+        strips: Whether the content loses its leading white space.
+        reasoning_tokens: How many of `tokens` came before the content.
+    """
+
+    tokenizer: PreTrainedTokenizerBase
+    stops: Sequence[str] = ()
+    cue: str = ""
+    opener: str = ""
+    cue_is_optional: bool = False
+    strips: bool = True
+    tokens: list[int] = field(default_factory=list)
+    reasoning: str = ""
+    content: str = ""
+    reasoning_tokens: int = 0
+    has_stopped: bool = False
+
+    def add(self, token: int) -> tuple[str, str]:
+        """The new reasoning and the new content. Text that a later token could change is held back."""
+        self.tokens.append(token)
+        return self._update(is_final=False, has_ended=False)
+
+    def finish(self, has_ended: bool) -> tuple[str, str]:
+        """What was held back. `has_ended` is whether the model ended the reply itself."""
+        return self._update(is_final=True, has_ended=has_ended)
+
+    def _update(self, is_final: bool, has_ended: bool) -> tuple[str, str]:
+        content, reasoning = self.tokenizer.decode(self.tokens, clean_up_tokenization_spaces=False), ""
+        # A character's bytes may span several tokens.
+        content = content if is_final else content.rstrip("\ufffd")
+        if self.cue and self.cue_is_optional and has_ended and self.cue not in content:
+            self.reasoning_tokens = 0
+        elif self.cue:
+            reasoning, has_cue, content = content.partition(self.cue)
+            if not content.strip():
+                self.reasoning_tokens = len(self.tokens)
+            if not (has_cue or is_final):
+                reasoning = "" if self.cue_is_optional else _without_start_of(reasoning, [self.cue, self.opener])
+            reasoning = reasoning.strip().removeprefix(self.opener).lstrip()
+        content = content.lstrip() if self.strips else content
+        if ends := [index for stop in self.stops if (index := content.find(stop)) >= 0]:
+            content, self.has_stopped = content[: min(ends)], True
+        elif not is_final:
+            content = _without_start_of(content, self.stops)
+        new = reasoning[len(self.reasoning) :], content[len(self.content) :]
+        self.reasoning, self.content = self.reasoning + new[0], self.content + new[1]
+        return new

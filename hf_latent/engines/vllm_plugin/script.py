@@ -1,0 +1,53 @@
+"""`Script`: what the server's front, its scheduler and its workers must all know about an export."""
+
+import functools
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from transformers import GenerationConfig
+
+from ...model import LatentConfig
+from ...model.generation.prompts import plan_reply
+from ...model.latents.layout import ReplyLayout
+from ...model.latents.options import ReasoningOptions
+from ..exported import SUBFOLDER, read_record
+
+# Before a request's id, it tells the workers that the request has ended for good, and was not only preempted.
+ENDED = "\0ended:"
+
+
+@dataclass(frozen=True)
+class Script:
+    """`placeholder` stands for a slot, and `fall_back` asks the scheduler to restart a request with a written chain.
+
+    The export adds both to the end of the vocabulary, past the tokenizer, so no text gives them.
+    """
+
+    config: LatentConfig
+    generation_config: GenerationConfig
+    options: ReasoningOptions
+    placeholder: int
+    fall_back: int
+
+    def layout_after(self, prompt: list[int]) -> ReplyLayout:
+        """It has no latents after a closed think block. A prefilled reply is refused."""
+        return plan_reply(self.config, self.options, torch.tensor([prompt]))[1]
+
+
+def hub_of(model_config: Any) -> dict[str, Any]:
+    return {"revision": model_config.revision, "token": model_config.hf_token}
+
+
+def script_of(model_config: Any) -> Script:
+    return _read(model_config.model, **hub_of(model_config))
+
+
+@functools.cache
+def _read(source: str, **hub: Any) -> Script:
+    if (record := read_record(source, hub)) is None:
+        raise ValueError(f"{source} lacks its subfolder {SUBFOLDER}; copy the whole export")
+    config, generation = (
+        kind.from_pretrained(source, subfolder=SUBFOLDER, **hub) for kind in (LatentConfig, GenerationConfig)
+    )
+    return Script(config, generation, ReasoningOptions.resolve(config, {}), record["placeholder"], record["fall_back"])

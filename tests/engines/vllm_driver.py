@@ -1,0 +1,77 @@
+"""Runs in vLLM's Python: `vllm_driver.py JOB RESULT`. The plugin is found by its entry point alone.
+
+A job has the options of `LLM`, and rounds of requests that are sent together.
+"""
+
+import json
+import os
+import sys
+from pathlib import Path
+from types import SimpleNamespace
+
+import numpy as np
+from vllm import LLM, SamplingParams
+from vllm.exceptions import VLLMValidationError
+from vllm.sampling_params import BeamSearchParams, StructuredOutputsParams
+from vllm.v1.worker.gpu.structured_outputs import StructuredOutputsWorker
+
+
+def describe(result):
+    output = result.outputs[0]
+    logprobs = [step[token].logprob for step, token in zip(output.logprobs or (), output.token_ids, strict=False)]
+    found = {"tokens": list(output.token_ids), "logprobs": logprobs, "text": output.text, "end": output.finish_reason}
+    return found | {"cached": result.num_cached_tokens, "prompt": result.prompt_token_ids}
+
+
+def run_round(llm, prompts, params=None, preempt_at=(), abort=False, zero_latents=False, beams=None, choice=None):
+    engine, core = llm.llm_engine, llm.llm_engine.engine_core.engine_core
+    state = core.model_executor.driver_worker.worker.model_runner.model_state
+    inputs = [{"prompt_token_ids": ids} for ids in prompts]
+    if beams:
+        return llm.beam_search(inputs, BeamSearchParams(beams, 2))
+    structured = {"structured_outputs": StructuredOutputsParams(choice=choice)} if choice else {}
+    sampling = SamplingParams(**{"temperature": 0, "max_tokens": 5} | (params or {}), **structured)
+    for index, prompt in enumerate(inputs):
+        engine.add_request(str(index), prompt, sampling)
+    hook = state.modules.thinker.register_forward_hook(lambda _, __, z: 0 * z if zero_latents else z)
+    results, steps, preempted = {}, 0, 0
+    while engine.has_unfinished_requests():
+        results |= {result.request_id: result for result in engine.step()}
+        if (steps := steps + 1) in preempt_at:
+            preempted += len(core.scheduler.running)
+            core.scheduler.reset_prefix_cache(reset_running_requests=True)
+            if abort:
+                # The worker parks them before it hears of their end.
+                core.model_executor.driver_worker.worker.model_runner.finish_requests(preempting(core.scheduler))
+                assert state.preempted
+                engine.abort_request(list(map(str, range(len(inputs)))))
+    while core.scheduler.has_requests():
+        engine.step()
+    hook.remove()
+    outputs = [] if abort else [describe(results[str(index)]) for index in range(len(inputs))]
+    kept = len(state.slot_of) + len(state.preempted) + len(core.scheduler.chains)
+    return {"outputs": outputs, "preempted": preempted, "kept": kept}
+
+
+def preempting(scheduler):
+    return SimpleNamespace(finished_req_ids=set(), preempted_req_ids=set(scheduler.reset_preempted_req_ids))
+
+
+def mask_by_grammar(worker, logits, batch, request_ids, bitmasks):
+    """In place of the one kernel that Triton's interpreter cannot run."""
+    for request_id, words in zip(request_ids, bitmasks, strict=True):
+        allowed = np.unpackbits(words.view(np.uint8), bitorder="little")[: logits.shape[1]]
+        logits[batch.req_ids.index(request_id), allowed == 0] = -np.inf
+
+
+if __name__ == "__main__":
+    if os.environ.get("TRITON_INTERPRET"):
+        StructuredOutputsWorker.apply_grammar_bitmask = mask_by_grammar
+    job, results = json.loads(Path(sys.argv[1]).read_text()), {}
+    llm = LLM(**job["options"])
+    for name, settings in job["rounds"].items():
+        try:
+            results[name] = run_round(llm, **settings)
+        except VLLMValidationError as error:
+            results[name] = {"refused": str(error)}
+    Path(sys.argv[2]).write_text(json.dumps(results))
