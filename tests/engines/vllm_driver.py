@@ -50,7 +50,8 @@ def run_round(llm, prompts, params=None, preempt_at=(), abort=False, zero_latent
     hook.remove()
     outputs = [] if abort else [describe(results[str(index)]) for index in range(len(inputs))]
     kept = len(state.slot_of) + len(state.preempted) + len(core.scheduler.chains)
-    return {"outputs": outputs, "preempted": preempted, "kept": kept}
+    are_masked = bool(state.compute_sample_logits(state.embeds[:1])[0, state.script.placeholder :].isneginf().all())
+    return {"outputs": outputs, "preempted": preempted, "kept": kept, "placeholders_are_masked": are_masked}
 
 
 def preempting(scheduler):
