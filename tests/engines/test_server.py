@@ -53,13 +53,15 @@ def ask(client, question, **options):
 def assert_answers_alone(client, checkpoint):
     model = LatentForCausalLM.from_pretrained(checkpoint)
     layout, expected = model.config.reply_layout(), predict(model, ROWS)
-    for row, found in zip(ROWS, expected, strict=True):
+    chains = [model.tokenizer.encode("\n".join(row["steps"]), add_special_tokens=False) for row in ROWS]
+    chains = model.tokenizer.batch_decode(chains)
+    for row, found, chain in zip(ROWS, expected, chains, strict=True):
         tags = len(layout.opener) + (0 if found.used_chain else len(layout.closer))
-        chain = "\n".join(row["steps"]) * found.used_chain
+        chain *= found.used_chain
         assert ask(client, row["prompt"]) == (row["completion"], chain, "stop", len(found.token_ids) - tags)
     assert {found.used_chain for found in expected} == {True, False}
     written = ask(client, ROWS[1]["prompt"], extra_body={"reasoning": "explicit"}, stop="\n")
-    assert written[:3] == (ROWS[1]["completion"], "\n".join(ROWS[1]["steps"]), "stop")
+    assert written[:3] == (ROWS[1]["completion"], chains[1], "stop")
     assert ask(client, ROWS[1]["prompt"], extra_body={"reasoning": "explicit"}, max_tokens=6)[::2] == ("", "length")
 
 

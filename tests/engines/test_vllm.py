@@ -85,7 +85,7 @@ def llama(request, tmp_path_factory):
         "preempted": {"prompts": prompts + ids(model, LONG[:1]), "preempt_at": [3, 6, 9, 14, 19], **scored},
         "aborted": {"prompts": prompts, "preempt_at": [3], "abort": True},
         "one token": {"prompts": prompts, "params": {"max_tokens": 1}},
-        "hot": {"prompts": prompts[:1], "params": {"temperature": 100}},
+        "hot": {"prompts": prompts[:1], "params": {"temperature": 2, "seed": 0}},
         "choice": {"prompts": prompts[:1], "choice": ["ab", "cd"]},
         "placeholder": {"prompts": [[5, model.config.vocab_size]]},
         "too long": {"prompts": [[5] * 122]},

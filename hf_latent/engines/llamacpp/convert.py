@@ -13,7 +13,14 @@ from typing import Any
 NO_TOKENIZER = "hf_latent: written without a tokenizer"
 
 
-def with_optional_tokenizer(converter_class: Any) -> type:
+def adapted(converter_class: Any) -> type:
+    def set_gguf_parameters(self: Any) -> None:
+        # The converter reads these under the names of Transformers 4.
+        rope = self.hparams.get("rope_parameters") or {}
+        legacy = {"n_ctx": self.hparams.get("n_positions"), "rotary_pct": rope.get("partial_rotary_factor")}
+        self.hparams.update({name: value for name, value in legacy.items() if value and name not in self.hparams})
+        converter_class.set_gguf_parameters(self)
+
     def set_vocab(self: Any) -> None:
         before = dict(self.gguf_writer.kv_data[0])
         try:
@@ -25,7 +32,11 @@ def with_optional_tokenizer(converter_class: Any) -> type:
             if not any(key.endswith(".vocab_size") for key in before):
                 self.gguf_writer.add_vocab_size(self.hparams["vocab_size"])
 
-    members = {"model_arch": converter_class.model_arch, "set_vocab": set_vocab}
+    members = {
+        "model_arch": converter_class.model_arch,
+        "set_gguf_parameters": set_gguf_parameters,
+        "set_vocab": set_vocab,
+    }
     return type(converter_class.__name__, (converter_class,), members)
 
 
@@ -34,5 +45,5 @@ if __name__ == "__main__":
     sys.path[:1] = [str(Path(sys.argv[0]).parent), str(Path(sys.argv[0]).with_name("gguf-py"))]
     conversion: Any = import_module("conversion")
     find_class = conversion.get_model_class
-    conversion.get_model_class = lambda *args, **kwargs: with_optional_tokenizer(find_class(*args, **kwargs))
+    conversion.get_model_class = lambda *args, **kwargs: adapted(find_class(*args, **kwargs))
     runpy.run_path(sys.argv[0], run_name="__main__")

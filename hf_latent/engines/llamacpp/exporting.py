@@ -1,6 +1,5 @@
 """`export_gguf`: convert with llama.cpp's converter, compare with PyTorch in float32, and only then quantize."""
 
-import json
 import logging
 import subprocess
 import sys
@@ -91,11 +90,6 @@ def export_gguf(
 
 def _convert(model: LatentForCausalLM, converter: Path, target: Path) -> None:
     save_backbone(model, source := target.with_name("backbone"))
-    stored = json.loads((source / "config.json").read_text())
-    # The converter reads these under the names of Transformers 4.
-    rope = stored.get("rope_parameters") or {}
-    legacy = {"n_ctx": stored.get("n_positions"), "rotary_pct": rope.get("partial_rotary_factor")}
-    (source / "config.json").write_text(json.dumps({name: value for name, value in legacy.items() if value} | stored))
     command = [sys.executable, convert.__file__, converter, source, "--outtype", "f32", "--outfile", target]
     done = subprocess.run(list(map(str, command)), capture_output=True, text=True, errors="replace")
     if done.returncode:
