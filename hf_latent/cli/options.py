@@ -36,8 +36,9 @@ def with_system(row: dict[str, Any], system: str | None) -> dict[str, Any]:
 def describe_sources(entries: Sequence[str]) -> dict[str, Any]:
     """For a model card, without local paths."""
     sources = [as_entry(entry)["dataset_name"] for entry in entries]
-    names = [Path(source).name if Path(source).exists() else source for source in sources]
-    is_on_hub = len(sources) == 1 and not (Path(sources[0]).exists() or sources[0].startswith("task:"))
+    paths = [Path(source).expanduser() for source in sources]
+    names = [path.absolute().name if path.exists() else source for source, path in zip(sources, paths, strict=True)]
+    is_on_hub = len(sources) == 1 and not (paths[0].exists() or sources[0].startswith("task:"))
     return {"name": " + ".join(names), "is_on_hub": is_on_hub}
 
 
@@ -62,7 +63,7 @@ def held_out(load: Any, source: str, split: str | None, preferred: str, **option
 @dataclass
 class ReadOptions:
     dataset_config: str | None = option(None, "The config of a Hub dataset, such as main for openai/gsm8k.")
-    prompt_column: str | None = option(None, "The question's column, where it is not recognised.")
+    prompt_column: str | None = option(None, "The question's column: a name, a dotted path, or an index.")
     steps_column: str | None = option(None, "The reasoning's column.")
     completion_column: str | None = option(None, "The answer's column.")
     steps: str = option(
@@ -73,6 +74,9 @@ class ReadOptions:
     completion: str = option("final", "A worked reply's final answer, or the whole reply.", choices=["final", "whole"])
     on_bad_rows: str = option(
         "error", "Stop at a row that cannot be read, or count it and go on.", choices=["error", "skip"]
+    )
+    answer_index: str = option(
+        "auto", "Whether a number beside choices is an index.", choices=["auto", "from_0", "from_1", "never"]
     )
 
     def for_loading(self) -> dict[str, Any]:

@@ -28,7 +28,8 @@ class TraceOptions:
     teacher: str | None = option(None, "A folder or Hub id; with --endpoint, the name of the model there.")
     endpoint: str | None = option(None, "The base URL of an OpenAI-style API. Your prompts are sent to it.")
     api_key_variable: str = option("OPENAI_API_KEY", "The environment variable that holds the endpoint's key.")
-    retries: int = option(8, "How often to try a request again after a 429, a 5xx or a lost connection.")
+    retries: int = option(8, "How often to try a request again after a 429, a 5xx or a reply that broke off.")
+    timeout: float = option(600.0, "The seconds that the endpoint may stay silent on one request.")
     split: str | None = option(None, "By default train, or the only split.")
     batch_size: int = option(16, "Replies that are drawn together.")
     scorer: str | None = option(None, "As for eval. Only a score of 1 counts as right.")
@@ -42,12 +43,12 @@ class SamplingOptions:
     max_new_tokens: int = option(Sampling.max_new_tokens, "A reply that needs more is cut off, and is never kept.")
     instruction: str | None = option(None, "Follows each question. By default it asks for steps and a final answer.")
     answer_marker: str | None = option(None, "The text before the final answer, where it is none of the usual ones.")
-    seed: int = option(Sampling.seed, "For a local teacher.")
+    seed: int = option(Sampling.seed, "The same seed draws the same replies, from an endpoint if it honours one.")
 
 
 def _teacher(name: str, options: TraceOptions, loading: LoadOptions) -> Teacher:
     if options.endpoint:
-        return EndpointTeacher(options.endpoint, name, options.api_key_variable, options.retries)
+        return EndpointTeacher(options.endpoint, name, options.api_key_variable, options.retries, options.timeout)
     model = loading.load(name, may_be_plain=True)
     # A local path means nothing to a reader of the rows, and may be private.
     return LocalTeacher(model, Path(name).resolve().name if Path(name).is_dir() else name)

@@ -15,9 +15,11 @@ from typing import TYPE_CHECKING, Any
 
 from . import tasks
 from .reading.arrow import dataset_records
-from .reading.columns import OWN_COLUMNS, Options
+from .reading.columns import OWN_COLUMNS, Options, normalize_column_name
+from .reading.fields import REJECTING
 from .reading.files import SUFFIXES, file_records
 from .reading.records import LiveNotes, Notes, Record, brief
+from .reading.rows import reply_rejected_by
 from .reading.splits import Part, files_of, parse_split
 from .reading.storage import cached_dataset, digest, memory_dataset
 from .reading.streams import stream_rows
@@ -43,6 +45,7 @@ def load_examples(
     prompt_template: str | None = None,
     completion: str = "final",
     on_bad_rows: str = "error",
+    answer_index: str = "auto",
     revision: str | None = None,
     token: str | bool | None = None,
 ) -> "Dataset | IterableDataset":
@@ -53,12 +56,15 @@ def load_examples(
         split: As in `datasets`: "test", "train[:10%]", "train+test". By default "train", or the only split.
         config: A Hub data set's config, or a folder's subfolder.
         streaming: Return an IterableDataset. A Hub data set is then not downloaded first.
-        prompt_column, steps_column, completion_column: For columns that are not recognised, or are ambiguous.
+        prompt_column, steps_column, completion_column: For columns that are not recognised, or are ambiguous. Each
+            is a name, a dotted path such as "reward.truth", or in a file with no header an index such as "0".
         steps: "prose" drops the <<...>> annotations inside sentences; "equations" keeps only them.
         step_separator: What a trace is split on, in place of blank lines or lines.
         prompt_template: Makes the prompt from several columns, as in "{Body} {Question}".
         completion: "final" takes a worked reply's final answer; "whole" keeps the reply.
         on_bad_rows: "error" stops at a row that cannot be read; "skip" leaves it out, and reports the count.
+        answer_index: Whether a number beside lettered choices is an index, and so becomes a letter: "from_0",
+            "from_1" or "never". "auto" counts from 0 if every row allows it.
         revision, token: For the Hub.
 
     Returns:
@@ -74,6 +80,7 @@ def load_examples(
         prompt_template,
         completion,
         on_bad_rows,
+        answer_index,
     )
     return _load(source, split, options, config, streaming, revision, token)
 
@@ -202,19 +209,20 @@ def as_examples(rows: Any) -> "Dataset | IterableDataset":
     Returns:
         The rows, as a stream if they were one. What already has that form is returned as it is.
     """
-    return _from_rows(rows, Options())
+    return _from_rows(rows, Options(is_load=False))
 
 
 def as_prompts(rows: Any) -> "Dataset | IterableDataset":
     """As `as_examples`, but answers are optional, and a row may be only its question."""
-    return _from_rows(rows, Options(needs_completion=False))
+    return _from_rows(rows, Options(needs_completion=False, is_load=False))
 
 
 def _from_rows(rows: Any, options: Options) -> Any:
     from datasets import Dataset, IterableDataset
 
     if isinstance(rows, IterableDataset):
-        return rows if _has_final_types(rows.features) else stream_rows(rows, "the stream", options)
+        is_final = _has_final_types(rows.features) and not _marks(rows.features)
+        return rows if is_final else stream_rows(rows, "the stream", options)
     if isinstance(rows, Dataset):
         return rows if _is_final(rows) else _from_dataset(rows, "the dataset", options)
     if isinstance(rows, Mapping):
@@ -237,6 +245,11 @@ def _has_final_types(features: Any) -> bool:
     return (is_chat or features["prompt"] in texts) and has_steps and features["completion"] in texts
 
 
+def _marks(columns: Iterable[str]) -> list[str]:
+    """The columns that could mark a reply as rejected."""
+    return [name for name in columns if normalize_column_name(name) in REJECTING]
+
+
 def _is_final(dataset: "Dataset") -> bool:
     """The right types and nothing missing or empty; the slow path names the row where something is."""
     import pyarrow.compute as pc
@@ -245,6 +258,9 @@ def _is_final(dataset: "Dataset") -> bool:
         return False
     prompt, steps, completion = (dataset.data.column(name) for name in OWN_COLUMNS)
     if any(column.null_count for column in (prompt, steps, completion, pc.list_flatten(steps))):
+        return False
+    marked = dataset.select_columns([*marks, "completion"]) if (marks := _marks(dataset.features)) else ()
+    if any(reply_rejected_by(row, "completion") for row in marked):
         return False
     texts = [completion] if hasattr(prompt.type, "value_type") else [prompt, completion]
     return all(pc.min(pc.binary_length(column)).as_py() for column in texts)

@@ -2,13 +2,18 @@
 
 import functools
 import importlib
+import json
 import os
 import re
 import sys
 import threading
 from collections import Counter
 from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import replace
 from decimal import Decimal
+from fractions import Fraction
+from typing import Any
 
 Scorer = Callable[[str, str], float]
 
@@ -39,6 +44,9 @@ SAME_IN_LATEX = (
     (r"([_^])\{(\w)\}(?!\d)", r"\1\2"),
 )
 WORD, ARTICLES = re.compile(r"-?\d+(?:[.,]\d+)*|\w+"), {"a", "an", "the"}
+FRACTION = re.compile(r"(-?)(?:(\d{1,99})/([1-9]\d{0,99})|\\frac\{(\d{1,99})\}\{([1-9]\d{0,99})\})")
+FLOAT_DIGITS = (16, 17)
+ALGEBRA = re.compile(r"[-+*/^(){}.\s\da-z\\]+")
 EXPRESSION = re.compile(r"[-+*/^(){}.,$%=\s\d\\]*(?:\\[a-z]+[-+*/^(){}.,$%=\s\d]*)*")
 
 
@@ -58,7 +66,11 @@ def _compact(text: str) -> str:
     """Without `\\text`, and without the spaces around operators, or after the commas of a tuple."""
     text = " ".join(LATEX_TEXT.sub(r"\1", text).split())
     text = text.replace(", ", ",") if text.startswith(("(", "[")) else text
-    return re.sub(r" ?([-+*/^=<>]) ?", r"\1", text)
+    text = re.sub(r" ?([-+*/^=<>]) ?", r"\1", text)
+    if re.search(r"[-+*/^=_\\]", text) and not re.search(r"(?<![\\a-z])[a-z]{3}", text):
+        # In a formula, only a space between two numbers says anything.
+        text = re.sub(r"([_^])\{(\w)\}(?!\d)", r"\1\2", re.sub(r"(?<![\d,]) | (?!\d)", "", text))
+    return text
 
 
 def _letter(text: str) -> str | None:
@@ -66,12 +78,15 @@ def _letter(text: str) -> str | None:
     return choice[1] if choice and not SECOND_CHOICE.search(text) else None
 
 
-def _value(text: str) -> Decimal | None:
-    return Decimal(re.sub(r"[$€£,]", "", text).replace("--", "")) if NUMBER.fullmatch(text) else None
+def _value(text: str) -> Decimal | Fraction | None:
+    if found := FRACTION.fullmatch(text):
+        return Fraction(int(found[1] + (found[2] or found[4])), int(found[3] or found[5]))
+    is_number = len(text) < 4000 and NUMBER.fullmatch(text)
+    return Decimal(re.sub(r"[$€£,]", "", text).replace("--", "")) if is_number else None
 
 
 def is_correct(answer: str, reference: str) -> bool:
-    """The default scorer: numbers by value, choices by letter, LaTeX without its typesetting, and text as text.
+    """The default scorer: numbers, formulas and JSON by value, choices by letter, and text as text.
 
     Args:
         answer: What the model wrote.
@@ -82,6 +97,8 @@ def is_correct(answer: str, reference: str) -> bool:
     """
     given, expected = _normal(answer), _normal(reference)
     if _compact(given) == _compact(expected):
+        return True
+    if (stored := _json(expected)) is not None and _json(given) == stored:
         return True
     marked = MARKED_UNIT.fullmatch(expected)
     if marked and not NO_UNIT.search(unit := marked[2] or marked[3]):
@@ -98,20 +115,59 @@ def is_correct(answer: str, reference: str) -> bool:
         return _letter(given) == expected.strip("()")
     if re.fullmatch(r"\(?[a-z]\)?", given) and re.match(r"\(?[a-z]\)[ \w]", expected):
         return _letter(expected) == given.strip("()")
-    if (value := _value(expected)) is not None and (quantity := QUANTITY.fullmatch(given)):
-        return _value(quantity[1]) == value
-    is_math = all(
-        len(text) < 200 and re.search(r"[\d\\]", text) and EXPRESSION.fullmatch(text) for text in (given, expected)
-    )
+    quantity = QUANTITY.fullmatch(given)
+    number, value = _value(quantity[1] if quantity else given), _value(expected)
+    if number is not None and value is not None:
+        return _agree(number, value) or _agree(value, number)
+    if max(len(given), len(expected)) >= 200:
+        return False
+    # Beside LaTeX, x^12 could be x^1 and then 2.
+    is_unclear = "{" in given + expected and re.search(r"\^\d\d", f"{given} {expected}")
+    if _is_algebra(given) and _is_algebra(expected) and not is_unclear:
+        return _same_expression(given, expected, has_units=False)
+    is_math = all(re.search(r"[\d\\]", text) and EXPRESSION.fullmatch(text) for text in (given, expected))
     return is_math and bool(re.search(r"[/\\]", given + expected)) and _same_expression(given, expected)
 
 
-def _same_expression(given: str, expected: str) -> bool:
-    from math_verify import parse, verify
+def _agree(written: Decimal | Fraction, exact: Decimal | Fraction) -> bool:
+    """Whether `written` is `exact`, or is it rounded to at least two decimals and two significant digits."""
+    gap = abs(Fraction(written) - Fraction(exact))
+    if isinstance(exact, Decimal) and len(exact.as_tuple().digits) in FLOAT_DIGITS and abs(exact) < 10**9:
+        # A stored float, such as 0.30000000000000004.
+        gap = min(gap, abs(Fraction(written) - Fraction(f"{exact:.14g}")))
+    if not gap or not isinstance(written, Decimal):
+        return not gap
+    _, digits, exponent = written.as_tuple()
+    return len(digits) >= 2 and int(exponent) <= -2 and 2 * gap <= Fraction(10) ** int(exponent)
+
+
+def _json(text: str) -> object:
+    """An object or an array, with each number in a tuple so that true is not 1. None for any other text."""
+    text = re.sub(r"^```(?:json)? ?| ?```$", "", text)
+    if text.startswith(("{", "[")):
+        with suppress(ValueError, RecursionError, ArithmeticError):
+            return json.loads(text, parse_int=lambda n: (Decimal(n),), parse_float=lambda n: (Decimal(n),))
+    return None
+
+
+def _is_algebra(text: str) -> bool:
+    """A formula in single letters. Neither a route such as "a-b-c", nor a number with its unit, is one."""
+    bare = re.sub(r"\\[a-z]+", "\\\\", text)
+    has_variable = re.search("[a-z]", bare) and not re.search(r"[a-z]{3}|[a-z]\d", bare)
+    return bool(has_variable and ALGEBRA.fullmatch(bare) and re.search(r"[+*/^\\]|\d.*-|-.*\d", bare))
+
+
+def _same_expression(given: str, expected: str, has_units: bool = True) -> bool:
+    from math_verify import LatexExtractionConfig, parse, verify
 
     # Its time limit uses signals, which only the main thread may set.
     limit = 2 if threading.current_thread() is threading.main_thread() else None
-    gold, target = (parse(f"${text.strip('$')}$", parsing_timeout=limit) for text in (expected, given))
+    options: dict[str, Any] = {"parsing_timeout": limit}
+    if not has_units:
+        latex = LatexExtractionConfig()
+        kept = replace(latex.normalization_config, units=False)
+        options["extraction_config"] = [replace(latex, normalization_config=kept)]
+    gold, target = (parse(f"${text.strip('$')}$", **options) for text in (expected, given))
     return verify(gold, target, timeout_seconds=limit)
 
 

@@ -27,6 +27,8 @@ CHOICES = {
     "step_joiner": ("line", "space"),
     "prompt_format": (None, "text", "chat"),
 }
+# Far above any use, so that a slip is refused before anything of that size is built.
+MOST_LATENTS = 2**16
 
 
 def check_settings(**settings: Any) -> None:
@@ -43,6 +45,9 @@ def check_settings(**settings: Any) -> None:
     steps, iterations = settings["num_latent_steps"], settings["latent_iterations"]
     if type(steps) is not int or steps < 0:
         raise ValueError(f"num_latent_steps is {steps!r}, but must be a whole number, 0 or more")
+    for name in ("num_latent_steps", "latent_iterations"):
+        if isinstance(count := settings[name], int) and count > MOST_LATENTS:
+            raise ValueError(f"{name} is {count}, but must be at most {MOST_LATENTS}")
     if iterations is not None and (type(iterations) is not int or iterations < 1):
         raise ValueError(f"latent_iterations is {iterations!r}, but must be 1 or more, or None for sequential latents")
     if iterations is not None and settings["halt_threshold"] is not None:

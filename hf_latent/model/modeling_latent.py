@@ -295,7 +295,7 @@ class LatentForCausalLM(CheckpointMixin, ScoreMixin, BatchingMixin, LatentGenera
         raise ValueError("latents need no new tokens; to add your own, resize the backbone before from_backbone")
 
     def activation_checkpointing_enable(self, *args: Any, **kwargs: Any) -> None:
-        # The stock version drops the cache, and the latents would lose the prompt. The trainer reads this flag.
+        # The stock version drops the cache, and the latents would lose the prompt. Training and `score` read this.
         self.checkpoints_layers = True
 
     def activation_checkpointing_disable(self) -> None:

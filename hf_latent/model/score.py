@@ -95,7 +95,8 @@ class ScoreMixin(PreTrainedModel):
         else:
             # A recurrent layer overwrites its cached state in place, which ruins the gradient.
             decoder = UncachedDecoder(self.runner)
-        decoder.position_limit, last = self.config.position_limit, LayerPass()
+        decoder.position_limit = self.config.position_limit
+        last = LayerPass(checkpoint=self.checkpoints_layers and torch.is_grad_enabled())
         padding_mask = None if bool(mask.all()) else mask
         rollout = read_prompt(self, decoder, options, layout, ids, padding_mask, targets[:, :-1], last)
         outputs = last.output[:, -targets.shape[1] :][valid.to(last.output.device)]

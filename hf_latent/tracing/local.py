@@ -36,7 +36,8 @@ class LocalTeacher:
 
     def _sample(self, prompts: list[list[int]], sampling: Sampling) -> list[Reply]:
         options: dict[str, Any] = {"reasoning": "explicit", "early_exit": "off", "do_sample": sampling.temperature > 0}
-        options |= {"temperature": sampling.temperature} if sampling.temperature else {}
+        # The engine's batches depend on timing, and so would what each row draws.
+        options |= {"temperature": sampling.temperature, "continuous_batching": False} if sampling.temperature else {}
         written = predict_ids(
             self.model, self.model.tokenizer, prompts, max_new_tokens=sampling.max_new_tokens, **options
         )

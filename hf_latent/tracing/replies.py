@@ -1,5 +1,6 @@
 """What a teacher is asked, how its reply is read, and which of a row's replies are kept."""
 
+import zlib
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -12,6 +13,7 @@ from ..evaluation.scoring import Scorer
 
 INSTRUCTION = 'Reason step by step, with one short step on each line. End with the line "The answer is: ...".'
 CUT_OFF, REFUSED, UNREADABLE = "cut off", "refused by the teacher", "without steps or a final answer"
+UNANSWERED = "broken off or never sent"
 WRONG, OUTVOTED, SPARE, KEPT = "wrong", "not of a majority", "right, but longer or repeated", "kept"
 
 
@@ -26,7 +28,7 @@ class Sampling:
         max_new_tokens: A reply that needs more is cut off, and is never kept.
         instruction: Follows each question. By default it asks for steps, unless the teacher is one of our checkpoints.
         answer_marker: The text before the teacher's final answer, where it is none of the usual ones.
-        seed: For a local teacher.
+        seed: The same seed draws the same replies, from an endpoint as far as it honours one.
     """
 
     samples: int = 4
@@ -59,6 +61,11 @@ class Teacher(Protocol):
         """One sampled reply for each of `rows`."""
 
 
+def seed_for(*parts: object) -> int:
+    """A seed of 31 bits, which every generator and server takes whole."""
+    return zlib.crc32(ascii(parts).encode()) >> 1
+
+
 def instructed(row: Mapping[str, Any], instruction: str) -> list[dict[str, Any]]:
     """The row's messages, with the instruction after the last one."""
     *earlier, last = chat_inputs(row)[0]
@@ -68,6 +75,8 @@ def instructed(row: Mapping[str, Any], instruction: str) -> list[dict[str, Any]]
 def read_reply(text: str, reasoning: str = "", marker: str | None = None) -> Reply:
     """A thinking model's steps are its `reasoning` or its think block; any other's precede its answer."""
     try:
+        # Half of a character, as in a cut emoji, cannot be written to a file.
+        (text + reasoning).encode()
         thinking, text = split_thinking(text)
         text, thinking = without_solution_marks(text), reasoning or thinking
         working, found, after = text.rpartition(marker) if marker else ("", "", "")

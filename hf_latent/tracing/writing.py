@@ -1,12 +1,14 @@
 """Tracing rows a batch at a time into a JSON Lines file, so that a kill loses no row and doubles none.
 
-After each batch, `FILE.progress` is replaced by one that says how many rows are done and how long the file then was.
-A resumed run cuts the file back to that length, and goes on from that row.
+Before a batch is appended, `FILE.progress` takes its lines. So a resumed run knows what the file may hold, completes
+a batch that a kill cut short, and takes anything else for the user's own work.
 """
 
 import hashlib
 import json
+import logging
 import os
+import re
 import zlib
 from collections import Counter
 from collections.abc import Mapping, Sequence
@@ -20,16 +22,20 @@ from filelock import FileLock, Timeout
 from transformers.utils.logging import tqdm
 
 from ..evaluation.scoring import Scorer, is_correct
-from .replies import Sampling, Teacher, select
+from .replies import UNANSWERED, Sampling, Teacher, seed_for, select
+
+logger = logging.getLogger(__name__)
 
 BLOCK = 1 << 20
+TORN_LINE = re.compile(rb"\{[^\n]*(?<!\})")
 
 
 @dataclass
 class Progress:
     """What a run has done. `digest` covers its settings and the rows so far, and `replies` counts each outcome.
 
-    `size` and `checksum` are those of the file.
+    `size` and `checksum` are those of the file without the `pending` lines. `unanswered` lists the rows that the
+    teacher failed on, which the next run asks again.
     """
 
     digest: str
@@ -39,9 +45,14 @@ class Progress:
     checksum: int = 0
     is_finished: bool = False
     replies: dict[str, int] = field(default_factory=dict)
+    pending: str = ""
+    unanswered: list[int] = field(default_factory=list)
 
     def save(self, path: Path) -> None:
-        (scratch := path.with_name(f"{path.name}.new")).write_text(json.dumps(asdict(self)))
+        with (scratch := path.with_name(f"{path.name}.new")).open("w") as file:
+            json.dump(asdict(self), file)
+            file.flush()
+            os.fsync(file.fileno())
         scratch.replace(path)
 
 
@@ -89,32 +100,55 @@ def _write(
         digest.update(_identity(row))
     if progress.digest != digest.hexdigest():
         raise ValueError(f"{path} was started with other rows or settings; use the same ones, or choose another file")
-    progress.is_finished = progress.rows == len(rows)
-    progress.save(record)
-    tally = Counter(progress.replies)
-    with path.open("ab") as file, tqdm(total=len(rows), initial=progress.rows, unit="row", disable=None) as bar:
-        file.truncate(progress.size)
-        while batch := list(islice(remaining, size)):
+    _commit(progress, path, record, len(rows))
+    todo = [*progress.unanswered, *range(progress.rows, len(rows))]
+    with tqdm(total=len(rows), initial=len(rows) - len(todo), unit="row", disable=None) as bar:
+        for indices in (todo[start : start + size] for start in range(0, len(todo), size)):
+            batch = [rows[index] for index in indices]
             with torch.random.fork_rng(devices=[]):
-                torch.manual_seed(sampling.seed * 2**32 + progress.rows)
+                torch.manual_seed(seed_for(sampling.seed, indices[0]))
                 replies = iter(teacher.reply([row for row in batch for _ in range(sampling.samples)], sampling))
-            for row in batch:
-                kept = select(
-                    list(islice(replies, sampling.samples)), row.get("completion"), sampling.keep, scorer, tally
-                )
-                file.write(lines := b"".join(_line(row, reply.steps, reply.answer, teacher.name) for reply in kept))
-                progress.checksum = zlib.crc32(lines, progress.checksum)
-                digest.update(_identity(row))
-                progress.traced_rows += bool(kept)
-            file.flush()
-            os.fsync(file.fileno())
-            progress.rows, progress.size = progress.rows + len(batch), path.stat().st_size
-            progress.digest, progress.replies = digest.hexdigest(), dict(tally)
-            progress.is_finished = progress.rows == len(rows)
-            progress.save(record)
+            for index, row in zip(indices, batch, strict=True):
+                tally = Counter(progress.replies)
+                own = list(islice(replies, sampling.samples))
+                kept = select(own, row.get("completion"), sampling.keep, scorer, tally)
+                if index < progress.rows:
+                    progress.unanswered.remove(index)
+                else:
+                    digest.update(_identity(row))
+                    progress.rows, progress.digest = index + 1, digest.hexdigest()
+                if not kept and any(reply.fault == UNANSWERED for reply in own):
+                    progress.unanswered.append(index)
+                    continue
+                progress.pending += "".join(_line(row, reply.steps, reply.answer, teacher.name) for reply in kept)
+                progress.traced_rows, progress.replies = progress.traced_rows + bool(kept), dict(tally)
+            _commit(progress, path, record, len(rows))
             bar.set_postfix(traced=progress.traced_rows, refresh=False)
             bar.update(len(batch))
+    if progress.unanswered:
+        logger.warning("the teacher failed on %d rows; run the same command to ask again", len(progress.unanswered))
     return progress
+
+
+def _commit(progress: Progress, path: Path, record: Path, total: int) -> None:
+    """Record the pending lines, append what the file lacks of them, and record that."""
+    progress.save(record)
+    lines = progress.pending.encode()
+    with path.open("a+b") as file:
+        has_all = file.seek(0, os.SEEK_END) >= progress.size
+        file.seek(progress.size)
+        if not (has_all and lines.startswith(written := file.read())):
+            raise _edited(path)
+        file.write(lines[len(written) :])
+        file.flush()
+        os.fsync(file.fileno())
+    progress.size, progress.checksum = progress.size + len(lines), zlib.crc32(lines, progress.checksum)
+    progress.pending, progress.is_finished = "", progress.rows == total and not progress.unanswered
+    progress.save(record)
+
+
+def _edited(path: Path) -> ValueError:
+    return ValueError(f"{path} has been edited since trace wrote it, so it cannot be continued; choose another file")
 
 
 def _resumed(path: Path, record: Path) -> Progress | None:
@@ -124,20 +158,28 @@ def _resumed(path: Path, record: Path) -> Progress | None:
         raise FileExistsError(f"{path} exists, and was not written by trace; choose another file")
     progress = Progress(**json.loads(record.read_text()))
     checksum = 0
-    with path.open("rb") as file:
+    with path.open("r+b") as file:
         for start in range(0, progress.size, BLOCK):
             checksum = zlib.crc32(file.read(min(BLOCK, progress.size - start)), checksum)
-    if checksum != progress.checksum or (progress.is_finished and path.stat().st_size != progress.size):
-        raise ValueError(f"{path} has been edited since trace wrote it, so it cannot be continued; choose another file")
-    return progress if progress.rows or path.stat().st_size else None
+        if checksum != progress.checksum:
+            raise _edited(path)
+        tail, pending = file.read(), progress.pending.encode()
+        if unknown := b"" if pending.startswith(tail) else tail.removeprefix(pending):
+            if progress.is_finished or not TORN_LINE.fullmatch(unknown):
+                raise _edited(path)
+            with (aside := path.with_name(f"{path.name}.torn")).open("ab") as torn:
+                torn.write(unknown + b"\n")
+            file.truncate(file.tell() - len(unknown))
+            logger.warning("%s ended in half a line, which is now in %s", path, aside)
+    return progress if progress.rows else None
 
 
 def _identity(row: Mapping[str, Any]) -> bytes:
     return json.dumps([row["prompt"], row.get("completion")]).encode()
 
 
-def _line(row: Mapping[str, Any], steps: list[str], answer: str, teacher: str) -> bytes:
+def _line(row: Mapping[str, Any], steps: list[str], answer: str, teacher: str) -> str:
     reference = row.get("completion")
     traced = {"steps": steps, "completion": answer if reference is None else reference, "written_by": teacher}
     traced["checked_by"] = "majority" if reference is None else "answer"
-    return (json.dumps({**row, **traced}, ensure_ascii=False, default=str) + "\n").encode()
+    return json.dumps({**row, **traced}, ensure_ascii=False, default=str) + "\n"

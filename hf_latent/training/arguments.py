@@ -1,6 +1,7 @@
 """The trainers' arguments: what both refuse, `LatentTrainingArguments`, and the loss terms that it turns on."""
 
 import math
+import os
 from dataclasses import dataclass
 from typing import Any
 
@@ -30,6 +31,16 @@ UNSUPPORTED = {
     "bf16_full_eval": "evaluation runs in the precision of training, so use bf16",
     "fp16_full_eval": "evaluation runs in the precision of training, so use fp16",
 }
+# `accelerate launch` asks for these through the environment, and not through the arguments.
+UNSUPPORTED_LAUNCHES = {
+    "DEEPSPEED": "deepspeed",
+    "MEGATRON_LM": "Megatron-LM",
+    "PARALLELISM_CONFIG": "parallelism_config",
+}
+
+
+def is_launched_with(name: str) -> bool:
+    return os.environ.get(f"ACCELERATE_USE_{name}", "").lower() in ("true", "1")
 
 
 @dataclass
@@ -45,7 +56,13 @@ class BaseArguments(TrainingArguments):
         for name, reason in UNSUPPORTED.items():
             if getattr(self, name):
                 raise ValueError(f"{name} is not supported by this trainer: {reason}. Leave it out")
+        for name, kind in UNSUPPORTED_LAUNCHES.items():
+            if is_launched_with(name):
+                raise ValueError(
+                    f"accelerate launch asks for {kind}, which this trainer does not support; use DDP or FSDP2"
+                )
         super().__post_init__()
+        self._check_options_that_partly_work()
         # The collator reads the rows.
         self.remove_unused_columns = False
         # The trainer stops at a loss that is not finite, and this filter would sync with the device to look for one.
@@ -53,6 +70,26 @@ class BaseArguments(TrainingArguments):
         # Each rank pads its own batch, so none can be handed out by the first.
         self.accelerator_config.dispatch_batches = False
         self.dataloader_pin_memory = self.dataloader_pin_memory and self.device.type != "cpu"
+
+    def _check_options_that_partly_work(self) -> None:
+        if others := set(self.include_for_metrics) - {"inputs"}:
+            raise ValueError(
+                f"include_for_metrics has {sorted(others)}, but this trainer can include only 'inputs'; the loss is "
+                "reported as eval_loss"
+            )
+        if self.length_column_name != "length":
+            raise ValueError("length_column_name is not supported by this trainer, which measures the rows itself")
+        if not self.average_tokens_across_devices and self.world_size > 1:
+            raise ValueError("average_tokens_across_devices is false, but this trainer always counts over all ranks")
+        # The checkpointing here is always of this kind, so asking for it is harmless.
+        done = {"use_reentrant": False, "every_n_layers": 1, "offload": False, "preserve_rng_state": True}
+        if asked := {
+            k: v for k, v in (self.activation_checkpointing_kwargs or {}).items() if (k, v) not in done.items()
+        }:
+            raise ValueError(
+                f"activation_checkpointing_kwargs has {asked}, but this trainer checkpoints every layer, without "
+                "reentry or offloading; leave it out"
+            )
 
     @property
     def chooses_optimizer(self) -> bool:
@@ -184,29 +221,8 @@ class LatentTrainingArguments(BaseArguments):
             )
         self.reports_accuracy, self.eval_strategy = self.eval_strategy is None, self.eval_strategy or "no"
         super().__post_init__()
-        self._check_options_that_partly_work()
-
-    def _check_options_that_partly_work(self) -> None:
-        if others := set(self.include_for_metrics) - {"inputs"}:
-            raise ValueError(
-                f"include_for_metrics has {sorted(others)}, but LatentTrainer can include only 'inputs'; the loss is "
-                "reported as eval_loss"
-            )
-        if self.length_column_name != "length":
-            raise ValueError("length_column_name is not supported by LatentTrainer, which measures the rows itself")
-        if not self.average_tokens_across_devices and self.world_size > 1:
-            raise ValueError("average_tokens_across_devices is false, but LatentTrainer always counts over all ranks")
         if self.use_muon and self.chooses_optimizer:
             raise ValueError("use_muon would ignore optim, optim_args and optim_target_modules; leave one side out")
-        # The checkpointing here is always of this kind, so asking for it is harmless.
-        done = {"use_reentrant": False, "every_n_layers": 1, "offload": False, "preserve_rng_state": True}
-        if asked := {
-            k: v for k, v in (self.activation_checkpointing_kwargs or {}).items() if (k, v) not in done.items()
-        }:
-            raise ValueError(
-                f"activation_checkpointing_kwargs has {asked}, but LatentTrainer checkpoints every layer, without "
-                "reentry or offloading; leave it out"
-            )
 
     def is_automatic(self, name: str) -> bool:
         """Whether the setting `name` was left to the trainer, and has not been assigned since."""

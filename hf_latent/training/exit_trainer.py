@@ -1,6 +1,5 @@
 """`ExitTrainer`: exits that draft for a model which stays as it is, learnt from its own answers to some prompts."""
 
-import os
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -16,12 +15,11 @@ from ..data.encoding import Encoder
 from ..hub.cards import describe_model, hardware
 from ..model import LatentForCausalLM
 from ..option import option
-from .arguments import BaseArguments
+from .arguments import BaseArguments, is_launched_with
 from .base_trainer import BaseTrainer, check_trainable
 from .drafter.maps import give_attention_maps
 from .drafter.objective import DraftObjective, collate, rank_tokens
 from .drafter.own_answers import own_answers
-from .runtime.sharding import LAUNCH_FLAG
 from .setup.model import open_model
 
 # Low, since the verifier also weighs each draft's chance against its cost.
@@ -53,12 +51,7 @@ class ExitTrainingArguments(BaseArguments):
         for name, least in (("max_new_tokens", 2), ("generation_batch_size", 1)):
             if getattr(self, name) < least:
                 raise ValueError(f"{name} is {getattr(self, name)}, but must be {least} or more")
-        if (
-            self.fsdp
-            or os.environ.get(LAUNCH_FLAG, "").lower() == "true"
-            or self.chooses_optimizer
-            or self.torch_compile
-        ):
+        if self.fsdp or is_launched_with("FSDP") or self.chooses_optimizer or self.torch_compile:
             raise ValueError("ExitTrainer takes none of fsdp, optim and torch_compile; leave them out")
         super().__post_init__()
 
@@ -96,6 +89,7 @@ class ExitTrainer(BaseTrainer):
                 "shorten one of them"
             )
         give_attention_maps(model, args.exit_layers, args.exit_vocab_size)
+        _keep_base_settings(model)
         model.extra_losses = nn.ModuleDict()
         # Given the tokenizer, Trainer would align the model's EOS with it, which could change where answers end.
         super().__init__(model, args, collate, self.prompts, callbacks=callbacks)
@@ -105,6 +99,13 @@ class ExitTrainer(BaseTrainer):
     def _training(self, checkpoint: str | None) -> Iterator[None]:
         """Have the model answer the prompts, or find those answers in the cache of `datasets`, and freeze it."""
         model, args = self.model.eval(), self.args
+        # A setting of the model that exits refuse, such as beams, is refused before the work.
+        model.generate(
+            torch.tensor(self.prompts[:1], device=model.device),
+            max_new_tokens=1,
+            early_exit="verified",
+            reasoning="explicit",
+        )
         folder = Path(datasets.config.HF_DATASETS_CACHE, "hf_latent_answers")
         rows = own_answers(model, self.prompts, folder, args.generation_batch_size, args.max_new_tokens)
         self.train_dataset = [row | {"for_gate": index % GATE_ROW_EVERY == 1} for index, row in enumerate(rows)]
@@ -147,6 +148,15 @@ class ExitTrainer(BaseTrainer):
         run["metrics"] = {"draft_accuracy": logged[-1]["draft_accuracy"]} if logged else {}
         note = "Its exits were trained to draft tokens, which the full model then verifies. They change no answer."
         return run | {"data": self.data_summary, "notes": [note]}
+
+
+def _keep_base_settings(model: LatentForCausalLM) -> None:
+    """Wrapping gave the model greedy settings, for latents. One that stays as it is must write as it did."""
+    if (base := model.base_generation_config) is None or model.config.num_latent_steps:
+        return
+    own = model.generation_config
+    vars(own).update({name: value for name, value in vars(base).items() if getattr(own, name, None) is None})
+    own.do_sample, model.base_generation_config = bool(own.do_sample or base.do_sample), None
 
 
 def open_frozen(name: str, **options: Any) -> LatentForCausalLM:

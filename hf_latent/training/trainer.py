@@ -20,6 +20,7 @@ from ..data.loading import as_prompts
 from ..data.summary import sample_rows
 from ..hub.cards import read_results
 from ..model import LatentConfig, LatentForCausalLM
+from ..model.backbone.attention import attention_of, set_attention, stock_attention, using_attention
 from ..model.latents.modules import set_state_scalers
 from ..model.text.tokenizer import eos_ids
 from .arguments import LatentTrainingArguments
@@ -104,7 +105,12 @@ class LatentTrainer(BaseTrainer):
         if fitted is not None:
             model.add_adapters(fitted)
         self._dropout_rates = dropout_rates(model.backbone)
+        had_16_bits, self._autocast_attention = model.backbone.dtype.itemsize == 2, None
         self._prepare_objective()
+        if had_16_bits and model.backbone.dtype.itemsize > 2 and "flash" in (flash := attention_of(model.backbone)):
+            # FlashAttention takes only 16 bits, which weights that train in fp32 now give it only under autocast.
+            set_attention(model.backbone, stock_attention(model.backbone))
+            self._autocast_attention = flash if args.bf16 or args.fp16 else None
         train_dataset = self._encode_given_rows(eval_dataset)
 
         if self._shards:
@@ -135,7 +141,7 @@ class LatentTrainer(BaseTrainer):
         if "scales_states" in plan.config_changes:
             set_state_scalers(model, model.config.scales_states)
         vars(model.generation_config).update(plan.generation_changes)
-        model.tokenizer = plan.tokenizer
+        model.tokenizer, model.base_generation_config = plan.tokenizer, None
         # Trainer would set this too, with a warning that no user can act on.
         model.config.get_text_config().pad_token_id = plan.tokenizer.pad_token_id
         self.encoder = Encoder(plan.tokenizer, model.config)
@@ -337,6 +343,11 @@ class LatentTrainer(BaseTrainer):
         # The mean, because DDP and FSDP average the ranks' gradients.
         update.counts = mean_over_ranks(update.counts, self.args.device)
         return update
+
+    def training_step(self, model: nn.Module, inputs: dict[str, Any], num_items_in_batch: Any = None) -> Tensor:
+        flash = self._autocast_attention if self.objective.keeps_flash_attention() else None
+        with using_attention(self.model.backbone, flash):
+            return super().training_step(model, inputs, num_items_in_batch)
 
     def compute_loss(
         self, model: nn.Module, inputs: dict[str, Any], return_outputs: bool = False, num_items_in_batch: Any = None

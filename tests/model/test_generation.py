@@ -280,3 +280,11 @@ def test_calibrated_skipping_does_not_spread_to_the_other_way_of_reasoning():
         for options in ({}, {"reasoning": "explicit"}, {"reasoning": "explicit", "early_exit": "skip"})
     ]
     assert depths == [1, 4, 1]
+
+
+@pytest.mark.parametrize("name", ["num_latent_steps", "latent_iterations"])
+def test_an_absurd_number_of_latents_is_refused_at_once(name):
+    with pytest.raises(ValueError, match=f"{name} is 100000000, but must be at most"):
+        generate(latent_model(), **{name: 10**8})
+    with pytest.raises(ValueError, match="at most"):
+        latent_model(**{name: 10**8})

@@ -1,20 +1,26 @@
 """Exits for a frozen model, from prompts alone."""
 
 import json
+from contextlib import nullcontext
+from itertools import groupby
+from types import SimpleNamespace
 
 import datasets
 import pytest
 import torch
 from transformers import AutoModel, TrainerCallback, TrainingArguments
 
-from hf_latent import ExitTrainer, ExitTrainingArguments
+from hf_latent import ExitTrainer, ExitTrainingArguments, LatentForCausalLM
 from hf_latent.cli import main
 from hf_latent.data.tasks import generate_rows
+from hf_latent.data.tiny import tiny_tokenizer
+from hf_latent.model.exits.attention import AttentionMap
 from hf_latent.training.drafter import own_answers
 
 from ..helpers import (
     QUESTIONS,
     assert_close,
+    backbone,
     encode,
     generate,
     latent_model,
@@ -160,3 +166,51 @@ def test_it_has_the_guards_of_the_latent_trainer(tmp_path):
             **small,
         ).train()
     assert [path.name for path in (tmp_path / "stopped").iterdir()] == ["checkpoint-2"]
+
+
+@pytest.mark.parametrize("settings", [{"repetition_penalty": 1.5}, {"do_sample": True, "temperature": 0.6, "top_k": 9}])
+def test_a_plain_model_keeps_its_generation_settings(settings, tmp_path):
+    plain = backbone()
+    plain.generation_config.update(**settings)
+    plain.save_pretrained(tmp_path / "base"), tiny_tokenizer().save_pretrained(tmp_path / "base")
+    trainer = exit_trainer(str(tmp_path / "base"), tmp_path / "out", PROMPTS[:4], max_steps=1)
+    trainer.train(), trainer.save_model()
+    fast = AutoModel.from_pretrained(tmp_path / "out")
+    assert {name: getattr(fast.generation_config, name) for name in settings} == settings
+    greedy = {**encode(fast, QUESTIONS[:1]), "max_new_tokens": 20, "do_sample": False}
+    assert fast.generate(**greedy).tolist() == plain.generate(**greedy).tolist()
+
+
+def test_a_setting_of_the_base_that_exits_refuse_is_refused_before_the_work(tmp_path):
+    (plain := backbone()).generation_config.num_beams = 2
+    with pytest.raises(ValueError, match="num_beams"):
+        exit_trainer(LatentForCausalLM.from_backbone(plain, tiny_tokenizer(), num_latent_steps=0), tmp_path).train()
+    assert not (tmp_path / "cache/hf_latent_answers").exists()
+
+
+def test_updates_do_not_switch_the_backbone_to_its_kernels_for_inference(tmp_path, monkeypatch):
+    model, modes = latent_model(), []
+    stock = model.backbone.train
+    monkeypatch.setattr(model.backbone, "train", lambda mode=True: modes.append(mode) or stock(mode))
+    exit_trainer(model, tmp_path / "out", PROMPTS[:4], max_steps=6).train()
+    assert [mode for mode, _ in groupby(modes)] == [False, True, False]
+
+
+def test_a_map_builds_nothing_of_the_prompts_length_squared():
+    with torch.no_grad(), torch.profiler.profile(profile_memory=True) as profile:
+        AttentionMap(32)(torch.zeros(1, 4000, 32))
+    assert max(event.cpu_memory_usage for event in profile.events()) < 4000**2
+
+
+def test_each_rank_gets_the_answers_that_another_node_wrote(tmp_path, monkeypatch):
+    model, shares = latent_model(), []
+    prompts = model.tokenizer(QUESTIONS).input_ids
+    expected = own_answers.own_answers(model, prompts, tmp_path / "alone", 1, 3)
+    monkeypatch.setattr(own_answers, "gather_object", lambda share: shares.extend(share) or shares)
+    for rank, outcome in enumerate((pytest.raises(KeyError), nullcontext())):
+        ranks = SimpleNamespace(process_index=rank, num_processes=2, is_main_process=False)
+        monkeypatch.setattr(own_answers, "PartialState", lambda ranks=ranks: ranks)
+        with outcome:
+            found = own_answers.own_answers(model, prompts, tmp_path / f"node{rank}", 1, 3)
+    assert_close(found, expected, 0)
+    assert len(list((tmp_path / "node1").iterdir())) == 2

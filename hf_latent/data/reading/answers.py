@@ -1,15 +1,12 @@
 """A worked reply as its working and its final answer, which a marker near its end sets apart."""
 
 import re
+from collections import Counter
 from typing import NamedTuple
-
-import regex
 
 from .fields import split_final_answer, split_steps
 
-BOXED = regex.compile(
-    r"\\(?:boxed|fbox)\s*(?:(\{(?:[^{}\\]++|\\.|(?1))*+\})|(?<=\s)(-?\d+(?:\.\d+)?|\w\b))", regex.DOTALL
-)
+BOX_OR_BRACE = re.compile(r"\\(?:boxed|fbox)\s*+(?:\{|(?<=\s)(-?\d+(?:\.\d+)?|\w\b))|\\.|[{}]", re.DOTALL)
 TAGGED = re.compile(r"<answer>((?:(?!<answer>).)*?)</answer>\s*\Z", re.DOTALL)
 # At the very end, and opening its sentence but for a word such as "So".
 STATED = re.compile(
@@ -64,30 +61,47 @@ def _stated_answer(text: str) -> str | None:
     return answer if len(words) <= MOST_WORDS and not NO_ANSWER.search(answer) else None
 
 
+def _boxes(reply: str) -> list[tuple[int, int, slice]]:
+    """The start, the end and the inside of each outermost closed box, in one pass."""
+    found: list[tuple[int, int, slice]] = []
+    opened: list[re.Match[str]] = []
+    for mark in BOX_OR_BRACE.finditer(reply):
+        if mark[1]:
+            found.append((*mark.span(), slice(*mark.span(1))))
+        elif mark[0].endswith("{") and mark[0] != "\\{":
+            opened.append(mark)
+        elif mark[0] == "}" and opened and (box := opened.pop())[0] != "{":
+            while found and found[-1][0] > box.start():
+                found.pop()
+            found.append((box.start(), mark.end(), slice(box.end(), mark.start())))
+    return found
+
+
 def _boxed(reply: str) -> Worked | None:
     """The boxes of the last sentence that has any are together the answer."""
-    found = list(BOXED.finditer(reply))
-    if re.search(r"\\(?:boxed|fbox)\s*\{", reply[found[-1].end() if found else 0 :]):
+    found = _boxes(reply)
+    ends, starts = [0, *(box[1] for box in found)], [*(box[0] for box in found), None]
+    gaps = [reply[end:start] for end, start in zip(ends, starts, strict=True)]
+    if re.search(r"\\(?:boxed|fbox)\s*\{", gaps[-1]):
         raise ValueError("the last \\boxed is never closed, so the reply was cut off; complete it or remove the row")
-    texts = [box[2] or box[1][1:-1].strip() for box in found]
+    texts = [reply[box[2]].strip() for box in found]
     if not texts or not texts[-1]:
         return None
     first = len(found) - 1
-    while first and not re.search(r"[.!?]\$? |\n", reply[found[first - 1].end() : found[first].start()]):
+    while first and not re.search(r"[.!?]\$? |\n", gaps[first]):
         first -= 1
-    has_working = bool(BOXED.sub("", reply).strip(" \n$.\\[]()"))
+    has_working = bool("".join(gaps).strip(" \n$.\\[]()"))
     return Worked(reply if has_working else "", ", ".join(dict.fromkeys(texts[first:])), len(set(texts)) > 1)
 
 
 def working_steps(working: str, separator: str | None) -> list[str]:
     """The steps of a written solution. A displayed formula stays in one step, whatever its lines."""
-    steps: list[str] = []
+    steps: list[list[str]] = []
+    marks: Counter[str] = Counter()
     for part in split_steps(working, separator):
-        is_open = steps and (
-            steps[-1].count("$$") % 2 or any(steps[-1].count(a) > steps[-1].count(b) for a, b in PAIRS)
-        )
-        if is_open and not separator:
-            steps[-1] += f"\n{part}"
-        else:
-            steps.append(part)
-    return steps
+        if separator or not (marks["$$"] % 2 or any(marks[a] > marks[b] for a, b in PAIRS)):
+            steps.append([])
+            marks.clear()
+        steps[-1].append(part)
+        marks.update({mark: part.count(mark) for mark in ("$$", *PAIRS[0], *PAIRS[1])})
+    return list(map("\n".join, steps))

@@ -10,7 +10,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from .fields import as_text, is_blank, parse_json, split_thinking
+from .fields import as_text, is_blank, parse_json, rejection, split_thinking
 from .records import Notes, brief
 
 Message = dict[str, Any]
@@ -25,7 +25,7 @@ REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
 class Turn:
     message: Message
     reasoning: str
-    trained: bool
+    rejected_by: str | None
 
 
 def read_turns(messages: Any) -> list[Turn]:
@@ -62,14 +62,14 @@ def _read_turn(message: Any) -> Turn:
     rest |= {"tool_calls": _tool_calls(calls)} if calls else {}
     if role == "user" and not content.strip():
         raise ValueError("the user's text is empty; fill or remove it")
-    trained = rest.pop("weight", 1) != 0
+    rejected_by, _ = rejection(rest), rest.pop("weight", None)
     traces = {thought.strip()}
     if role == "assistant":
         tagged, content = split_thinking(content)
         traces |= {tagged, *(as_text(rest.pop(key), key).strip() for key in REASONING_KEYS if key in rest)}
     if len(traces - {""}) > 1:
         raise ValueError("there are two different traces, in <think> tags or reasoning fields; keep one")
-    return Turn({"role": role, "content": content, **rest}, max(traces), trained)
+    return Turn({"role": role, "content": content, **rest}, max(traces), rejected_by)
 
 
 def _content(content: Any) -> tuple[str, str, list[Any]]:
@@ -121,8 +121,8 @@ def answered_turns(turns: list[Turn], start: int, where: str, notes: Notes) -> I
             notes.add(where, "an assistant turn that calls a tool gives no row, and stays in later turns' history")
         elif index == 0:
             notes.add(where, "an assistant turn that opens a chat has no prompt and gives no row")
-        elif not turn.trained:
-            notes.add(where, "an assistant turn with weight 0 gives no row")
+        elif turn.rejected_by:
+            notes.add(where, f"an assistant turn that its {turn.rejected_by!r} marks as untrained gives no row")
         elif not turn.message["content"].strip():
             raise ValueError(f"message {index + 1} is an assistant turn with no answer; fill or remove it")
         else:

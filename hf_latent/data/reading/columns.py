@@ -35,7 +35,12 @@ SYSTEM_NAMES = ("system", "system_prompt")
 CONTEXT_NAMES = ("context", "passage", "body")
 CHOICES_NAMES = ("choices", "options")
 SECOND_PARTS = {"instruction": "input", "question": "query"}
-CHOICES = {"steps": ("prose", "equations"), "completion": ("final", "whole"), "on_bad_rows": ("error", "skip")}
+CHOICES = {
+    "steps": ("prose", "equations"),
+    "completion": ("final", "whole"),
+    "on_bad_rows": ("error", "skip"),
+    "answer_index": ("auto", "from_0", "from_1", "never"),
+}
 
 
 @dataclass(frozen=True)
@@ -49,22 +54,29 @@ class Options:
     prompt_template: str | None = None
     completion: str = "final"
     on_bad_rows: str = "error"
+    answer_index: str = "auto"
+    # Rows that a program hands over, under our own column names, need no account of how they were understood.
+    is_load: bool = True
 
     def __post_init__(self) -> None:
-        for name, (first, second) in CHOICES.items():
-            if getattr(self, name) not in (first, second):
-                raise ValueError(f"{name} is {getattr(self, name)!r}; choose {first!r} or {second!r}")
+        for name, choices in CHOICES.items():
+            if getattr(self, name) not in choices:
+                raise ValueError(f"{name} is {getattr(self, name)!r}; choose {' or '.join(map(repr, choices))}")
         if self.step_separator == "":
             raise ValueError("step_separator is empty; give the text between steps, or None to split on lines")
-        named = [
-            normalize_column_name(name)
-            for name in (self.prompt_column, self.steps_column, self.completion_column)
-            if name
-        ]
-        if len(set(named)) < len(named):
+        if len(set(map(normalize_column_name, self.named))) < len(self.named):
             raise ValueError("one column is named for two roles; name a different column for each, or leave one out")
         if self.prompt_template is not None and (self.prompt_column or not self.template_columns):
             raise ValueError("prompt_template must name a column, as in '{question}', and cannot go with prompt_column")
+
+    @cached_property
+    def named(self) -> tuple[str, ...]:
+        return tuple(filter(None, (self.prompt_column, self.steps_column, self.completion_column)))
+
+    @cached_property
+    def by_index(self) -> bool:
+        """Whether columns are named by their place, as in a file with no header."""
+        return all(root_of(name).isdigit() for name in (*self.prompt_names, *self.named))
 
     @cached_property
     def template_columns(self) -> tuple[str, ...]:
@@ -73,25 +85,18 @@ class Options:
             if any(not path or style not in ("", "lines") or cast for _, path, style, cast in slots):
                 raise ValueError("a slot must be {name} or {name:lines}")
         except ValueError as error:
-            raise ValueError(
-                f"prompt_template is {self.prompt_template!r}: {error}; write a brace itself twice"
-            ) from None
-        return tuple(normalize_column_name(re.split(r"[.\[]", str(path))[0]) for _, path, _, _ in slots)
+            raise ValueError(f"prompt_template is {self.prompt_template!r}: {error}; write a brace twice") from None
+        return tuple(root_of(str(path)) for _, path, _, _ in slots)
 
     @property
     def prompt_names(self) -> tuple[str, ...]:
-        return (
-            (normalize_column_name(self.prompt_column),)
-            if self.prompt_column
-            else self.template_columns or PROMPT_NAMES + CHAT_NAMES
-        )
+        return _names_of(self.prompt_column) or self.template_columns or PROMPT_NAMES + CHAT_NAMES
 
     def roles_among(self, names: Iterable[str]) -> int:
         """2 if these names are enough for an example, 1 if they hold a prompt or an answer, else 0."""
         found = set(map(normalize_column_name, names))
-        answers: tuple[str, ...] = COMPLETION_NAMES + LESSER_COMPLETION_NAMES + CHOICE_ANSWER_NAMES + CHAT_NAMES
-        if self.completion_column:
-            answers = (normalize_column_name(self.completion_column),)
+        usual = COMPLETION_NAMES + LESSER_COMPLETION_NAMES + CHOICE_ANSWER_NAMES + CHAT_NAMES
+        answers = _names_of(self.completion_column) or usual
         return (not found.isdisjoint(self.prompt_names)) + (not found.isdisjoint(answers))
 
 
@@ -109,11 +114,21 @@ class Layout:
     before: tuple[str, ...] = ()
     after: tuple[str, ...] = ()
     choices: str | None = None
+    is_trace: bool = False
 
 
 @lru_cache(maxsize=4096)
 def normalize_column_name(name: str) -> str:
     return re.sub(r"[\s_-]+", "_", name.strip().casefold())
+
+
+def root_of(path: str) -> str:
+    """The column that a dotted path starts in."""
+    return normalize_column_name(re.split(r"[.\[]", path)[0])
+
+
+def _names_of(path: str | None) -> tuple[str, ...]:
+    return (normalize_column_name(path), root_of(path)) if path else ()
 
 
 def find_layout(record: Mapping[str, Any], options: Options) -> Layout:
@@ -124,7 +139,8 @@ def find_layout(record: Mapping[str, Any], options: Options) -> Layout:
     prompt, steps, completion = (
         _named(names, name, role) if name else None for name, role in zip(given, OWN_COLUMNS, strict=True)
     )
-    free = [name for name in names if name not in (prompt, steps, completion)]
+    opened = [root_of(name) for name in options.named if normalize_column_name(name) != root_of(name)]
+    free = [n for n in names if n not in (prompt, steps, completion) and normalize_column_name(n) not in opened]
     if set(OWN_COLUMNS) <= set(names):
         prompt, steps, completion = (
             name or (role if role in free else None)
@@ -142,29 +158,18 @@ def find_layout(record: Mapping[str, Any], options: Options) -> Layout:
     steps = steps or _pick([name for name in free if name != completion], "steps", STEPS_NAMES, LESSER_STEPS_NAMES)
     chosen = (prompt, steps, completion)
     others = {name: _unused(name, names) for name in names if name not in chosen}
-    layout = Layout(
-        prompt,
-        steps,
-        completion,
-        others,
-        own=tuple(normalize_column_name(name or "") for name in chosen) == OWN_COLUMNS,
-    )
-    is_final = layout.own or options.prompt_column or not prompt
-    return layout if is_final else replace(layout, **parts_of_prompt(layout))
-
-
-def parts_of_prompt(layout: Layout) -> dict[str, Any]:
-    """Those of a layout's other columns that belong in its prompt, as the fields of a `Layout`."""
+    names_chosen = tuple(normalize_column_name(name or "") for name in chosen)
+    is_trace = names_chosen[1] in dict(TRACE_PAIRS)
+    layout = Layout(prompt, steps, completion, others, names_chosen == OWN_COLUMNS, is_trace=is_trace)
+    if layout.own or options.prompt_column or not prompt:
+        return layout
 
     def among(*known: str) -> tuple[str, ...]:
         return tuple(name for wanted in known for name in layout.others if normalize_column_name(name) == wanted)
 
-    prompt = normalize_column_name(layout.prompt)
-    return {
-        "before": among(*SYSTEM_NAMES, *(() if prompt == "question_concat" else CONTEXT_NAMES)),
-        "after": among(SECOND_PARTS.get(prompt, "")) if prompt in SECOND_PARTS else (),
-        "choices": next(iter(among(*CHOICES_NAMES)), None),
-    }
+    prompt = normalize_column_name(prompt)
+    before = among(*SYSTEM_NAMES, *(() if prompt == "question_concat" else CONTEXT_NAMES))
+    return replace(layout, before=before, after=among(SECOND_PARTS.get(prompt, "?")), choices=choices)
 
 
 def _trace_pair(free: list[str]) -> tuple[str | None, str | None]:
@@ -175,16 +180,10 @@ def _trace_pair(free: list[str]) -> tuple[str | None, str | None]:
 def _find_prompt(record: Mapping[str, Any], free: list[str], has_completion: bool, prefers_chat: bool) -> str:
     chats = [name for name in free if normalize_column_name(name) in CHAT_NAMES and not _is_id(name, record[name])]
     # Chat sets often repeat the first message as `prompt`; with no answer beside it, that is no rival.
-    rivals = (
-        [name for name in free if normalize_column_name(name) in PROMPT_NAMES] if has_completion or not chats else []
-    )
+    rivals = [name for name in free if normalize_column_name(name) in PROMPT_NAMES and (has_completion or not chats)]
     found = set(map(normalize_column_name, rivals))
-    parts = {second for first, second in SECOND_PARTS.items() if first in found}
-    rivals = [
-        name
-        for name in rivals
-        if normalize_column_name(name) not in parts | ({"question"} if "question_concat" in found else set())
-    ]
+    parts = {second for first, second in (SECOND_PARTS | {"question_concat": "question"}).items() if first in found}
+    rivals = [name for name in rivals if normalize_column_name(name) not in parts]
     if len(rivals) == len(chats) == 1 and _repeats(record[chats[0]], record[rivals[0]]):
         return chats[0] if prefers_chat else rivals[0]
     if prompt := _only(rivals + chats, "prompt"):
@@ -197,11 +196,8 @@ def _find_prompt(record: Mapping[str, Any], free: list[str], has_completion: boo
 
 def _repeats(chat: Any, question: Any) -> bool:
     """Whether a chat asks this question, as in the sets that hold each row both ways."""
-    texts = (
-        [chat]
-        if isinstance(chat, str)
-        else [str(v) for turn in chat or () if isinstance(turn, Mapping) for v in turn.values()]
-    )
+    turns = [{"": chat}] if isinstance(chat, str) else chat or ()
+    texts = [str(part) for turn in turns if isinstance(turn, Mapping) for part in turn.values()]
     forms = (str(question).strip(), json.dumps(str(question).strip())[1:-1])
     return any(form in text for form in forms for text in texts)
 

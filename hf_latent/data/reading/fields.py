@@ -4,11 +4,12 @@ import ast
 import json
 import numbers
 import re
+from collections.abc import Mapping
 from decimal import Decimal
 from typing import Any
 
 from ..sentences import split_sentences
-from .columns import Options
+from .columns import Options, normalize_column_name
 from .records import TOO_DEEP, brief
 
 EQUATION = re.compile(r"<<(?:(?!<<|>>).)+>>")
@@ -16,6 +17,11 @@ EQUATION = re.compile(r"<<(?:(?!<<|>>).)+>>")
 CALCULATION = re.compile(r"<<(?!\s)[-+*/^%$().,\d xX×÷e]+=[-+*/%$.,\d e]*[\d.%]>>|<<[^<>]+=(-?[\d.,]+)>>(?=\1)")
 THOUGHT_MARKS = ("<|begin_of_thought|>", "<|end_of_thought|>")
 QUOTED = re.compile(r"""'(?:[^'\\\n]|\\.)*+'|"(?:[^"\\\n]|\\.)*+\"""")
+# A `label` of 0 is as often a class, so there only a boolean counts.
+REJECTING = {key: {"false"} for key in ("label", "chosen")} | {key: {"true", "1"} for key in ("rejected", "masked")}
+WEIGHTS = ("weight", "loss_weight", "loss_scale", "loss_mask", "loss")
+VERDICTS = ("train", "training", "trainable", "kto_tag", "desirable", "accepted", "is_correct")
+REJECTING |= {key: {"false", "0", "0.0"} for key in WEIGHTS + VERDICTS}
 BLANK_LINE = re.compile(r"\n[^\S\n]*\n")
 
 
@@ -47,6 +53,18 @@ def only_item(value: Any) -> Any:
     """The item of a list that has one. Anything else is returned as it is."""
     items = value.tolist() if getattr(value, "ndim", 0) == 1 else value
     return items[0] if isinstance(items, list | tuple) and len(items) == 1 else value
+
+
+def best_scored(value: Any) -> Any:
+    """The one answer that scores 1, in a mapping whose others score 0. Anything else is returned as it is."""
+    scores = list(value.values()) if isinstance(value, dict) else []
+    return list(value)[scores.index(1)] if scores.count(1) == 1 and scores.count(0) == len(scores) - 1 > 0 else value
+
+
+def rejection(item: Mapping[str, Any]) -> str | None:
+    """The key by which a row or a message marks its reply as rejected or untrained."""
+    marks = ((key, REJECTING.get(normalize_column_name(str(key)))) for key in item)
+    return next((key for key, values in marks if values and str(item[key]).casefold() in values), None)
 
 
 def parse_json(text: str, what: str) -> Any:

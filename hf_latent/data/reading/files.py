@@ -46,7 +46,8 @@ def file_records(path: Path, options: Options, notes: Notes) -> Iterator[Record]
         if is_json:
             yield from json_records(file, path.name, options, may_wrap=suffix not in JSON_LINES)
         else:
-            yield from _line_records(numbered_lines(file, path.name), path.name, suffix in TABLES, options, notes)
+            is_table = suffix in TABLES or options.by_index
+            yield from _line_records(numbered_lines(file, path.name), path.name, is_table, options, notes)
 
 
 def _line_records(
@@ -80,10 +81,8 @@ def _leads(header: Header, head: list[tuple[int, str]]) -> bool:
         return True
     # Commas are also prose's. A table's next line has as many, and a header's cells are short.
     following = next((line for number, line in head if number > header.line and line.strip()), "")
-    is_short = header.roles == 2 or all(len(cell.split()) <= 2 for cell in header.cells)
-    return is_short and (
-        '"' in following or following.count(",") >= sum(map(bool, header.cells)) - 1 or header.roles == 2
-    )
+    has_as_many = '"' in following or following.count(",") >= sum(map(bool, header.cells)) - 1
+    return header.roles == 2 or (has_as_many and all(len(cell.split()) <= 2 for cell in header.cells))
 
 
 def _icot(line: str) -> dict[str, str] | BadRow:

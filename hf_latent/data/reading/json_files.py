@@ -115,7 +115,7 @@ def json_records(file: TextIO, name: str, options: Options, may_wrap: bool) -> I
         where, first = cursor.value(unbounded=True)
         yield from [(where, first)] if cursor.peek() else _unwrap(first, where, name, options)
     while cursor.peek():
-        if cursor.take("["):
+        if (may_wrap or not options.by_index) and cursor.take("["):
             yield from _array(cursor)
         elif may_wrap or options.on_bad_rows == "error":
             yield cursor.value(hint="" if may_wrap else f". {SKIP_HINT}")
@@ -127,9 +127,7 @@ def _array(cursor: Cursor) -> Iterator[Record]:
     count = 0
     while not cursor.take("]"):
         if not cursor.peek():
-            raise ValueError(
-                f"{cursor.where}: the file ends before its closing ']'; it was cut short, so save it again"
-            )
+            raise ValueError(f"{cursor.where}: the file ends before its closing ']'; it was cut short, so save it anew")
         where, value = cursor.value()
         count += 1
         # A minified array is all on line 1.

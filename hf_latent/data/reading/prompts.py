@@ -2,15 +2,18 @@
 
 import re
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from string import Formatter, ascii_uppercase
 from typing import Any
 
-from .columns import Layout, listing, normalize_column_name
-from .fields import as_text, is_blank, written_list
+from .columns import Layout, Options, listing, normalize_column_name
+from .fields import as_text, is_blank, parse_json, written_list
 from .records import brief
 
 NUMBERS = re.compile(r"\s*\[\s*-?[\d.]+(?:,\s+-?[\d.]+)+\s*\]\s*")
 LETTERED = re.compile(r"\s*\(?([A-Za-z])\s?[).:]")
+LABEL = re.compile(r"^ *\(?(\w) ?[).:] *", re.MULTILINE)
+CHOICES_PATH = re.compile("choice|option|ending|candidate|alternative", re.IGNORECASE)
 
 
 def joined_prompt(record: Mapping[str, Any], layout: Layout, question: str) -> tuple[str, list[str]]:
@@ -18,18 +21,38 @@ def joined_prompt(record: Mapping[str, Any], layout: Layout, question: str) -> t
     texts, left_out = {}, []
     for name in filter(None, (*layout.before, *layout.after, layout.choices)):
         try:
-            text = _text(record[name], name, lettered=name == layout.choices)
+            texts[name] = _text(record[name], name, lettered=name == layout.choices)
         except ValueError:
             left_out.append(name)
-        else:
-            texts[name] = "" if _holds(question, text) else text
-    parts = [*map(texts.get, layout.before), question, *map(texts.get, (*layout.after, layout.choices or ""))]
-    return "\n".join(filter(None, parts)), left_out
+    parts = [*map(texts.get, layout.before), question, *map(texts.get, layout.after)]
+    kept: list[str] = []
+    for part in filter(None, parts):
+        if not any(holds(other, part) for other in kept):
+            kept = [*(other for other in kept if not holds(part, other)), part]
+    prompt, choices = "\n".join(kept), texts.get(layout.choices or "", "")
+    lines = (rf"\b\w[).:\]]\s*{re.escape(LABEL.sub('', line))}" for line in choices.splitlines())
+    return prompt if all(re.search(line, prompt) for line in lines) else f"{prompt}\n{choices}", left_out
 
 
-def _holds(question: str, part: str) -> bool:
-    # A short part, such as the input "2", may well be in the question by chance.
-    return len(part) > 40 and part in question
+def holds(text: str, part: str) -> bool:
+    """One short word, such as the input "2", may be in a question by chance, so it counts only as a whole line."""
+    words, text = part.casefold().split(), text.casefold()
+    if len(words) == 1 and len(words[0]) <= 12:
+        return words[0] in map(str.strip, text.splitlines())
+    text, part = " ".join(text.split()), " ".join(words)
+    return part in text and not re.match(r"[a-z\d]{2}", part[-1:] + text.partition(part)[2])
+
+
+def lettered_choices(record: Mapping[str, Any], layout: Layout, options: Options) -> dict[str, str]:
+    """The choices that the prompt shows, as each label and its text."""
+    slots = [slot[1] for slot in Formatter().parse(options.prompt_template or "") if slot[1] and not slot[2]]
+    paths = [path for path in slots if options.answer_index != "auto" or CHOICES_PATH.search(path)]
+    for path in filter(None, [layout.choices, *reversed(paths)]):
+        with suppress(ValueError):
+            if isinstance(value := _as_list(follow(record, path), path), list | Mapping):
+                parts = LABEL.split(_text(value, path, lettered=True))
+                return dict(zip(parts[1::2], map(str.strip, parts[2::2]), strict=True))
+    return {}
 
 
 def fill_template(template: str, record: Mapping[str, Any]) -> str:
@@ -38,15 +61,16 @@ def fill_template(template: str, record: Mapping[str, Any]) -> str:
     for literal, path, style, _ in Formatter().parse(template):
         pieces.append(literal)
         if path is not None:
-            pieces.append(_text(_follow(record, path), path, lettered=style != "lines"))
+            pieces.append(_text(follow(record, path), path, lettered=style != "lines"))
     return "".join(pieces)
 
 
-def _follow(record: Mapping[str, Any], path: str) -> Any:
+def follow(record: Mapping[str, Any], path: str, option: str = "prompt_template") -> Any:
     value: Any = record
     for key in [path] if path in record else re.findall(r"[^.\[\]]+", path):
-        value = _as_list(value, path)
-        if isinstance(value, list) and key.isdigit() and int(key) < len(value):
+        is_json = isinstance(value, str) and re.match(r'\s*(\[\s*)?\{\s*"', value)
+        value = parse_json(value, repr(path)) if is_json else _as_list(value, path)
+        if isinstance(value, list) and re.fullmatch(r"-?\d+", key) and -len(value) <= int(key) < len(value):
             value = value[int(key)]
         elif isinstance(value, Mapping) and (
             found := [n for n in value if n == key]
@@ -55,9 +79,7 @@ def _follow(record: Mapping[str, Any], path: str) -> Any:
             value = value[found[0]]
         else:
             has = listing(value) if isinstance(value, Mapping) else brief(value)
-            raise ValueError(
-                f"prompt_template has {{{path}}}, but there is no {key!r} in {has}; name a field that exists"
-            )
+            raise ValueError(f"{option} has {{{path}}}, but there is no {key!r} in {has}; name a field that exists")
     return value
 
 
@@ -89,9 +111,7 @@ def _choices(items: Sequence[Any], name: str) -> list[str]:
         return [f"({item['label']}) {as_text(item['text'], name)}" for item in items]
     texts = [as_text(item, name) for item in items]
     if len(texts) > len(ascii_uppercase):
-        raise ValueError(
-            f"{name!r} has {len(texts)} items, too many to letter; use prompt_template with {{{name}:lines}}"
-        )
+        raise ValueError(f"{name!r} has {len(texts)} items, too many to letter; use the template {{{name}:lines}}")
     letters = [found[1].upper() if (found := LETTERED.match(text)) else "" for text in texts]
     if letters == list(ascii_uppercase[: len(texts)]):
         return texts

@@ -77,7 +77,7 @@ def _check_unicode(text: str) -> None:
         raise ValueError(f"{text[error.start]!a} is half of a character, as in a cut emoji; remove it") from None
 
 
-def brief(value: Any) -> str:
-    """A value short enough, and escaped, for a one-line message."""
-    text = repr(value)
-    return text if len(text) <= 60 else text[:57] + "..."
+def brief(value: Any, size: int = 60) -> str:
+    """A value short enough, and escaped, for a one-line message. A long `size` keeps its end too."""
+    text, end = repr(value), size // 2 if size > 60 else 0
+    return text if len(text) <= size else f"{text[: size - end - 3]}...{text[len(text) - end :]}"

@@ -11,25 +11,14 @@ from typing import Any
 
 from . import chats, fields
 from .answers import find_final_answer, without_solution_marks, working_steps
-from .columns import (
-    CHAT_NAMES,
-    COMPLETION_NAMES,
-    SYSTEM_NAMES,
-    TRACE_PAIRS,
-    Layout,
-    Options,
-    find_layout,
-    listing,
-    normalize_column_name,
-    parts_of_prompt,
-)
-from .prompts import fill_template, joined_prompt
+from .columns import CHAT_NAMES, SYSTEM_NAMES, Layout, Options, find_layout, listing, normalize_column_name, root_of
+from .prompts import fill_template, follow, holds, joined_prompt, lettered_choices
 from .records import SKIP_HINT, SKIPPED, BadRow, Notes, Record, brief, check_limits
 
 Row = dict[str, Any]
 
 WRITTEN_MESSAGES = re.compile(r"""\s*\[\s*\{\s*["'](role|content|from|value)["']\s*:""")
-CHAT = "Chat"
+CHAT, INDEXES = "Chat", "answers with a choice's index"
 
 
 class OddFirstRow(ValueError):
@@ -45,7 +34,7 @@ class RowReader:
         self._layouts: dict[tuple[str, ...], Layout] = {}
         self._roles: dict[str, tuple[str, str]] = {}
         self._first: dict[str, tuple[bool, str]] = {}
-        self._had_steps = self._has_steps = self._has_final_answers = False
+        self._had_steps = self._has_steps = self._has_final_answers = self._is_shown = False
         self._first_fault, self._rows_read = "", 0
         # How many more rows have disagreed with the first than have agreed, for each claim.
         self._dissent: Counter[str] = Counter()
@@ -74,6 +63,11 @@ class RowReader:
             self.notes.add(where, f"{SKIPPED}. The first: {self._first_fault}")
             return []
         self._rows_read += 1
+        if rows and not self._is_shown:
+            self._is_shown = True
+            shown = ", ".join(f"{name} {brief(rows[0][name], 240)}" for name in ("prompt", "steps", "completion"))
+            if self.options.is_load or not (isinstance(record, str) or "prompt" in record):
+                self.notes.add(where, f"the first row is read as {shown}")
         return rows
 
     def _read(self, where: str, record: Any) -> list[Row]:
@@ -81,13 +75,46 @@ class RowReader:
             raise record
         if isinstance(record, str) and not self.options.needs_completion:
             record = {"prompt": record}
+        if isinstance(record, list | tuple) and self.options.by_index:
+            record = {str(index): value for index, value in enumerate(record)}
         if not isinstance(record, Mapping):
             raise BadRow(f"{brief(record)} is not a row; write each row as an object of named columns")
         check_limits(record)
         if all(map(fields.is_blank, record.values())):
             self.notes.add(where, "skipped, as the row is empty")
             return []
+        if paths := [name for name in self.options.named if name not in record and re.search(r"[.\[]", name)]:
+            record = {**record, **{path: follow(record, path, "a column option") for path in paths}}
         layout = self._layout(record, where)
+        if not (mark := reply_rejected_by(record, layout.completion)):
+            return self._rows(self._with_letter(record, layout, where), layout, where)
+        if self.options.needs_completion:
+            self.notes.add(where, f"skipped, as {mark!r} marks its reply as rejected or untrained")
+            return []
+        return [row | {"steps": [], "completion": None} for row in self._rows(record, layout, where)]
+
+    def _with_letter(self, record: Mapping[str, Any], layout: Layout, where: str) -> Mapping[str, Any]:
+        """The record with the letter of its right choice, if its answer is that choice's index."""
+        mode, answer = self.options.answer_index, fields.only_item(record.get(layout.completion or ""))
+        choices = {} if mode == "never" or fields.is_blank(answer) else lettered_choices(record, layout, self.options)
+        text, start = str(answer).strip().removesuffix(".0"), int(mode == "from_1")
+        letter = {str(index): label for index, label in enumerate(choices, start)}.get(text)
+        is_index = bool(choices) and (mode != "auto" or (bool(letter) and text not in choices))
+        if is_index and mode == "auto" and text in choices.values():
+            # It is also a choice's text. Other rows decide, or else its being a number among texts.
+            stored = record.get(layout.choices or "")
+            is_number = not isinstance(answer, str) and not (isinstance(stored, list) and answer in stored)
+            is_index = self._first.get(INDEXES, (is_number,))[0]
+        if choices and self._first.setdefault(INDEXES, (is_index, where))[0] != is_index:
+            raise OddFirstRow("only some answers are a choice's index from 0; set answer_index to say what they are")
+        if not is_index:
+            return record
+        if not letter:
+            raise ValueError(f"the answer {brief(answer)} is no index from {start} of {len(choices)} choices")
+        self.notes.add(where, f"the answer is an index from {start}, and became its choice's letter; see answer_index")
+        return {**record, str(layout.completion): letter}
+
+    def _rows(self, record: Mapping[str, Any], layout: Layout, where: str) -> list[Row]:
         others = {kept: record[name] for name, kept in layout.others.items()}
         template = self.options.prompt_template
         prompt = record[layout.prompt] if template is None else fill_template(template, record)
@@ -101,33 +128,22 @@ class RowReader:
         self._agree("holds messages", is_chat, where, "make every prompt text, or every prompt messages")
         systems = [name for name in layout.before if is_chat and normalize_column_name(name) in SYSTEM_NAMES]
         if messages is None:
-            joined = (
-                replace(layout, before=tuple(name for name in layout.before if name not in systems))
-                if systems
-                else layout
-            )
             text = _required(prompt, layout.prompt or "prompt_template")
-            text = (
-                self._joined(record, joined, text, where) if layout.before or layout.after or layout.choices else text
-            )
+            if layout.before or layout.after or layout.choices:
+                joined = replace(layout, before=tuple(name for name in layout.before if name not in systems))
+                text, left_out = joined_prompt(record, joined, text)
+                for name in left_out:
+                    self.notes.add(where, f"{name!r} is not text, so the model won't see it; use prompt_template")
             if not is_chat:
                 text = "\n\n".join([*(str(turn["content"]) for turn in history or ()), text])
                 return [{"prompt": text, **self._answer(record, layout, where), **others}]
             messages = [*(history or ()), {"role": "user", "content": text}]
         texts = [fields.as_text(record[name], name) for name in systems if not fields.is_blank(record[name])]
-        if texts and not any(
-            isinstance(turn, Mapping) and "system" in (turn.get("role"), turn.get("from")) for turn in messages
-        ):
+        turns = [turn for turn in messages if texts and isinstance(turn, Mapping)]
+        texts = [text for text in texts if not any(holds(str(part), text) for t in turns[:1] for part in t.values())]
+        if texts and not any("system" in (turn.get("role"), turn.get("from")) for turn in turns):
             messages = [{"role": "system", "content": "\n\n".join(texts)}, *messages]
         return self._chat_rows(record, layout, messages, replies, others, where)
-
-    def _joined(self, record: Mapping[str, Any], layout: Layout, question: str, where: str) -> str:
-        prompt, left_out = joined_prompt(record, layout, question)
-        for name in left_out:
-            self.notes.add(
-                where, f"{name!r} is not text or a list of texts, so the model won't see it; use prompt_template"
-            )
-        return prompt
 
     def _layout(self, record: Mapping[str, Any], where: str) -> Layout:
         # By each record's own keys: in JSON, `steps` may first appear on the last line.
@@ -140,30 +156,20 @@ class RowReader:
         return self._layouts[keys]
 
     def _note_choices(self, record: Mapping[str, Any], layout: Layout, where: str) -> None:
-        """Say what was joined to the prompt or left out of it, and which of two solutions is used."""
-        parts = parts_of_prompt(layout)
-        names = [*parts["before"], *parts["after"], *filter(None, [parts["choices"]])]
-        is_joined = bool(layout.before or layout.after or layout.choices)
+        """Say what was joined to the prompt, which columns are not used, and which of two solutions is."""
+        joined = [*layout.before, *layout.after, *filter(None, [layout.choices])]
+        used = {*self.options.template_columns, *map(root_of, self.options.named)}
         if _messages(record.get(layout.prompt), layout.prompt) is not None:
-            names, is_joined = (
-                [name for name in names if not (is_joined and normalize_column_name(name) in SYSTEM_NAMES)],
-                False,
-            )
-        if names and is_joined:
-            self.notes.add(where, f"the prompt is {layout.prompt!r} joined with {listing(names)}")
-        elif names and layout.prompt and not layout.own:
-            self.notes.add(where, f"the prompt is {layout.prompt!r} alone; the model won't see {listing(names)}")
-        if _is_trace(layout) and (
-            unused := [
-                name
-                for name in layout.others
-                if "solution" in normalize_column_name(name) or normalize_column_name(name) in COMPLETION_NAMES
-            ]
-        ):
-            self.notes.add(
-                where,
-                f"the steps and the answer are from the model's trace in {layout.steps!r}, and not {listing(unused)}",
-            )
+            joined = [name for name in joined if normalize_column_name(name) in SYSTEM_NAMES]
+            used |= {"conversation", "tools"}
+        used |= {*map(normalize_column_name, joined), *(["history"] if _history(record, layout) is not None else [])}
+        if joined:
+            self.notes.add(where, f"the prompt is {layout.prompt!r} joined with {listing(joined)}")
+        ignored = [brief(name) for name in layout.others if normalize_column_name(name) not in used]
+        if ignored and (self.options.is_load or not layout.own):
+            self.notes.add(where, f"the model won't see [{', '.join(ignored)}]: no role uses these columns")
+        if layout.is_trace and (rivals := [n for n in layout.others if re.search("(?i)solution|answer|response", n)]):
+            self.notes.add(where, f"the row is from the model's trace in {layout.steps!r}, and not {listing(rivals)}")
 
     def _keep_roles(self, layout: Layout, where: str) -> None:
         """A row that lacks `answer` must not have its `target` or `solution` promoted in silence."""
@@ -178,24 +184,22 @@ class RowReader:
                     "give every row the same columns, or name them"
                 )
 
-    def _agree(self, claim: str, holds: bool, where: str, remedy: str) -> None:
-        expected, first = self._first.setdefault(claim, (holds, where))
-        self._dissent[claim] += 1 if holds != expected else -1
-        if holds != expected:
-            contrast = f"this row {claim}, but {first} does not" if holds else f"{first} {claim}, but this row does not"
+    def _agree(self, claim: str, is_so: bool, where: str, remedy: str) -> None:
+        expected, first = self._first.setdefault(claim, (is_so, where))
+        self._dissent[claim] += 1 if is_so != expected else -1
+        if is_so != expected:
+            contrast = f"this row {claim}, but {first} does not" if is_so else f"{first} {claim}, but this row does not"
             raise (OddFirstRow if self._dissent[claim] > 0 else ValueError)(f"{contrast}; {remedy}")
 
     def _answer(self, record: Mapping[str, Any], layout: Layout, where: str) -> Row:
         """The steps and the completion of a record whose answer is a column."""
         trace = record[layout.steps] if layout.steps else None
-        steps = fields.as_steps(
-            fields.only_item(trace) if _is_trace(layout) else trace, str(layout.steps), self.options
-        )
+        steps = fields.as_steps(fields.only_item(trace) if layout.is_trace else trace, str(layout.steps), self.options)
         if not self.options.needs_completion and fields.is_blank(record.get(layout.completion or "")):
             return self._finish(steps, None, "Prompts", where)
         if layout.completion is None:
             raise ValueError(f"none of the columns {listing(record)} is known as an answer; give completion_column")
-        reply = _required(fields.only_item(record[layout.completion]), layout.completion).strip()
+        reply = _required(fields.best_scored(fields.only_item(record[layout.completion])), layout.completion).strip()
         if layout.own:
             return self._finish(steps, reply, "Prompt, steps and completion", where)
         thinking, reply = fields.split_thinking(reply)
@@ -248,11 +252,8 @@ class RowReader:
     ) -> list[Row]:
         turns = chats.read_turns([*messages, *(replies or [])])
         history = [chats.stored(turn.message) for turn in turns]
-        given = {
-            normalize_column_name(name): others.pop(name)
-            for name in list(others)
-            if normalize_column_name(name) in ("conversation", "tools")
-        }
+        special = [name for name in others if normalize_column_name(name) in ("conversation", "tools")]
+        given = {normalize_column_name(name): others.pop(name) for name in special}
         known = given.get("conversation")
         others["conversation"] = chats.conversation_id(history) if fields.is_blank(known) else str(known)
         others["tools"] = chats.stored_tools(given.get("tools"))
@@ -283,18 +284,24 @@ class RowReader:
         return rows
 
 
+def reply_rejected_by(record: Mapping[str, Any], completion: str | None) -> str | None:
+    """Beside an answer of "no", a `label` of false is that answer again, and no verdict on it."""
+    is_no = str(record.get(completion or "")).strip(" .").casefold() in ("no", "false", "0")
+    return fields.rejection({k: v for k, v in record.items() if k != completion and not (is_no and k == "label")})
+
+
 def _messages(value: Any, column: str | None) -> list[Any] | None:
     """A cell's list of messages, which a table holds as JSON text; None for a cell of anything else."""
     if isinstance(value, str):
-        if not (
-            WRITTEN_MESSAGES.match(value)
-            or (value.startswith("[") and normalize_column_name(column or "") in CHAT_NAMES)
-        ):
+        is_chat_column = normalize_column_name(column or "") in CHAT_NAMES
+        if not (WRITTEN_MESSAGES.match(value) or (value.startswith("[") and is_chat_column)):
             return None
         value = fields.parse_json(value, repr(column))
         check_limits({"": value})
     if hasattr(value, "tolist"):
         value = value.tolist()
+    if isinstance(value, Mapping) and ("role" in value or "from" in value):
+        return [value]
     return list(value) if isinstance(value, (list, tuple)) and any(isinstance(m, Mapping) for m in value) else None
 
 
@@ -304,15 +311,7 @@ def _history(record: Mapping[str, Any], layout: Layout) -> list[Any] | None:
         return None
     if not all(isinstance(pair, list) and len(pair) == 2 for pair in pairs):
         raise ValueError(f"'history' is {brief(pairs)}; store pairs of a question and its answer there")
-    return [
-        {"role": role, "content": text}
-        for pair in pairs
-        for role, text in zip(("user", "assistant"), pair, strict=True)
-    ]
-
-
-def _is_trace(layout: Layout) -> bool:
-    return any(normalize_column_name(layout.steps or "") == trace for trace, _ in TRACE_PAIRS)
+    return [{"role": role, "content": pair[i]} for pair in pairs for i, role in enumerate(("user", "assistant"))]
 
 
 def _required(value: Any, column: str) -> str:

@@ -7,6 +7,7 @@ import csv
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import islice
 
 from .columns import Options, listing, normalize_column_name
 from .records import MAX_ROW_SIZE, TOO_LARGE, BadRow, Notes, Record
@@ -25,6 +26,8 @@ class Header:
 
 def find_header(head: list[tuple[int, str]], options: Options) -> Header | None:
     """The likeliest header among a file's first lines; None if they are all empty."""
+    if options.by_index and head:
+        return _numbered_header(head, options)
     candidates = []
     for number, line in head:
         for delimiter in DELIMITERS:
@@ -35,6 +38,18 @@ def find_header(head: list[tuple[int, str]], options: Options) -> Header | None:
     return max(candidates, key=lambda header: (header.roles, -header.line, len(header.cells)), default=None)
 
 
+def _numbered_header(head: list[tuple[int, str]], options: Options) -> Header:
+    """Columns by their place, from 0. The delimiter is that which gives most rows the first one's width."""
+    lines = [line[:100_000] for _, line in head]
+    tables = {mark: [*filter(any, csv.reader(lines, _dialect(mark, strict=False)))] or [[]] for mark in "\t,;|"}
+    mark = max(tables, key=lambda m: sum(len(row) == len(tables[m][0]) > 1 for row in tables[m]))
+    first, line = [cell.strip() for cell in tables[mark][0]], next((n for n, text in head if text.strip()), 0)
+    # The numbers may be names after all, as pandas writes them.
+    if options.roles_among(first) == 2 or ("".join(first).isdigit() and options.roles_among(first)):
+        return Header(line, mark, first, 2)
+    return Header(line if Options().roles_among(first) == 2 else 0, mark, list(map(str, range(len(first)))), 2)
+
+
 def _dialect(delimiter: str, strict: bool) -> type[csv.Dialect]:
     return type("Table", (csv.excel,), {"delimiter": delimiter, "skipinitialspace": True, "strict": strict})
 
@@ -42,17 +57,13 @@ def _dialect(delimiter: str, strict: bool) -> type[csv.Dialect]:
 def table_records(
     lines: Iterator[tuple[int, str]], name: str, header: Header, options: Options, notes: Notes
 ) -> Iterator[Record]:
-    for number, line in lines:
-        if number == header.line:
-            break
-        if line.strip(DELIMITERS + ' \n"') and not line.startswith("sep="):
+    for number, line in islice(lines, header.line):
+        if number < header.line and line.strip(DELIMITERS + ' \n"') and not line.startswith("sep="):
             notes.add(f"{name}, line {number}", "skipped, as it stands above the header")
     named = [cell for cell in header.cells if cell]
     if len(set(named)) < len(named):
         raise ValueError(f"{name}, line {header.line}: the header {listing(named)} repeats a name; rename one")
-    prompts = [
-        index for index, column in enumerate(header.cells) if normalize_column_name(column) in options.prompt_names
-    ]
+    prompts = [i for i, column in enumerate(header.cells) if normalize_column_name(column) in options.prompt_names]
     where, last, width = "", [""], None
     for place, cells in _rows(lines, name, header):
         if [cell.lstrip("\ufeff") for cell in cells] == header.cells:
@@ -95,7 +106,7 @@ def _width_fault(cells: list[str], width: int, header: Header) -> str | None:
     """An unquoted delimiter shifts every later cell, so rows may differ from the header only all alike."""
     size = len(header.cells)
     if any(cells[size:]) or any(header.cells[len(cells) :]):
-        other = f"the header on line {header.line} has {size}"
+        other = f"the header on line {header.line} has {size}" if header.line else f"the first has {size}"
     elif len(cells) != width:
         other = f"the rows above have {width}"
     else:

@@ -1,17 +1,18 @@
 """What a backbone must be, checked by running it."""
 
 import inspect
-from collections.abc import Iterator
-from contextlib import contextmanager
 
 import torch
 from transformers import CONFIG_MAPPING, DynamicCache, PreTrainedConfig, PreTrainedModel
 from transformers.cache_utils import CacheLayerMixin
 
+from .attention import attention_that_runs_here
 from .decoder import IncrementalDecoder
 from .layer_pass import LayerPass
 from .runner import BackboneRunner
 from .structure import backbone_class, input_device, refusal
+
+TF32_FACTOR = 10
 
 
 def check_config(config: PreTrainedConfig) -> None:
@@ -68,17 +69,13 @@ def _keep_4bit_layout(backbone: PreTrainedModel) -> None:
             module.support_avx512bf16_for_cpu = False
 
 
-@contextmanager
-def attention_that_runs_here(backbone: PreTrainedModel) -> Iterator[None]:
-    """Kernels such as FlashAttention need a GPU and 16 bits, which a model may get only later, and from autocast."""
-    config = backbone.config.get_text_config()
-    chosen = config._attn_implementation
-    if chosen not in ("eager", "sdpa") and (input_device(backbone).type == "cpu" or backbone.dtype.itemsize > 2):
-        config._attn_implementation = "eager"
-    try:
-        yield
-    finally:
-        config._attn_implementation = chosen
+def tolerance(backbone: PreTrainedModel, exact: float, rounded: float) -> float:
+    """The error that a trial allows: `exact` in fp32, `rounded` in fewer bits, and between the two under TF32."""
+    if backbone.dtype.itemsize < 4 or getattr(backbone, "is_quantized", False):
+        return rounded
+    # A GPU's convolutions take TF32 unasked.
+    precisions = {torch.backends.cuda.matmul.fp32_precision, torch.backends.mkldnn.matmul.fp32_precision}
+    return exact if input_device(backbone).type == "cpu" and precisions <= {"none", "ieee"} else TF32_FACTOR * exact
 
 
 @torch.no_grad()
@@ -98,7 +95,6 @@ def _probe(runner: BackboneRunner) -> str | None:
     # A latent is no token's embedding, and some families map embeddings back to ids.
     decoder.feed(hidden[:, -1:].to(embeds))
     error = (runner.readout(recorded.output).float().to(expected.device) - expected).norm() / expected.norm()
-    exact = backbone.dtype in (torch.float32, torch.float64) and not getattr(backbone, "is_quantized", False)
-    if error > (5e-3 if exact else 0.3):
+    if error > tolerance(backbone, exact=5e-3, rounded=0.3):
         return "continuing a left-padded prompt from its cache does not give the logits of a plain pass"
     return None

@@ -7,6 +7,7 @@ import torch
 from transformers import ContinuousBatchingConfig, DynamicCache, GenerationConfig
 from transformers.generation.continuous_batching.initialization import FALLBACK_DEFAULTS
 
+from ..backbone.probe import tolerance
 from ..backbone.structure import has_only_attention
 from ..generation.mixin import merged_generation_config
 from .engine import LatentBatchingManager, scheduler_with_latents
@@ -113,12 +114,11 @@ def _try_requests(model: "LatentForCausalLM", config: ContinuousBatchingConfig, 
         if isinstance(error, torch.OutOfMemoryError):
             raise
         return f"a trial request failed with {error!r}"
-    exact = model.backbone.dtype == torch.float32 and not getattr(model.backbone, "is_quantized", False)
     for output in outputs:
         prompt, answer = (
             torch.tensor([ids], device=model.device) for ids in (output.prompt_ids, output.generated_tokens)
         )
         expected = model.score(prompt, answer, torch.ones_like(prompt), **latent)["logprobs"][0].cpu()
-        if not torch.allclose(torch.tensor(output.logprobs), expected, atol=5e-3 if exact else 1.0):
+        if not torch.allclose(torch.tensor(output.logprobs), expected, atol=tolerance(model.backbone, 5e-3, 1.0)):
             return "a trial request did not get the logits of an unbatched pass"
     return None

@@ -69,9 +69,11 @@ class AttentionMap(nn.Module):
         projected = self.qkv(x).unflatten(-1, (3, self.heads, HEAD_WIDTH)).permute(2, 0, 3, 1, 4)
         queries, keys = _rotated(projected[:2], positions)
         key_offsets = torch.arange(self.heads, device=x.device)[:, None, None] % 2
+        is_first = not any(memory.lengths)
         keys, values = memory.append(keys, projected[2], positions, key_offsets)
-        visible = torch.arange(keys.shape[2], device=x.device) <= positions[:, None, :, None]
-        attended = nn.functional.scaled_dot_product_attention(queries, keys, values, visible)
+        # A mask over a whole prompt would grow with its square.
+        visible = None if is_first else torch.arange(keys.shape[2], device=x.device) <= positions[:, None, :, None]
+        attended = nn.functional.scaled_dot_product_attention(queries, keys, values, visible, is_causal=is_first)
         x = x + self.attended(attended.transpose(1, 2).flatten(2))
         return (x + self.down(nn.functional.gelu(self.up(rms_norm(x).to(x))))).to(states)
 

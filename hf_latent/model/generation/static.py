@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 from transformers import Cache, CompileConfig, GenerationConfig, StaticLayer
+from transformers.utils.generic import is_flash_attention_requested
 
 from ..backbone.decoder import IncrementalDecoder, MakeLatent, latent_forward
 from ..backbone.layer_pass import LayerPass
@@ -38,7 +39,7 @@ class StaticDecoder(IncrementalDecoder):
         ]
         self.cache.written = 0
         self.prepared: Callable[[Any], Any] = lambda step: step
-        if model._valid_auto_compile_criteria({"cache": self.cache}, generation):
+        if model.backbone._valid_auto_compile_criteria({"cache": self.cache}, generation):
             self.prepared = functools.cache(torch.compile(**(generation.compile_config or CompileConfig()).to_dict()))
 
     def advance(self, length: int, device: torch.device, valid: Tensor | None = None) -> dict[str, Any]:
@@ -46,8 +47,9 @@ class StaticDecoder(IncrementalDecoder):
             # A fork has written past this decoder's end.
             self.cache.crop(self.length - self.cache.written)
         inputs, self.cache.written = super().advance(length, device, valid), self.length
-        # Causality hides the positions that are not filled yet.
-        return inputs | {"attention_mask": (torch.arange(self.capacity, device=device) >= self.padding).long()}
+        # Causality hides the positions that are not filled yet. FlashAttention instead takes the mask's end for theirs.
+        width = self.length if is_flash_attention_requested(self.runner.decoder.config) else self.capacity
+        return inputs | {"attention_mask": (torch.arange(width, device=device) >= self.padding).long()}
 
     def feed(self, embeds: Tensor, valid: Tensor | None = None, layer_pass: LayerPass | None = None) -> Tensor:
         if valid is None and self.length == 0:

@@ -182,10 +182,11 @@ def read_prompt(
 ) -> LatentRollout | None:
     """Feed prompts `[B, P]` that end with any opener, the rest of `layout`, and then the tokens `given` `[B, T]`.
 
-    `layer_pass` is for the last pass. A layout without latents has no rollout.
+    `layer_pass` is for the last pass, and its `checkpoint` for all. A layout without latents has no rollout.
     """
     if layout.has_latents:
-        rollout = LatentRollout(model, decoder, options, layout).think(model.embed(ids), mask)
+        rollout = LatentRollout(model, decoder, options, layout)
+        rollout.think(model.embed(ids), mask, lambda _: LayerPass(checkpoint=True) if layer_pass.checkpoint else None)
         rollout.close(given, layer_pass=layer_pass)
         return rollout
     tail = torch.cat([ids.new_tensor(layout.hidden_slots()).expand(len(ids), -1), given], dim=1)

@@ -53,7 +53,8 @@ class DraftObjective:
 
     def __call__(self, model: LatentForCausalLM, batch: dict[str, Tensor]) -> Tensor:
         """The mean over the answers' tokens, summed over the exits."""
-        model.backbone.eval()
+        # The backbone's own `eval` would also swap every Hub kernel, at each update.
+        nn.Module.train(model.backbone, False)
         columns, for_gate = self.columns[batch["top_ids"]], batch["for_gate"].float()
         targets = (batch["top_logprobs"] / TARGET_TEMPERATURE).softmax(-1) * (columns >= 0)
         losses = []

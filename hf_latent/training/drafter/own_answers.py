@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 from accelerate import PartialState
+from accelerate.utils import gather_object
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 from transformers.utils.logging import tqdm
@@ -44,9 +45,10 @@ def own_answers(
             unfinished = path.with_suffix(f".{ranks.process_index}.tmp")
             save_file(_write(model, batch, max_new_tokens), unfinished)
             unfinished.replace(path)
-    ranks.wait_for_everyone()
+    # Another node's cache is out of reach.
+    written = dict(gather_object([(path.name, load_file(path)) for _, path in share]))
     eos = torch.tensor(eos_ids(model.generation_config))
-    return [row for batch, path in zip(batches, paths, strict=True) for row in _rows(batch, load_file(path), eos)]
+    return [row for batch, path in zip(batches, paths, strict=True) for row in _rows(batch, written[path.name], eos)]
 
 
 def _write(model: LatentForCausalLM, prompts: list[list[int]], max_new_tokens: int) -> dict[str, Tensor]:

@@ -1,8 +1,7 @@
 """Which fast paths a model's training pass takes. Each must first reproduce the reference pass, which takes none."""
 
 import math
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, fields, replace
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -12,18 +11,24 @@ from torch import Tensor, nn
 from transformers import DynamicCache
 
 from ...model import LatentForCausalLM
+from ...model.backbone.attention import attention_of, attention_that_runs_here, stock_attention, using_attention
 from ...model.backbone.decoder import IncrementalDecoder, UncachedDecoder
 from ...model.backbone.layer_pass import LayerPass
 from ...model.backbone.padding import Padding
-from ...model.backbone.probe import attention_that_runs_here
-from ...model.backbone.structure import has_only_attention
+from ...model.backbone.probe import tolerance
+from ...model.backbone.structure import decoder_layers, has_only_attention
 from ..runtime.sharding import on_any_rank
+from ..setup.model import without_dropout
 from .branching import AuxiliaryBranch, BranchingDecoder
 from .cache import training_cache
 from .compiled import FixedShapeDecoder, recorded_latent_step
 
 # The relative error that rounding can explain, in fp32 and in less.
 EXACT_TOLERANCE, ROUNDED_TOLERANCE = 2e-3, 0.25
+# A gradient under this share of the largest may be all rounding, as that of a key's bias is.
+FAINT_SHARE = 0.02
+# The entries of each weight's gradient that are kept to be compared.
+SAMPLED_ENTRIES = 2**14
 
 
 @dataclass(frozen=True)
@@ -85,29 +90,25 @@ def _checked_fast_paths(model: LatentForCausalLM, device: torch.device) -> FastP
     is_simple = has_only_attention(model.config)
     # Older families may mask or bias by a key's index in the cache, which a branch does not share with its position.
     joins = is_simple and model.backbone._supports_attention_backend
-    wanted, was_training = (
-        FastPathOptions(append_in_place=is_simple, join_branches=joins, fixed_shapes=joins),
-        model.training,
-    )
-    model.eval()
-    try:
-        with (
-            torch.enable_grad(),
-            training_attention(model),
-            attention_that_runs_here(model.backbone),
-            torch.random.fork_rng(devices=[]),
-        ):
-            expected = _trial(model, NO_FAST_PATHS)
-            if _agrees(model, wanted, expected, device):
-                return wanted
-            chosen = NO_FAST_PATHS
-            for name in (field.name for field in fields(FastPathOptions) if getattr(wanted, field.name)):
-                if (name == "cache" or getattr(chosen, REQUIRES[name])) and _agrees(
-                    model, more := replace(chosen, **{name: True}), expected, device
-                ):
-                    chosen = more
-    finally:
-        model.train(was_training)
+    wanted = FastPathOptions(append_in_place=is_simple, join_branches=joins, fixed_shapes=joins)
+    if not is_simple and model.device.type != device.type:
+        # It is sharded on its way to the device, whose kernels for one recurrent step may have no backward pass.
+        return NO_FAST_PATHS
+    with (
+        torch.enable_grad(),
+        without_dropout(model),
+        training_attention(model),
+        attention_that_runs_here(model.backbone),
+        torch.random.fork_rng(devices=[]),
+    ):
+        expected = _trial(model, NO_FAST_PATHS)
+        if _agrees(model, wanted, expected, device):
+            return wanted
+        chosen = NO_FAST_PATHS
+        for name in (field.name for field in fields(FastPathOptions) if getattr(wanted, field.name)):
+            more = replace(chosen, **{name: True})
+            if (name == "cache" or getattr(chosen, REQUIRES[name])) and _agrees(model, more, expected, device):
+                chosen = more
     return chosen
 
 
@@ -124,16 +125,29 @@ def _agrees_here(model: LatentForCausalLM, fast_paths: FastPathOptions, expected
         raise
     except Exception:  # Whatever a family's code raises, the fast path does not fit it.
         return False
-    is_exact = model.backbone.dtype.itemsize >= 4 and not getattr(model.backbone, "is_quantized", False)
-    tolerance = EXACT_TOLERANCE if is_exact else ROUNDED_TOLERANCE
-    return all(
-        (ours - reference).norm() <= tolerance * reference.norm()
-        for ours, reference in zip(found, expected, strict=True)
-    )
+    allowed = tolerance(model.backbone, EXACT_TOLERANCE, ROUNDED_TOLERANCE)
+    sizes = torch.stack([reference.norm() for reference in expected])
+    if len(of_weights := sizes[3:]):
+        of_weights.clamp_(min=FAINT_SHARE * float(of_weights.max()))
+    errors = torch.stack([(ours - reference).norm() for ours, reference in zip(found, expected, strict=True)])
+    return bool((errors <= allowed * sizes).all())
+
+
+def _trained_kinds(model: LatentForCausalLM) -> list[list[Tensor]]:
+    """Each kind of weight that the layers train, from the first and the last layer that has it."""
+    kinds: dict[str, list[Tensor]] = {}
+    for layer in decoder_layers(model.backbone):
+        for name, weight in layer.named_parameters():
+            if weight.requires_grad:
+                kinds[name] = [*kinds.get(name, [])[:1], weight]
+    return list(kinds.values())
 
 
 def _trial(model: LatentForCausalLM, fast_paths: FastPathOptions) -> list[Tensor]:
-    """The pieces of a training step: a prompt, steps and a token on one branch, and a padded text on another."""
+    """The pieces of a training step: a prompt, steps and a token on one branch, and a padded text on another.
+
+    Returns the outputs, two parts of the inputs' gradient, and then that of each kind of trained weight.
+    """
     device, vocab_size = model.device, model.config.vocab_size
     prompt_mask = torch.tensor([[1, 1, 1, 1, 1], [0, 0, 0, 1, 1]], device=device)
     ids = (torch.arange(24, device=device).view(2, 12) * 7 + 11) % vocab_size
@@ -157,19 +171,16 @@ def _trial(model: LatentForCausalLM, fast_paths: FastPathOptions) -> list[Tensor
     ]
     output = torch.cat([*outputs, decoder.feed(last)[:, 0], branch.final[branch.valid.bool()]]).float()
     weights = torch.arange(output.numel(), device=output.device).view_as(output).sin()
-    (gradient,) = torch.autograd.grad((output * weights).sum(), embeds)
+    kinds = _trained_kinds(model)
+    inputs = [embeds, *(weight for kind in kinds for weight in kind)]
+    gradient, *others = torch.autograd.grad((output * weights).sum(), inputs, materialize_grads=True)
+    samples = (other.flatten()[:: 1 + other.numel() // SAMPLED_ENTRIES] for other in others)
+    trained = [torch.cat([next(samples) for _ in kind]).float() for kind in kinds]
     # The prompt's gradient apart, since it alone passes through the cache.
-    return [output.detach(), gradient[:, :5][prompt_mask.bool()].float(), gradient[:, 5:].float()]
+    return [output.detach(), gradient[:, :5][prompt_mask.bool()].float(), gradient[:, 5:].float(), *trained]
 
 
-@contextmanager
-def training_attention(model: LatentForCausalLM) -> Iterator[None]:
+def training_attention(model: LatentForCausalLM) -> AbstractContextManager[None]:
     """SDPA in place of FlashAttention, which takes no branches and syncs with the device at each padded layer."""
-    config = model.backbone.config.get_text_config()
-    chosen = config._attn_implementation
-    if "flash" in chosen and model.backbone._supports_sdpa and not getattr(config, "attn_logit_softcapping", None):
-        config._attn_implementation = "sdpa"
-    try:
-        yield
-    finally:
-        config._attn_implementation = chosen
+    is_replaced = "flash" in attention_of(model.backbone) and stock_attention(model.backbone) == "sdpa"
+    return using_attention(model.backbone, "sdpa" if is_replaced else None)

@@ -1,6 +1,8 @@
 """Opening the model of a training run, refusing one that cannot be trained, and its limit on new tokens."""
 
 import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -69,6 +71,23 @@ def dropout_rates(backbone: nn.Module) -> dict[tuple[nn.Module, str], float]:
         # Attention often keeps its rate as a number.
         rates |= {(module, k): v for k, v in vars(module).items() if k.endswith("dropout") and isinstance(v, float)}
     return rates
+
+
+@contextmanager
+def without_dropout(model: LatentForCausalLM) -> Iterator[None]:
+    """Training mode, whose kernels may differ from those of evaluation, but with nothing left to chance."""
+    rates, was_training = dropout_rates(model.backbone), model.training
+    model.train()
+    for module in model.backbone.modules():
+        module.training = not isinstance(module, nn.Dropout)
+    for module, name in rates:
+        setattr(module, name, 0.0)
+    try:
+        yield
+    finally:
+        for (module, name), rate in rates.items():
+            setattr(module, name, rate)
+        model.train(was_training)
 
 
 def forget_calibration(config: LatentConfig) -> None:

@@ -85,6 +85,11 @@ class Objective:
             if weight.requires_grad and weight not in unmoved and weight.dtype in (torch.float16, torch.bfloat16):
                 weight.data = weight.data.float()
 
+    @property
+    def shortcuts(self) -> FastPathOptions:
+        """The earlier name of `fast_paths`."""
+        return self.fast_paths
+
     def keeps_flash_attention(self) -> bool:
         """Branches share a pass under a mask, which FlashAttention does not take."""
         return False

@@ -7,8 +7,8 @@ from typing import Any
 import torch
 
 from ...model import LatentForCausalLM
+from ...model.backbone.attention import attention_that_runs_here
 from ...model.backbone.decoder import UncachedDecoder
-from ...model.backbone.probe import attention_that_runs_here
 from ...model.latents.modules import set_state_scalers
 
 ROWS, TOKENS_PER_ROW = 8, 128

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from ...data.summary import sample_rows
 from ...model import LatentForCausalLM
-from ...model.backbone.probe import attention_that_runs_here
+from ...model.backbone.attention import attention_that_runs_here
 from ..step.collator import mask_of, pad
 from .collator import TeacherForcedCollator
 from .objective import STEP_ENCODER, TeacherForcedObjective
