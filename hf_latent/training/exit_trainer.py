@@ -99,13 +99,6 @@ class ExitTrainer(BaseTrainer):
     def _training(self, checkpoint: str | None) -> Iterator[None]:
         """Have the model answer the prompts, or find those answers in the cache of `datasets`, and freeze it."""
         model, args = self.model.eval(), self.args
-        # A setting of the model that exits refuse, such as beams, is refused before the work.
-        model.generate(
-            torch.tensor(self.prompts[:1], device=model.device),
-            max_new_tokens=1,
-            early_exit="verified",
-            reasoning="explicit",
-        )
         folder = Path(datasets.config.HF_DATASETS_CACHE, "hf_latent_answers")
         rows = own_answers(model, self.prompts, folder, args.generation_batch_size, args.max_new_tokens)
         self.train_dataset = [row | {"for_gate": index % GATE_ROW_EVERY == 1} for index, row in enumerate(rows)]

@@ -50,18 +50,21 @@ def ask(client, question, **options):
     return *texts, choice.finish_reason, whole.usage.completion_tokens
 
 
+def lines(text):
+    return [line.strip() for line in text.splitlines()]
+
+
 def assert_answers_alone(client, checkpoint):
     model = LatentForCausalLM.from_pretrained(checkpoint)
     layout, expected = model.config.reply_layout(), predict(model, ROWS)
-    chains = [model.tokenizer.encode("\n".join(row["steps"]), add_special_tokens=False) for row in ROWS]
-    chains = model.tokenizer.batch_decode(chains)
-    for row, found, chain in zip(ROWS, expected, chains, strict=True):
+    for row, found in zip(ROWS, expected, strict=True):
         tags = len(layout.opener) + (0 if found.used_chain else len(layout.closer))
-        chain *= found.used_chain
-        assert ask(client, row["prompt"]) == (row["completion"], chain, "stop", len(found.token_ids) - tags)
+        content, chain, *end = ask(client, row["prompt"])
+        assert (content, *end) == (row["completion"], "stop", len(found.token_ids) - tags)
+        assert chain in found.text and lines(chain) == row["steps"] * found.used_chain
     assert {found.used_chain for found in expected} == {True, False}
     written = ask(client, ROWS[1]["prompt"], extra_body={"reasoning": "explicit"}, stop="\n")
-    assert written[:3] == (ROWS[1]["completion"], chains[1], "stop")
+    assert (written[0], lines(written[1]), written[2]) == (ROWS[1]["completion"], ROWS[1]["steps"], "stop")
     assert ask(client, ROWS[1]["prompt"], extra_body={"reasoning": "explicit"}, max_tokens=6)[::2] == ("", "length")
 
 

@@ -6,7 +6,9 @@ import sys
 import urllib.error
 import urllib.request
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
+import openai
 import pytest
 
 from hf_latent.cli import main
@@ -14,6 +16,8 @@ from hf_latent.data.tasks import generate_rows
 from hf_latent.evaluation import predict
 
 from ..data.test_chat_formats import TEMPLATES, chat_model
+from ..engines.conftest import talker  # noqa: F401
+from ..engines.models import ROWS as LEARNT
 from ..helpers import generate, latent_model, logits_of, run_outside, scramble, serving, trainer_for
 
 pytestmark = pytest.mark.slow
@@ -143,3 +147,17 @@ def test_serve_returns_a_thinking_models_answer_as_content_and_its_fallback_as_r
             message = json.load(client.open(request, timeout=60))["choices"][0]["message"]
             chain = "\n".join(row["steps"]) * (confidence == min(confidences))
             assert (message["content"], message.get("reasoning_content", "")) == (row["completion"], chain)
+
+
+def test_serve_hides_a_chain_that_has_no_think_block_and_never_calls_a_cut_reply_complete(talker):  # noqa: F811
+    expected = predict(AutoModel.from_pretrained(talker), LEARNT)
+    with serving(talker, "--continuous-batching") as url:
+        ask = partial(openai.OpenAI(base_url=url, api_key="none", max_retries=0).completions.create, model=str(talker))
+        for row, found in zip(LEARNT, expected, strict=True):
+            whole = ask(prompt=row["prompt"], max_tokens=60)
+            assert (whole.choices[0].text.strip(), whole.choices[0].finish_reason) == (row["completion"], "stop")
+            if found.used_chain:
+                with pytest.raises(openai.APIError, match="cut off"):
+                    ask(prompt=row["prompt"], max_tokens=3)
+            else:
+                assert ask(prompt=row["prompt"], max_tokens=3).choices[0].finish_reason == "length"

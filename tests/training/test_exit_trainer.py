@@ -10,7 +10,7 @@ import pytest
 import torch
 from transformers import AutoModel, TrainerCallback, TrainingArguments
 
-from hf_latent import ExitTrainer, ExitTrainingArguments, LatentForCausalLM
+from hf_latent import ExitTrainer, ExitTrainingArguments
 from hf_latent.cli import main
 from hf_latent.data.tasks import generate_rows
 from hf_latent.data.tiny import tiny_tokenizer
@@ -179,13 +179,6 @@ def test_a_plain_model_keeps_its_generation_settings(settings, tmp_path):
     assert {name: getattr(fast.generation_config, name) for name in settings} == settings
     greedy = {**encode(fast, QUESTIONS[:1]), "max_new_tokens": 20, "do_sample": False}
     assert fast.generate(**greedy).tolist() == plain.generate(**greedy).tolist()
-
-
-def test_a_setting_of_the_base_that_exits_refuse_is_refused_before_the_work(tmp_path):
-    (plain := backbone()).generation_config.num_beams = 2
-    with pytest.raises(ValueError, match="num_beams"):
-        exit_trainer(LatentForCausalLM.from_backbone(plain, tiny_tokenizer(), num_latent_steps=0), tmp_path).train()
-    assert not (tmp_path / "cache/hf_latent_answers").exists()
 
 
 def test_updates_do_not_switch_the_backbone_to_its_kernels_for_inference(tmp_path, monkeypatch):

@@ -58,6 +58,8 @@ def _check_requests() -> None:
         request = process_inputs(processor, *args, **kwargs)
         if has_latents(processor):
             _check_request(processor.model_config, request)
+            # An engine in this process would miss every EOS but the tokenizer's, such as the end of a chat's turn.
+            request.sampling_params._stop_token_ids_set = frozenset(request.sampling_params.stop_token_ids)
         return request
 
     def refusing_beams(processor: Any, params: Any) -> bool:
