@@ -49,9 +49,15 @@ PRIVATE_NAMES = {
     "torch._inductor.lowering": "_foreach_copy_",
     "torch.compiler": "_dynamo",
 }
+# Those of vLLM, by file. `tests/engines/` checks them, where it is installed.
+VLLM_NAMES = {
+    "sampling_params.py": "_stop_token_ids_set",
+    "v1/request.py": "_all_token_ids _output_token_ids",
+    "v1/core/sched/scheduler.py": "_preempt_request _refresh_queued_workload",
+}
 # These have an underscore, and are public; or they are the ends of names.
 NOT_PRIVATE = "_asdict _exit _replace _column _confidence _config _generated_rows _ids _per_second _preparation_time "
-NOT_PRIVATE += "_probability _runtime _threshold _weight"
+NOT_PRIVATE += "_probability _checkpoint _runtime _threshold _weight"
 
 
 @pytest.mark.parametrize("public", PUBLIC, ids=lambda public: public.__qualname__)
@@ -89,7 +95,7 @@ def private_names_in_the_source():
 
 
 def test_every_private_name_of_another_library_that_the_source_uses_is_listed():
-    listed = {name for names in PRIVATE_NAMES.values() for name in names.split()}
+    listed = {name for names in (PRIVATE_NAMES | VLLM_NAMES).values() for name in names.split()}
     assert private_names_in_the_source() - set(NOT_PRIVATE.split()) == listed
 
 

@@ -13,7 +13,7 @@ from pathlib import Path
 
 from ..data import load_prompts
 from ..evaluation.auto_calibration import AutoCalibration, calibrate_auto, describe_auto
-from ..evaluation.calibration import Calibration, calibrate, describe, threshold_sequences
+from ..evaluation.calibration import MOST_EVALUATIONS, Calibration, calibrate, describe
 from ..evaluation.scoring import load_scorer
 from ..hub.cards import store_calibration
 from ..option import option
@@ -43,7 +43,7 @@ def show(calibration: Calibration) -> None:
     rows = [
         [
             describe(trial.setting),
-            f"{trial.changed:.1%}",
+            f"{trial.changed:.1%}" + ("" if trial.holds else " or more"),
             "yes" if trial.holds else "no",
             f"{trial.latents:.2f}",
             "" if trial.latent_depth is None else f"{trial.latent_depth:.2f}",
@@ -52,12 +52,9 @@ def show(calibration: Calibration) -> None:
             "chosen" if trial is calibration.chosen else "",
         ]
         for trial in calibration.trials
-        if trial.speedup is not None or not trial.holds
     ]
     title = f"At most {calibration.tolerance:.1%} of answers may change, with {calibration.confidence:.1%} confidence"
     show_table(title, ["setting", "changed", "bound holds", "latents", "their depth", "depth", "speed", ""], rows)
-    if alike := len(calibration.trials) - len(rows):
-        say(f"{alike} more settings did the same work as one above.")
 
 
 def show_auto(calibration: AutoCalibration) -> None:
@@ -103,8 +100,7 @@ def run(argv: list[str]) -> None:
         choice = f"auto at {describe_auto(chosen.setting)} ({chosen.used_chain:.0%} of rows write a chain)"
     else:
         model.config.update(options_set(options, "reasoning"))
-        most = 1 + sum(map(len, threshold_sequences(model.config)))
-        say(f"Answering {len(rows):,} rows under up to {most} settings, then timing those that hold")
+        say(f"Answering {len(rows):,} rows up to {MOST_EVALUATIONS} times over")
         show(calibration := calibrate(model, rows, scorer=scorer, **settings))
         choice = f"{describe(calibration.chosen.setting)} ({calibration.chosen.speedup:.2f}× the speed)"
     if not options.dry_run:

@@ -20,10 +20,9 @@ from ..evaluation.scoring import load_scorer
 from ..option import option
 from ..training import LatentTrainingArguments
 from .options import SCORER_HELP, ReadOptions, held_out
-from .parser import Parser, Sources
+from .parser import Parser, Sources, hide_rare_options, read_resume
 from .terminal import say, show_table
 from .train import SHOWN_OPTIONS, DataOptions, ModelOptions
-from .training_options import hide_rare_options, read_resume
 
 
 @dataclass

@@ -9,10 +9,15 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 import yaml
-from transformers import HfArgumentParser
+from transformers import HfArgumentParser, TrainingArguments
 from transformers.hf_argparser import string_to_bool
 
 TRUTH_WORDS = ("yes", "true", "t", "y", "1", "no", "false", "f", "n", "0")
+
+COMMON_OPTIONS = (
+    "output_dir per_device_train_batch_size gradient_accumulation_steps learning_rate num_train_epochs max_steps "
+    "bf16 save_steps logging_steps resume_from_checkpoint push_to_hub hub_model_id seed report_to"
+)
 
 
 def _is_switch(action: argparse.Action) -> bool:
@@ -131,3 +136,18 @@ def read_recipe(path: str) -> dict[str, Any]:
     if not isinstance(recipe, dict):
         raise ValueError(f"{path} must hold `key: value` lines")
     return recipe
+
+
+def hide_rare_options(parser: Parser, argv: list[str], also_shown: str) -> None:
+    parser.add_argument("--help-all", action="help", help="Also list every option of TrainingArguments.")
+    if "--help-all" not in argv:
+        shown = {*COMMON_OPTIONS.split(), *also_shown.split()}
+        rare = {item.name for item in dataclasses.fields(TrainingArguments)} - shown
+        for action in parser._actions:
+            action.help = argparse.SUPPRESS if action.dest in rare else action.help
+
+
+def read_resume(args: TrainingArguments) -> None:
+    """On the command line, `resume_from_checkpoint` is text that may mean true or false."""
+    words = {"true": True, "last": True, "false": None}
+    args.resume_from_checkpoint = words.get(str(args.resume_from_checkpoint).lower(), args.resume_from_checkpoint)

@@ -31,9 +31,8 @@ from ..training.runtime.checkpoint_folders import is_complete, last_checkpoint
 from ..training.setup.defaults import LORA_ALPHA, LORA_RANK
 from ..training.setup.model import open_model
 from .options import DTYPES, ReadOptions, as_entry, describe_sources, held_out, options_set
-from .parser import Parser, Sources
+from .parser import Parser, Sources, hide_rare_options, read_resume
 from .terminal import say
-from .training_options import hide_rare_options, read_resume
 
 SHOWN_OPTIONS = "activation_checkpointing eval_strategy eval_steps"
 

@@ -14,9 +14,8 @@ from ..data import load_prompts
 from ..option import option
 from ..training.exit_trainer import ExitTrainer, ExitTrainingArguments, open_frozen
 from .options import DTYPES, ReadOptions, describe_sources, options_set
-from .parser import Parser, Sources
+from .parser import Parser, Sources, hide_rare_options, read_resume
 from .terminal import say
-from .training_options import hide_rare_options, read_resume
 
 OWN_DEFAULTS = "learning_rate warmup_steps weight_decay num_train_epochs logging_steps"
 

@@ -9,12 +9,12 @@ from typing import Any, NamedTuple
 from ..model import LatentForCausalLM
 from ..model.latents.options import ReasoningOptions
 from ..model.latents.step import LatentStep
-from .calibration import THRESHOLDS, check_options, check_rows
+from .calibration import check_options, check_rows
 from .predicting import Prediction, predict
 from .risk import learn_then_test
 from .scoring import Scorer, is_correct
 
-MIN_CONFIDENCES = (0.999, *THRESHOLDS, 0.4, 0.3, 0.2, 0.1)
+MIN_CONFIDENCES = (0.999, 0.99, 0.97, 0.95, 0.9, 0.85, 0.8, 0.7, 0.6, 0.5, 0.4, 0.3, 0.2, 0.1)
 
 
 class AutoSetting(NamedTuple):

@@ -1,25 +1,30 @@
 """Choosing the fastest exit and halting thresholds that provably change few answers."""
 
-from collections.abc import Mapping, Sequence
+import math
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from itertools import product, zip_longest
+from itertools import product
 from statistics import median
 from typing import Any, NamedTuple
 
 from transformers.utils.logging import tqdm
 
-from ..model import LatentForCausalLM
+from ..model import LatentConfig, LatentForCausalLM
 from ..model.backbone.structure import supports_exits
 from ..model.latents.options import REASONING_OPTIONS
 from .predicting import Prediction, predict
-from .risk import Verdict, learn_then_test, rows_needed
+from .risk import Verdict, learn_then_test, p_value, rows_needed
 from .scoring import Scorer, is_correct
 from .summary import costs
 
-THRESHOLDS = (0.99, 0.97, 0.95, 0.9, 0.85, 0.8, 0.7, 0.6, 0.5)
-# A latent's gate estimates a likeness, on which 0.5 means unrelated, so most of its useful range is near 1.
-LATENT_THRESHOLDS = (0.995, 0.99, 0.98, 0.97, 0.96, 0.95, 0.94, 0.93, 0.92, 0.9, 0.85, 0.8, 0.7, 0.5)
-VERIFIED_THRESHOLDS = {"linear": (0.7, 0.5, 0.3), "attention": (0.3, 0.1)}
+THRESHOLDS = (0.95, 0.8, 0.5)
+# An unrolled latent's gate estimates a likeness, on which 0.5 means unrelated, so its useful range is near 1.
+LIKENESS_THRESHOLDS = (0.98, 0.95, 0.9)
+VERIFIED_THRESHOLDS = {"linear": (0.5, 0.3), "attention": (0.3, 0.1)}
+# The whole cost, and the part of it that is kept for the clock, in evaluations of the rows.
+MOST_EVALUATIONS, TIMING_EVALUATIONS = 5, 0.5
+# What an answer at batch 1 counts for, beside one in a batch.
+TIMED_ANSWER_COST = 2
 # A setting must beat the simpler one by this factor, so that the clock's noise cannot turn exits on.
 MIN_SPEEDUP = 1.03
 TIMED_ROWS, TIMED_REPEATS, TIMED_TOKENS = 8, 3, 32
@@ -35,11 +40,11 @@ class ThresholdChoice(NamedTuple):
 @dataclass
 class Trial:
     setting: ThresholdChoice
-    changed: float  # the share of answers that differ from those of the model without a calibration
+    changed: float  # the share of answers that differ from the uncalibrated model's; at least that, if it fails
     holds: bool
     latents: float
     depth: float
-    speedup: float | None = None  # at batch 1; only where the bound holds and no earlier trial did the same work
+    speedup: float | None = None  # at batch 1; only for the boldest setting of a mix that holds
     latent_depth: float | None = None
 
 
@@ -54,7 +59,7 @@ class Calibration:
     trials: list[Trial]
     chosen: Trial
 
-    def apply(self, config: Any) -> None:
+    def apply(self, config: LatentConfig) -> None:
         """Make the choice the default of a `LatentConfig`."""
         # This bound is on the latent answers alone.
         config.reasoning = config.reasoning.replace("auto", "latent")
@@ -81,27 +86,74 @@ def check_rows(count: int, tolerance: float, confidence: float, sequences: int) 
         )
 
 
-def threshold_sequences(config: Any) -> list[list[ThresholdChoice]]:
+def threshold_sequences(config: LatentConfig) -> list[list[ThresholdChoice]]:
     """For each mix of skipping, halting and exits in latents that the model has, its settings from careful to bold.
 
-    A teacher-forced model always halts as it was trained to, so its halting is not among them.
+    The first mix has them all. A teacher-forced model always halts as it was trained to, so that is not among them.
     """
     trained = config.trained_halt_threshold
     thinks = config.reasoning != "explicit" and config.num_latent_steps > 1 and config.latent_iterations is None
     skips = bool(config.exit_layers) and supports_exits(config) and config.exit_map == "linear"
-    mixes = product(
-        *([False, True][: 1 + has] for has in (thinks and config.latent_exits, skips, thinks and not trained))
-    )
+    of_latents = THRESHOLDS if config.latent_training == "teacher_forced" else LIKENESS_THRESHOLDS
+    available = (thinks and not trained, thinks and config.latent_exits, skips)
     return [
         [
-            ThresholdChoice("skip" if skip else "off", value if skip else None, value if halt else trained, likeness)
-            for value, likeness in zip_longest(
-                THRESHOLDS, LATENT_THRESHOLDS if in_latents else [None] * len(THRESHOLDS), fillvalue=THRESHOLDS[-1]
+            ThresholdChoice(
+                "skip" if skip else "off", value if skip else None, value if halt else trained, own if exits else None
             )
+            for value, own in zip(THRESHOLDS, of_latents, strict=False)
         ]
-        for in_latents, skip, halt in mixes
-        if in_latents or skip or halt
+        for halt, exits, skip in product(*([True, False] if has else [False] for has in available))
+        if halt or exits or skip
     ]
+
+
+class _Answers:
+    """The rows' answers under each setting, at a cost that stays within `MOST_EVALUATIONS`.
+
+    A gate that stays shut at its lowest threshold does so at all, so the boldest setting, which is answered first,
+    shows which rows and which kinds of exit need no other trial.
+    """
+
+    def __init__(
+        self,
+        answer: Callable[[ThresholdChoice, list[int]], list[Prediction]],
+        rows: int,
+        reference: ThresholdChoice,
+        boldest: ThresholdChoice,
+    ) -> None:
+        self.answer, self.reference, self.boldest = answer, reference, boldest
+        self.known = {setting: answer(setting, list(range(rows))) for setting in dict.fromkeys([reference, boldest])}
+        self.left = (MOST_EVALUATIONS - TIMING_EVALUATIONS - len(self.known)) * rows
+        pairs = enumerate(zip(self.known[reference], self.known[boldest], strict=True))
+        self.affected = [row for row, (plain, bold) in pairs if _work(plain) != _work(bold)]
+
+    def in_effect(self, setting: ThresholdChoice, full_depth: int) -> ThresholdChoice:
+        """`setting` without what never fired."""
+        plain, bold = self.known[self.reference], self.known[self.boldest]
+        if all(depth == full_depth for one in bold for depth in one.exit_depths):
+            setting = setting._replace(early_exit="off", exit_threshold=None)
+        if all(depth == full_depth for one in bold for depth in one.latent_depths):
+            setting = setting._replace(latent_exit_threshold=None)
+        if [one.latents for one in plain] == [one.latents for one in bold]:
+            setting = setting._replace(halt_threshold=self.reference.halt_threshold)
+        return setting
+
+    def under(
+        self, setting: ThresholdChoice, has_failed: Callable[[list[Prediction]], bool]
+    ) -> list[Prediction] | None:
+        """None if that would cost too much. Once it `has_failed`, the other rows keep the reference's answers."""
+        if setting not in self.known:
+            if len(self.affected) > self.left:
+                return None
+            found, size = list(self.known[self.reference]), math.ceil(len(self.affected) / 4) or 1
+            for part in (self.affected[:size], self.affected[size:]):
+                if part and not has_failed(found):
+                    self.left -= len(part)
+                    for row, prediction in zip(part, self.answer(setting, part), strict=True):
+                        found[row] = prediction
+            self.known[setting] = found
+        return self.known[setting]
 
 
 def calibrate(
@@ -115,6 +167,8 @@ def calibrate(
     **options: Any,
 ) -> Calibration:
     """Find the fastest exit and halting thresholds that change few answers under greedy decoding.
+
+    It answers the rows at most five times over.
 
     Args:
         model: It is not changed.
@@ -138,63 +192,47 @@ def calibrate(
         check_rows(len(rows), tolerance, confidence, len(sequences))
     elif not rows:
         raise ValueError("calibrate needs at least one row to time the drafts on")
-    answers: dict[ThresholdChoice, list[Prediction]] = {}
-    reference = ThresholdChoice(halt_threshold=config.trained_halt_threshold)
+    reference, full_depth = ThresholdChoice(halt_threshold=config.trained_halt_threshold), model.runner.depth
 
-    def answer(setting: ThresholdChoice) -> list[Prediction]:
-        if setting not in answers:
-            answers[setting] = predict(
-                model, rows, batch_size, progress=describe(setting), **setting._asdict(), **options
-            )
-        return answers[setting]
+    def answer(setting: ThresholdChoice, chosen: list[int]) -> list[Prediction]:
+        some = [rows[row] for row in chosen]
+        return predict(model, some, batch_size, progress=describe(setting), **setting._asdict(), **options)
 
-    def changes(setting: ThresholdChoice) -> list[float]:
-        # If nothing fires at a sequence's lowest threshold, nothing does at any other.
-        lowest = next(sequence[-1] for sequence in sequences if setting in sequence)
-        if _work(answer(lowest)) == _work(answers[reference]):
-            answers[setting] = answers[lowest]
+    def changes(found: list[Prediction]) -> list[float]:
         return [
             # Two texts that never reached their cue have no answers to agree on.
             0.0 if new.text == old.text else 1 - scorer(new.answer, old.answer) if old.answer else 1.0
-            for new, old in zip(answer(setting), answers[reference], strict=True)
+            for new, old in zip(found, answers.known[reference], strict=True)
         ]
 
-    answer(reference)
-    boldest_skip = ThresholdChoice("skip", THRESHOLDS[-1], reference.halt_threshold)
-    if any(boldest_skip in sequence for sequence in sequences) and _work(answer(boldest_skip)) == _work(
-        answer(reference)
-    ):
-        # No token skips, so the mixes with skipping would repeat those without. They keep their share of the error.
-        sequences = [
-            sequence if sequence[-1].early_exit == "off" or boldest_skip in sequence else [] for sequence in sequences
-        ]
-    verdicts = {reference: Verdict(0.0, 0.0, True)}
-    verdicts |= learn_then_test(sequences, changes, tolerance, confidence) if sequences else {}
-    trials = [_trial(setting, verdict, answers[setting]) for setting, verdict in verdicts.items()]
-    # Of the halting thresholds that hold, the one with the fewest latents; the clock could only add noise to that.
-    halting = min(
-        (
-            trial
-            for trial in trials
-            if trial.holds and trial.setting == ThresholdChoice(halt_threshold=trial.setting.halt_threshold)
-        ),
-        key=lambda trial: trial.latents,
-    )
-    if can_exit:
-        # Verified exits change no answer, so they need no test of their own.
-        trials += [
-            replace(halting, setting=ThresholdChoice("verified", value, halting.setting.halt_threshold))
-            for value in VERIFIED_THRESHOLDS[config.exit_map]
-        ]
-    distinct: dict[Any, Trial] = {}
-    for trial in trials:
-        if trial.holds:
-            distinct.setdefault(_work(answers.get(trial.setting, [])) or trial.setting, trial)
+    def losses(setting: ThresholdChoice) -> list[float] | None:
+        level = (1 - confidence) / len(sequences)
+        found = answers.under(setting, lambda so_far: p_value(changes(so_far), tolerance) > level)
+        return None if found is None else changes(found)
+
+    answers = _Answers(answer, len(rows), reference, sequences[0][-1] if sequences else reference)
+    answers.known[answers.in_effect(answers.boldest, full_depth)] = answers.known[answers.boldest]
+    # A mix with a part that never fires would repeat a smaller one. It keeps its share of the error.
+    tested = [mix if answers.in_effect(mix[-1], full_depth) == mix[-1] else [] for mix in sequences]
+    verdicts = {reference: Verdict(0.0, 0.0, True)} | learn_then_test(tested, losses, tolerance, confidence)
+    trials = {setting: _trial(setting, verdict, answers.known[setting]) for setting, verdict in verdicts.items()}
+    holding = [[trials[setting] for setting in mix if setting in trials and trials[setting].holds] for mix in tested]
+    timed = [trials[reference], *(mix[-1] for mix in holding if mix)]
+    # Of the settings without exits, the one with the fewest latents; the clock could only add noise to that.
+    plain = [trial for trial in timed if trial.setting == ThresholdChoice(halt_threshold=trial.setting.halt_threshold)]
+    halting = min(plain, key=lambda trial: trial.latents)
+    # Verified exits change no answer, so they need no test of their own. An answer of one token has nothing to draft.
+    drafts = can_exit and (not sequences or any(len(one.token_ids) > 2 for one in answers.known[reference]))
+    verified = [
+        replace(halting, setting=ThresholdChoice("verified", value, halting.setting.halt_threshold))
+        for value in (VERIFIED_THRESHOLDS[config.exit_map] if drafts else ())
+    ]
     limit = options.get("max_new_tokens") or model.generation_config.max_new_tokens
     timing = options | {"max_new_tokens": min(limit or TIMED_TOKENS, TIMED_TOKENS), "continuous_batching": False}
-    _time(model, rows[:: len(rows) // TIMED_ROWS or 1][:TIMED_ROWS], list(distinct.values()), timing)
-    name, chosen = getattr(scorer, "__name__", type(scorer).__name__), _fastest(trials, halting, model.runner.depth)
-    return Calibration(tolerance, confidence, len(rows), name, limit, config.skip_min_probability, trials, chosen)
+    _time(model, rows, timed + verified, timing, (answers.left + TIMING_EVALUATIONS * len(rows)) / TIMED_ANSWER_COST)
+    name, chosen = getattr(scorer, "__name__", type(scorer).__name__), _fastest(timed + verified, halting, full_depth)
+    every = [*trials.values(), *verified]
+    return Calibration(tolerance, confidence, len(rows), name, limit, config.skip_min_probability, every, chosen)
 
 
 def _trial(setting: ThresholdChoice, verdict: Verdict, predictions: list[Prediction]) -> Trial:
@@ -202,14 +240,20 @@ def _trial(setting: ThresholdChoice, verdict: Verdict, predictions: list[Predict
     return Trial(setting, verdict.risk, verdict.holds, mean["latents"], mean["depth"], None, mean.get("latent_depth"))
 
 
-def _work(predictions: list[Prediction]) -> tuple[tuple[int, ...], ...]:
-    return tuple((prediction.latents, *prediction.latent_depths, *prediction.exit_depths) for prediction in predictions)
+def _work(prediction: Prediction) -> tuple[int, ...]:
+    return prediction.latents, *prediction.latent_depths, *prediction.exit_depths
 
 
-def _time(model: LatentForCausalLM, rows: Sequence[Any], trials: list[Trial], options: dict[str, Any]) -> None:
+def _time(
+    model: LatentForCausalLM, rows: Sequence[Any], trials: list[Trial], options: dict[str, Any], most_answers: float
+) -> None:
     """Interleaved, so that a busy moment slows every setting alike. Time is per token where the answers differ."""
+    each = max(1, int(most_answers / len(trials)))
+    rounds = TIMED_REPEATS if each >= 2 * TIMED_REPEATS else 1
+    count = min(TIMED_ROWS, each // rounds)
+    rows = rows[:: len(rows) // count or 1][:count]
     runs: list[list[list[Prediction]]] = [[[] for _ in rows] for _ in trials]
-    for index, row in tqdm(list(enumerate(rows)) * TIMED_REPEATS, desc="timing", leave=False, disable=None):
+    for index, row in tqdm(list(enumerate(rows)) * rounds, desc="timing", leave=False, disable=None):
         for trial, results in zip(trials, runs, strict=True):
             results[index] += predict(model, [row], 1, **trial.setting._asdict(), **options)
     paces = [

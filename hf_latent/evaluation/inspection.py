@@ -89,6 +89,8 @@ def _read_latents(model: LatentForCausalLM, prompt: list[int], question: Questio
     reasoning = ReasoningOptions.resolve(model.config, options)
     steps = question.latents_used if is_forced else reasoning.num_latent_steps
     reasoning = replace(reasoning, num_latent_steps=steps, halt_threshold=None)
+    # A latent that exits has no full-depth state of its own to read until the end.
+    reasoning = replace(reasoning, latent_exit_threshold=None) if is_forced else reasoning
     decoder = IncrementalDecoder(model.runner, DynamicCache(config=model.config))
     rollout = LatentRollout(model, decoder, reasoning, model.config.reply_layout("mixed", steps))
     ids = torch.tensor([prompt], device=model.device)

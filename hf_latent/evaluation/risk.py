@@ -38,11 +38,11 @@ def rows_needed(tolerance: float, confidence: float, sequences: int) -> int:
 
 def learn_then_test(
     sequences: Sequence[Sequence[Setting]],
-    losses: Callable[[Setting], Sequence[float]],
+    losses: Callable[[Setting], Sequence[float] | None],
     tolerance: float,
     confidence: float,
 ) -> dict[Setting, Verdict]:
-    """Test each sequence from its most careful setting, up to its first failure.
+    """Test each sequence from its most careful setting, up to its first failure, or until `losses` gives None.
 
     With probability `confidence`, every setting that holds has a true risk within `tolerance`, so any may be chosen.
     The sequences share the allowed error, and must be fixed before the losses are seen.
@@ -50,7 +50,8 @@ def learn_then_test(
     verdicts = {}
     for sequence in sequences:
         for setting in sequence:
-            values = losses(setting)
+            if (values := losses(setting)) is None:
+                break
             p = p_value(values, tolerance)
             verdicts[setting] = Verdict(float(np.mean(values)), p, p <= (1 - confidence) / len(sequences))
             if not verdicts[setting].holds:

@@ -95,7 +95,7 @@ class LatentForCausalLM(CheckpointMixin, ScoreMixin, BatchingMixin, LatentGenera
             )
             self.halt_head = HaltHead(size) if thinks else None
             self.pmps = PMPSLatentSupervisor(size, **(config.pmps_options or {})) if thinks else None
-            self.latent_exits = LatentExits(size, config.exit_layers or []) if config.latent_exits else None
+            self.latent_exits = LatentExits(size, config) if config.latent_exits else None
         # The modules that a trainer trains and resumes, and that no published checkpoint has.
         self.extra_losses = nn.ModuleDict()
         if thinks:

@@ -134,7 +134,9 @@ class LatentTrainingArguments(BaseArguments):
     halt_weight: float | None = option(
         None, "Trains halting. By default 0.5 for sequential latents with the answer and step_target terms, else 0."
     )
-    latent_exit_weight: float = option(0.1, "With latent_exits: lets latents exit at random, and trains their gates.")
+    latent_exit_weight: float = option(
+        None, "With latent_exits: trains them. By default 3 with teacher forcing, and 0.1 when unrolled."
+    )
     codi_answer_weight: float = option(0.0, "CODI's own answer term, which also covers the cue.")
     codi_distill_weight: float = option(0.0, "CODI's own distillation term.")
     sim_cot_weight: float = option(0.0, "SIM-CoT: a copy of the backbone writes step i from latent i alone.")

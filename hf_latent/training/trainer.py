@@ -21,6 +21,7 @@ from ..data.summary import sample_rows
 from ..hub.cards import read_results
 from ..model import LatentConfig, LatentForCausalLM
 from ..model.backbone.attention import attention_of, set_attention, stock_attention, using_attention
+from ..model.latents.exits import fit_exits_to_training
 from ..model.latents.modules import set_state_scalers
 from ..model.text.tokenizer import eos_ids
 from .arguments import LatentTrainingArguments
@@ -140,6 +141,7 @@ class LatentTrainer(BaseTrainer):
         model.config.update(plan.config_changes)
         if "scales_states" in plan.config_changes:
             set_state_scalers(model, model.config.scales_states)
+        fit_exits_to_training(model)
         vars(model.generation_config).update(plan.generation_changes)
         model.tokenizer, model.base_generation_config = plan.tokenizer, None
         # Trainer would set this too, with a warning that no user can act on.
@@ -195,7 +197,9 @@ class LatentTrainer(BaseTrainer):
             )
         if self.objective.passes & {"skip", "latent_exits"} and not fast_paths.cache:
             raise ValueError("skip_weight and latent_exits need the cached pass, which this model cannot take")
-        if not (fast_paths.cache or isinstance(self.objective, TeacherForcedObjective)):
+        if self.model.config.num_latent_steps and not (
+            fast_paths.cache or isinstance(self.objective, TeacherForcedObjective)
+        ):
             logger.warning(
                 "%s's cached pass does not give the gradients of an uncached one here, so each latent step reads its "
                 "whole row again. That is right, but several times slower",

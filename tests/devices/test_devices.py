@@ -12,6 +12,7 @@ from transformers import CompileConfig
 from transformers.models.lfm2 import modeling_lfm2
 
 from hf_latent import ExitTrainingArguments, LatentTrainingArguments
+from hf_latent.training.fast_paths import options as fast_paths
 from hf_latent.training.fast_paths.options import FastPathOptions, choose_fast_paths
 
 from ..helpers import assert_close, encode, latent_model, lora, trainer_for
@@ -84,8 +85,23 @@ def test_the_trial_allows_for_tf32_only_where_it_is_on(precision, monkeypatch):
     model = latent_model()
     monkeypatch.setattr(torch.backends.cuda, "matmul", SimpleNamespace(fp32_precision=precision))
     for layer in model.backbone.model.layers:
-        layer.mlp.register_forward_hook(lambda _, inputs, output: output * (1 + 2e-3 * torch.randn_like(output)))
+        layer.mlp.register_forward_hook(rounded_by_shape(2e-3))
     assert (choose_fast_paths(model, model.device) == FastPathOptions()) == (precision == "tf32")
+
+
+def rounded_by_shape(error):
+    """As a kernel's rounding does, this depends on the shape, and is the same each time."""
+    return lambda _, inputs, x: x * (1 + error * torch.randn(x.shape, generator=torch.manual_seed(x.numel())))
+
+
+def test_a_model_that_magnifies_rounding_keeps_its_fast_paths():
+    model = latent_model()
+    for layer in model.backbone.model.layers:
+        layer.input_layernorm.register_forward_hook(rounded_by_shape(1e-7))
+    model.backbone.model.layers[0].input_layernorm.register_forward_hook(lambda _, inputs, x: x + (4e4 * x).sin() / 4e4)
+    exact, fast = (fast_paths._trial(model, paths)[1] for paths in (fast_paths.NO_FAST_PATHS, FastPathOptions()))
+    assert (exact - fast).norm() > fast_paths.EXACT_TOLERANCE * exact.norm()
+    assert choose_fast_paths(model, model.device) == FastPathOptions()
 
 
 @pytest.mark.parametrize("options", [{}, {"halt_threshold": 0.1}, {"reasoning": "explicit"}], ids=str)

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -15,6 +16,7 @@ from hf_latent.cli import main
 from hf_latent.evaluation import predict
 
 from ..helpers import QUESTIONS, assert_close, free_port, listening, logits_of
+from ..test_public_names import VLLM_NAMES
 from .models import CHATS, ROWS, VLLM_PYTHON, halting_model
 
 pytestmark = pytest.mark.engines
@@ -190,3 +192,10 @@ def test_the_serving_benchmark_times_the_plugin(tmp_path):
     assert done.returncode == 0, done.stderr[-5000:]
     results = json.loads((tmp_path / "serve.json").read_text())["results"]["latents, vLLM"]
     assert results["no system prompt, 2 at once"]["answers_per_second"] > 0
+
+
+def test_the_private_names_that_we_use_still_exist():
+    command = [PYTHON, "-c", "import importlib.util; print(importlib.util.find_spec('vllm').origin)"]
+    folder = Path(subprocess.check_output(command, text=True).strip()).parent
+    for file, names in VLLM_NAMES.items():
+        assert set(names.split()) <= set(re.findall(r"\w+", (folder / file).read_text()))

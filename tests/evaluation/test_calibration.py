@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import numpy as np
 import pytest
 from scipy.stats import binomtest
@@ -7,7 +9,7 @@ from hf_latent.evaluation import calibrate, calibration
 from hf_latent.evaluation.calibration import ThresholdChoice
 from hf_latent.evaluation.risk import learn_then_test, p_value, rows_needed
 
-from ..helpers import latent_model
+from ..helpers import latent_model, with_random_halting
 
 RISKS = (0.0, 0.01, 0.02, 0.035, 0.0505, 0.055, 0.07, 0.2)
 ROWS = [f"{a} + {b} ?" for a in range(5) for b in range(4)]
@@ -46,7 +48,7 @@ def test_too_few_rows_says_how_many_are_needed():
 )
 def test_the_clock_decides_among_the_settings_that_hold(monkeypatch, layer_cost, mode):
     model, predict = latent_model(num_latent_steps=0), calibration.predict
-    model.exit_gates[2].gate_proj.bias.data.fill_(1.2)
+    model.exit_gates[2].gate_proj.bias.data.fill_(1.6)
     # The last layer does nothing, so leaving before it changes no answer; leaving after the first does.
     model.backbone.model.layers[3].mlp.down_proj.weight.data.zero_()
     model.backbone.model.layers[3].self_attn.o_proj.weight.data.zero_()
@@ -63,12 +65,11 @@ def test_the_clock_decides_among_the_settings_that_hold(monkeypatch, layer_cost,
     monkeypatch.setattr(calibration, "predict", clocked)
     monkeypatch.setattr(calibration, "TIMED_REPEATS", 1)
     result = calibrate(model, ROWS, tolerance=0.2, max_new_tokens=4, batch_size=20)
-    assert result.chosen.setting == (ThresholdChoice("skip", 0.7) if mode == "skip" else ThresholdChoice())
-    assert [trial.setting for trial in result.trials if not trial.holds] == [ThresholdChoice("skip", 0.6)]
-    # Nothing fires above 0.7, so those settings are not timed again.
+    assert result.chosen.setting == (ThresholdChoice("skip", 0.8) if mode == "skip" else ThresholdChoice())
+    assert [trial.setting for trial in result.trials if not trial.holds] == [ThresholdChoice("skip", 0.5)]
     assert [trial.setting for trial in result.trials if trial.speedup][:2] == [
         ThresholdChoice(),
-        ThresholdChoice("skip", 0.7),
+        ThresholdChoice("skip", 0.8),
     ]
     result.apply(model.config)
     assert (model.config.early_exit, model.config.calibration["tolerance"]) == (mode, 0.2)
@@ -90,6 +91,26 @@ def test_halting_that_holds_and_saves_latents_is_chosen_whatever_the_clock_says(
     assert (chosen.latents, chosen.speedup) == (1, 0.5)
 
 
+@pytest.mark.parametrize("harmless", [True, False])
+def test_with_every_kind_of_exit_it_costs_at_most_five_batched_evaluations(monkeypatch, harmless):
+    model, predict, sizes = with_random_halting(num_latent_steps=4, latent_exits=True), calibration.predict, []
+    for gate in (*model.exit_gates, *model.latent_exits.gates.values()):
+        gate.gate_proj.bias.data.fill_(9.0)
+
+    def counted(model, rows, batch_size, **options):
+        sizes.extend([batch_size] * len(rows))
+        predictions = predict(model, rows, batch_size, **options)
+        return [replace(one, text="the same") for one in predictions] if harmless else predictions
+
+    monkeypatch.setattr(calibration, "predict", counted)
+    result = calibrate(model, ROWS * 3, tolerance=0.2, max_new_tokens=3, batch_size=60)
+    assert 2 * 60 < len(sizes) + sizes.count(1) <= 5 * 60
+    boldest = ThresholdChoice("skip", 0.5, 0.5, 0.9)
+    assert any(trial.holds and trial.setting == boldest for trial in result.trials) == harmless
+    # A setting that has failed is not answered to the end, which leaves time for the smaller mixes.
+    assert harmless or sum(not trial.holds for trial in result.trials) > 3
+
+
 @pytest.mark.parametrize("option", [{"reasoning": "explicit"}, {"num_latent_steps": 1}, {"skip_min_probability": 0.5}])
 def test_an_option_that_the_stored_choice_would_not_keep_is_refused(option):
     with pytest.raises(ValueError, match=f"set {next(iter(option))} in model.config"):
@@ -101,7 +122,7 @@ def test_texts_that_never_reach_their_cue_count_as_changed(monkeypatch):
     model.exit_gates[0].gate_proj.bias.data.fill_(9.0)
     monkeypatch.setattr(calibration, "TIMED_REPEATS", 1)
     result = calibrate(model, ROWS, tolerance=0.2, max_new_tokens=4, batch_size=20)
-    assert [(trial.holds, trial.changed > 0.5) for trial in result.trials if trial.setting.early_exit == "skip"] == [
+    assert [(trial.holds, trial.changed > 0.2) for trial in result.trials if trial.setting.early_exit == "skip"] == [
         (False, True)
     ]
 

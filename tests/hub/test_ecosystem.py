@@ -10,6 +10,7 @@ from functools import partial
 
 import openai
 import pytest
+from transformers import AutoModel
 
 from hf_latent.cli import main
 from hf_latent.data.tasks import generate_rows

@@ -29,7 +29,6 @@ NEED_UNROLLING = [
     ({}, {"pmps_target": "shared"}, "pmps_target"),
     ({}, {"drop_last_step": True}, "drop_last_step"),
     ({}, {"extra_losses": {"mine": (LossTerm(), 1.0)}}, "extra_losses"),
-    ({"latent_exits": True}, {}, "latent_exits"),
     ({"latent_iterations": 2}, {}, "latent_iterations|sequential"),
     ({"latent_projection": False}, {}, "latent_projection"),
     ({"pmps_options": {"direction": "both"}}, {}, "direction"),
@@ -69,12 +68,13 @@ def test_a_run_that_was_made_for_the_unrolled_loop_keeps_it(tmp_path):
     trainers = [
         trainer_for(AutoModel.from_pretrained(tmp_path), rows=ROWS),
         trainer_for(latent_model(), rows=uneven_rows()),
+        trainer_for(latent_model(latent_exits=True), rows=ROWS),
         trainer_for(latent_model(), rows=ROWS, extra_losses={"mine": (ChainMean(), 1.0)}),
         trainer_for(latent_model(), rows=ROWS, step_target_weight=0),
         LatentTrainer(latent_model(), arguments(), trained.data_collator, ROWS),
         LatentTrainer(model, arguments(), None, ROWS, optimizers=(torch.optim.SGD(model.parameters()), None)),
     ]
-    assert [trainer.args.latent_training for trainer in trainers] == ["unrolled"] * 6
+    assert [trainer.args.latent_training for trainer in trainers] == ["unrolled"] * 7
     assert all(trainer.objective.weights["distill"] == 1 for trainer in trainers)
 
 

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from ..backbone.decoder import IncrementalDecoder
 from ..backbone.layer_pass import LayerPass
 from ..tensor_ops import join
-from .exits import LatentEarlyExit
+from .exits import ExitGuesses, LatentEarlyExit
 from .layout import ReplyLayout
 from .modules import embed_slots
 from .options import ReasoningOptions
@@ -42,6 +42,8 @@ class LatentRollout:
         self.passes: list[LayerPass | None] = []
         # The last latents are fed together with END and the cue, which saves a pass.
         self.num_pending = 0
+        # For each latent that could exit, from the first, how many layers its rows ran.
+        self.exit_depths: list[list[int]] = []
 
     def think(
         self,
@@ -63,6 +65,8 @@ class LatentRollout:
         self.latents = self.states.to(prompt)
         if self.step.parallel_iterations:
             self._think_in_parallel(new_pass)
+        elif self.options.latent_exit_threshold is not None and self.model.config.latent_training == "teacher_forced":
+            self._think_ahead(new_pass, self.options.latent_exit_threshold)
         else:
             self._think_in_sequence(new_pass, after_latent)
         self.num_pending = self.latents.shape[1] - self.states.shape[1]
@@ -88,10 +92,10 @@ class LatentRollout:
             if is_last and before is None:
                 latents.append(self._next_latents(state, count - 1))
                 break
-            layer_pass = new_pass(count)
+            layer_pass, exits = new_pass(count), None
             if options.latent_exit_threshold is not None and not is_last:
                 layer_pass = layer_pass or LayerPass()
-                layer_pass.exits = LatentEarlyExit(self.model, len(state), options.latent_exit_threshold)
+                layer_pass.exits = exits = LatentEarlyExit(self.model, len(state), options.latent_exit_threshold)
             self.passes.append(layer_pass)
             if options.latent_hook is None:
                 latent, state = decoder.feed_latent(self.step, state, layer_pass)
@@ -99,16 +103,54 @@ class LatentRollout:
                 state = decoder.feed(latent := self._next_latents(state, count - 1), layer_pass=layer_pass)
             latents.append(latent)
             states.append(state)
+            self.exit_depths += [] if exits is None else [exits.depths]
             after_latent(count)
             if before is not None:
                 decoder.restore_rows(before, self.counts < count)
-            if options.halt_threshold is not None and all(halted := self._halt(count, state)):
+            if options.halt_threshold is not None and all(halted := self._halt(count, self.step.confidence(state))):
                 break
         self.latents, self.states = torch.cat(latents, dim=1), torch.cat(states, dim=1)
 
-    def _halt(self, count: int, state: Tensor) -> list[bool]:
-        """Record who halts at latent `count`, and return which rows have halted so far."""
-        halts = self.step.halts(self.step.confidence(state[:, 0])).to(self.counts.device)
+    def _think_ahead(self, new_pass: Callable[[int], LayerPass | None], threshold: float) -> None:
+        """While every row exits, a fork runs only the first layers, and the latents wait to be fed together."""
+        decoder, total, halted = self.decoder, self.options.num_latent_steps, [False]
+        upcoming = self._next_latents(self.start_state, 0) if total else self.latents
+        ahead, reach = decoder.fork(), 0
+
+        def feed_pending(layer_pass: LayerPass | None) -> None:
+            states = decoder.feed(self.latents[:, self.states.shape[1] :], layer_pass=layer_pass)
+            self.states = torch.cat([self.states, states], dim=1)
+
+        for count in range(1, total + 1):
+            self.latents = torch.cat([self.latents, upcoming], dim=1)
+            if count == total and not any(halted):
+                break
+            guesses = ExitGuesses(self.model, len(upcoming), threshold)
+            if self.states.shape[1] == count - 1 and not any(halted):
+                ahead, reach = decoder.fork(), (self.model.config.exit_layers or [])[-1] + 1
+            if not any(halted):
+                # The fork's cache is complete only as deep as its last pass went.
+                ahead.feed(upcoming, layer_pass=(shallow := guesses.watching(new_pass(count), stop_by=reach)))
+                reach = shallow.depth
+            if guesses.all_exited:
+                upcoming, confidence = guesses.results()
+            else:
+                guesses, before = ExitGuesses(self.model, len(upcoming), threshold), decoder.fork()
+                feed_pending(guesses.watching(new_pass(count)) if count < total else new_pass(count))
+                if any(halted):
+                    decoder.restore_rows(before, self.counts < count)
+                state = self.states[:, -1:]
+                upcoming, confidence = guesses.results((self.step(state), self.step.confidence(state)))
+            self.exit_depths.append(guesses.depths)
+            if self.options.halt_threshold is not None and all(halted := self._halt(count, confidence)):
+                break
+            if any(halted) and self.states.shape[1] < count:
+                feed_pending(new_pass(count))
+            upcoming = self.step.hooked(upcoming.to(self.latents), count) if count < total else upcoming
+
+    def _halt(self, count: int, confidence: Tensor) -> list[bool]:
+        """Record who halts at latent `count`, by its `confidence` `[B, 1]`, and return which rows have so far."""
+        halts = self.step.halts(confidence[:, 0]).to(self.counts.device)
         self.counts = self.counts.masked_fill(halts & (self.counts > count), count)
         if self.decoder.is_static or self.model.is_sharded:
             # Neither may branch on the answer, so both act as if some rows had halted and some had not.
@@ -158,9 +200,8 @@ class LatentRollout:
     def depths(self) -> Tensor:
         """`[B, N]`, how many layers each latent ran; 0 after a row has halted."""
         depths = self.counts.new_full((len(self.counts), self.options.num_latent_steps), self.model.runner.depth)
-        for step, layer_pass in enumerate(self.passes[1:]):
-            if layer_pass is not None and isinstance(layer_pass.exits, LatentEarlyExit):
-                depths[:, step] = depths.new_tensor(layer_pass.exits.depths)
+        for step, rows in enumerate(self.exit_depths):
+            depths[:, step] = depths.new_tensor(rows)
         return depths * self._used()
 
     def layer_outputs(self) -> Tensor:

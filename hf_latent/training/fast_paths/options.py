@@ -3,7 +3,7 @@
 import math
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, fields, replace
-from typing import Any
+from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
 import torch
@@ -25,6 +25,8 @@ from .compiled import FixedShapeDecoder, recorded_latent_step
 
 # The relative error that rounding can explain, in fp32 and in less.
 EXACT_TOLERANCE, ROUNDED_TOLERANCE = 2e-3, 0.25
+# Some models, such as Pythia, magnify rounding beyond that. They may err by this many times what it does to them.
+ROUNDING_MARGIN = 4
 # A gradient under this share of the largest may be all rounding, as that of a key's bias is.
 FAINT_SHARE = 0.02
 # The entries of each weight's gradient that are kept to be compared.
@@ -101,7 +103,7 @@ def _checked_fast_paths(model: LatentForCausalLM, device: torch.device) -> FastP
         attention_that_runs_here(model.backbone),
         torch.random.fork_rng(devices=[]),
     ):
-        expected = _trial(model, NO_FAST_PATHS)
+        expected = _reference(model)
         if _agrees(model, wanted, expected, device):
             return wanted
         chosen = NO_FAST_PATHS
@@ -112,25 +114,37 @@ def _checked_fast_paths(model: LatentForCausalLM, device: torch.device) -> FastP
     return chosen
 
 
-def _agrees(
-    model: LatentForCausalLM, fast_paths: FastPathOptions, expected: list[Tensor], device: torch.device
-) -> bool:
+class Reference(NamedTuple):
+    values: list[Tensor]
+    allowed_errors: Tensor
+
+    def errors(self, found: list[Tensor]) -> Tensor:
+        return torch.stack([(ours - value).norm() for ours, value in zip(found, self.values, strict=True)])
+
+
+def _reference(model: LatentForCausalLM) -> Reference:
+    values = _trial(model, NO_FAST_PATHS)
+    sizes = torch.stack([value.norm() for value in values])
+    if len(of_weights := sizes[3:]):
+        of_weights.clamp_(min=FAINT_SHARE * float(of_weights.max()))
+    reference = Reference(values, sizes * tolerance(model.backbone, EXACT_TOLERANCE, ROUNDED_TOLERANCE))
+    rounding = reference.errors(_trial(model, NO_FAST_PATHS, jitter=2 * torch.finfo(torch.float32).eps))
+    rounding = (ROUNDING_MARGIN * rounding).minimum(ROUNDED_TOLERANCE * sizes)
+    return Reference(values, reference.allowed_errors.maximum(rounding))
+
+
+def _agrees(model: LatentForCausalLM, fast_paths: FastPathOptions, expected: Reference, device: torch.device) -> bool:
     return not on_any_rank(not _agrees_here(model, fast_paths, expected), device)
 
 
-def _agrees_here(model: LatentForCausalLM, fast_paths: FastPathOptions, expected: list[Tensor]) -> bool:
+def _agrees_here(model: LatentForCausalLM, fast_paths: FastPathOptions, expected: Reference) -> bool:
     try:
         found = _trial(model, fast_paths)
     except torch.OutOfMemoryError:
         raise
     except Exception:  # Whatever a family's code raises, the fast path does not fit it.
         return False
-    allowed = tolerance(model.backbone, EXACT_TOLERANCE, ROUNDED_TOLERANCE)
-    sizes = torch.stack([reference.norm() for reference in expected])
-    if len(of_weights := sizes[3:]):
-        of_weights.clamp_(min=FAINT_SHARE * float(of_weights.max()))
-    errors = torch.stack([(ours - reference).norm() for ours, reference in zip(found, expected, strict=True)])
-    return bool((errors <= allowed * sizes).all())
+    return bool((expected.errors(found) <= expected.allowed_errors).all())
 
 
 def _trained_kinds(model: LatentForCausalLM) -> list[list[Tensor]]:
@@ -143,15 +157,18 @@ def _trained_kinds(model: LatentForCausalLM) -> list[list[Tensor]]:
     return list(kinds.values())
 
 
-def _trial(model: LatentForCausalLM, fast_paths: FastPathOptions) -> list[Tensor]:
+def _trial(model: LatentForCausalLM, fast_paths: FastPathOptions, jitter: float = 0.0) -> list[Tensor]:
     """The pieces of a training step: a prompt, steps and a token on one branch, and a padded text on another.
 
+    `jitter` moves each input up or down by that share of it.
     Returns the outputs, two parts of the inputs' gradient, and then that of each kind of trained weight.
     """
     device, vocab_size = model.device, model.config.vocab_size
     prompt_mask = torch.tensor([[1, 1, 1, 1, 1], [0, 0, 0, 1, 1]], device=device)
     ids = (torch.arange(24, device=device).view(2, 12) * 7 + 11) % vocab_size
-    embeds = model.embed(ids).detach().requires_grad_()
+    embeds = model.embed(ids).detach()
+    signs = torch.arange(embeds.numel(), device=embeds.device).view_as(embeds).sin().sign()
+    embeds = (embeds * (1 + jitter * signs)).to(embeds.dtype).requires_grad_()
     prompt, start, first, second, last, text = embeds.split([5, 1, 1, 1, 1, 3], dim=1)
     branch = AuxiliaryBranch(text, torch.tensor([[1, 0, 0], [1, 1, 1]], device=device), fork_at=5)
     decoder = fast_paths.decoder(model, 2, 12, recorded_latent_step if fast_paths.fixed_shapes else None)

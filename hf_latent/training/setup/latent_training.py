@@ -26,7 +26,6 @@ def needs_of_unrolled_loop(config: LatentConfig, args: LatentTrainingArguments, 
         f"PMPS's direction={direction!r}": has_pmps and direction != "cot_to_latent",
         "drop_last_step": args.drop_last_step,
         "torch_compile": args.torch_compile,
-        "latent_exits": config.latent_exits,
         "latent_iterations": config.latent_iterations is not None,
         "latent_projection=False": not config.latent_projection,
     }
@@ -76,6 +75,7 @@ def choose_latent_training(
         or has_own_collator
         or has_own_optimizer
         or extra_losses
+        or (config.latent_exits and config.latent_training is None)
         or 0 in (args.answer_weight, args.step_target_weight, args.halt_weight)
         or needs_of_unrolled_loop(config, args, extra_losses)
     )

@@ -17,7 +17,7 @@ from ..terms import TERMS, LossTerm
 from .collator import TeacherForcedCollator
 from .passes import add_padded_latents, run_sequence, run_with_latents
 from .step_encoder import StepEncoder
-from .terms import Commitment, Halting, NextLatent, PrototypeMatching, StepTokens
+from .terms import Commitment, Halting, LatentExits, NextLatent, PrototypeMatching, StepTokens
 
 STEP_ENCODER = "step_encoder"
 
@@ -28,6 +28,7 @@ class TeacherForcedObjective(Objective):
         "commitment": Commitment,
         "step_target": StepTokens,
         "halt": Halting,
+        "latent_exit": LatentExits,
         "pmps": PrototypeMatching,
     }
 
@@ -56,7 +57,7 @@ class TeacherForcedObjective(Objective):
 
     def adamw_modules(self, model: LatentForCausalLM) -> list[nn.Module | None]:
         # Orthogonalizing these square matrices would cost more than the pass saves.
-        return [model.thinker, model.exit_maps, model.halt_head, model.pmps]
+        return [model.thinker, model.exit_maps, model.halt_head, model.pmps, model.latent_exits]
 
     def keeps_flash_attention(self) -> bool:
         return True
@@ -89,7 +90,7 @@ class TeacherForcedObjective(Objective):
             return states
         run_sequence(states, "teacher", model.embed(batch["teacher_ids"]), padding)
         # DDP waits for a gradient of every trained weight, also of those that a written chain does not reach.
-        modules = filter(None, [model.thinker, model.halt_head, model.pmps, model.extra_losses])
+        modules = filter(None, [model.thinker, model.halt_head, model.pmps, model.latent_exits, model.extra_losses])
         idle: list[Tensor] = [weight for module in modules for weight in module.parameters() if weight.requires_grad]
         zero = torch.zeros((), device=model.device)
         states.graph_anchor = states.graph_anchor + with_gradients(zero, idle, [torch.zeros_like(x) for x in idle])

@@ -6,6 +6,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from ...model.exits.gates import rms_norm
+from ...model.tensor_ops import pick
 from ..step.collator import Collator, pad
 from ..step.head_loss import cross_entropy
 from ..step.states import LatentStates, Update
@@ -19,6 +21,10 @@ DECAYING_TOKENS = 8
 PMPS_WINDOW = 32
 # Commitment rises from nothing to its weight between these shares of the run.
 COMMITMENT_RAMP = (0.25, 0.5)
+# An exit is right if its code's squared error is under this, which is about that of the default noise.
+CLOSE_ERROR = 0.1
+# The weight of an exit's halting and gate, beside that of its code.
+DECISION_SHARE = 0.2
 
 
 def _forced(states: LatentStates) -> ForcedLatents:
@@ -76,12 +82,36 @@ class Halting(_PerLatentTerm):
     trains = ("halt_head",)
 
     def forward(self, states: LatentStates) -> Result:
-        ready = states.batch["is_last"]
-        if self.args.halt_target == "correct":
-            ready = ready & states.batch["row_fits"]
+        ready = _is_ready(states.batch, self.args.halt_target)
         assert states.model.halt_head is not None
         logits = states.model.halt_head(_forced(states).states_at)
         return F.binary_cross_entropy_with_logits(logits, ready.float(), reduction="sum"), {}
+
+
+class LatentExits(_PerLatentTerm):
+    """At a latent, each exit should predict the next one's code and whether to halt, and its gate whether it did."""
+
+    needs, trains = "latent_exits", ("latent_exits",)
+
+    def forward(self, states: LatentStates) -> Result:
+        exits, batch, losses, statistics = states.model.latent_exits, states.batch, [], {}
+        assert exits is not None
+        targets, ready = _forced(states).codes.detach().roll(-1, 0), _is_ready(batch, self.args.halt_target)
+        for name, head in exits.maps.items():
+            guess = head(pick(states.branches["answer"].hidden_states[int(name) + 1], batch["latent_positions"]))
+            error = (guess.codes - targets.to(guess.codes)).square().mean(-1) * ~batch["is_last"]
+            is_right = ((error < CLOSE_ERROR) & ((guess.ready > 0) == ready)).float()
+            gate = exits.gate(int(name)).gate_proj(rms_norm(guess.features.detach())).squeeze(-1)
+            logits, labels = torch.stack([guess.ready, gate]), torch.stack([ready.float(), is_right])
+            losses.append(
+                error.sum() + DECISION_SHARE * F.binary_cross_entropy_with_logits(logits, labels, reduction="sum")
+            )
+            statistics[f"right_after_{name}"] = is_right.mean()
+        return torch.stack(losses).mean(), statistics
+
+
+def _is_ready(batch: dict[str, Tensor], halt_target: str) -> Tensor:
+    return batch["is_last"] & batch["row_fits"] if halt_target == "correct" else batch["is_last"]
 
 
 class PrototypeMatching(LossTerm):

@@ -156,10 +156,10 @@ def test_a_gate_learns_that_an_exit_before_idle_layers_is_safe():
     assert 0.5 < first < last - 0.05 and last > 0.9
 
 
-def test_calibration_tests_them_with_halting_and_stores_the_choice(monkeypatch, tmp_path):
+def test_calibration_tests_them_and_stores_the_choice(monkeypatch, tmp_path):
     model = latent_model(latent_exits=True, exit_layers=[2])
     scramble(model.backbone.model.layers[3].mlp.down_proj, model.backbone.model.layers[3].self_attn.o_proj, std=0.0)
-    model.latent_exits.gates["2"].gate_proj.bias.data.fill_(1.2)
+    model.latent_exits.gates["2"].gate_proj.bias.data.fill_(2.5)
 
     def clocked(*args, **options):
         predictions = predict(*args, **options)
@@ -170,13 +170,14 @@ def test_calibration_tests_them_with_halting_and_stores_the_choice(monkeypatch, 
     monkeypatch.setattr(calibration, "predict", clocked)
     monkeypatch.setattr(calibration, "TIMED_REPEATS", 1)
     result = calibrate(model, [f"{n % 6} + {n // 6} ?" for n in range(30)], 0.2, max_new_tokens=2, batch_size=30)
-    assert any(trial.setting.halt_threshold and trial.setting.latent_exit_threshold for trial in result.trials)
-    # No token's gate fires, so skipping is not tried again in each mix.
-    assert {trial.setting[2:] for trial in result.trials if trial.setting.early_exit == "skip"} == {(None, None)}
+    # Neither halting nor any token's gate fires, so they are in no mix.
+    assert {trial.setting[:3] for trial in result.trials if trial.setting.early_exit != "verified"} == {
+        ("off", None, None)
+    }
     result.apply(model.config)
     model.save_pretrained(tmp_path)
     loaded = AutoModel.from_pretrained(tmp_path)
-    assert (loaded.config.latent_exit_threshold, loaded.config.format_version) == (0.7, 2)
+    assert (loaded.config.latent_exit_threshold, loaded.config.format_version) == (0.9, 2)
     assert predict(loaded, QUESTIONS[:1], max_new_tokens=1)[0].latent_depths == [3, 3, 4]
     assert AutoModel.from_pretrained(tmp_path, latent_exits=False, latent_exit_threshold=None).latent_exits is None
 
