@@ -1,14 +1,15 @@
-# Exits in the latent steps of arithmetic-pythia.yaml's model. Run on 1 CPU core; global batch 16.
+# Gives arithmetic-pythia.yaml's model exits in its latent steps. Run on 1 CPU core; global batch 16.
 model_name_or_path: outputs/arithmetic
 latent_exits: true
 exit_layers: [1, 2]
+teacher_weight: 0
 gate_weight: 0
 
 dataset_name: task:arithmetic
-dataset_train_split: train[32000:41600]
+dataset_train_split: train[32000:48000]
 
 output_dir: outputs/arithmetic-exits
-max_steps: 600
+max_steps: 1000
 per_device_train_batch_size: 16
-logging_steps: 25
-save_steps: 200
+logging_steps: 50
+save_steps: 250

@@ -34,7 +34,7 @@ ROWS = tasks.generate_rows("chain3", size=4)
 
 def commands():
     texts = [text for page in PAGES for text in re.findall(r"```sh\n(.*?)```", page.read_text(), re.DOTALL)]
-    texts += [text for page in PAGES for text in re.findall(r"\| `(hf-latent export .*?)`", page.read_text())]
+    texts += [text for page in PAGES for text in re.findall(r"(?:\| |\n)`(hf-latent export .*?)`", page.read_text())]
     for verb in VERBS:
         texts += re.findall(
             r"^ *((?:hf-latent|accelerate) .*)",
@@ -92,7 +92,7 @@ def run_verb(words, monkeypatch):
     monkeypatch.setattr(tasks, "SPLIT_SIZES", dict.fromkeys(tasks.SPLIT_SIZES, 8))
     monkeypatch.setattr(calibration, "THRESHOLDS", (0.9,))
     monkeypatch.setattr(calibration, "TIMED_REPEATS", 1)
-    if words[0] == "train" or "--from" in words:
+    if (words[0] == "train" and "out-exits" not in words) or "--from" in words:
         shutil.rmtree("out")
     if words[0] == "trace":
         Path(words[2]).unlink(missing_ok=True)

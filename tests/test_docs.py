@@ -52,3 +52,14 @@ def test_every_link_and_recipe_that_a_page_names_exists(page):
         ROOT / path for path in re.findall(r"\b(?:recipes|benchmarks)/[\w/.-]*\w\.\w+", text) if "outputs" not in path
     ]
     assert [path for path in links + named if not path.exists()] == []
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_every_section_that_a_page_links_to_exists(page):
+    for path, section in re.findall(r"\]\((?!http)([^)#]*)#([^)]+)", page.read_text()):
+        headings = re.findall(r"^#+ (.*)", (page.parent / path if path else page).read_text(), re.MULTILINE)
+        assert section in [re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings]
+
+
+def test_the_manual_stays_short():
+    assert sum(len(page.read_text().split()) for page in PAGES) <= 17_400
