@@ -9,7 +9,7 @@ LLAMA_CPP := 0.3.38
 VLLM := 0.36.0
 VLLM_VENV := $(VENV)/vllm
 
-.PHONY: demo test test-slow test-engines lint gpu-report install install-engines
+.PHONY: demo test test-slow test-engines lint gpu-report install install-gguf install-engines
 
 demo: install
 	$(BIN)/hf-latent demo $(ARGS)
@@ -33,7 +33,9 @@ gpu-report: install $(if $(shell nvidia-smi -L 2>/dev/null),$(VENV)/.vllm-$(VLLM
 
 install: $(VENV)/.installed
 
-install-engines: $(VENV)/.llama-cpp-$(LLAMA_CPP) $(VENV)/.vllm-$(VLLM)
+install-gguf: $(VENV)/.llama-cpp-$(LLAMA_CPP)
+
+install-engines: install-gguf $(VENV)/.vllm-$(VLLM)
 
 # The CPU build comes from pip's own sources if they have it, else from PyTorch's index. macOS has no other build.
 $(VENV)/.installed: pyproject.toml

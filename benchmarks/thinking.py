@@ -1,6 +1,6 @@
 """What exits in latent steps save beside halting alone, and what they cost in accuracy, for a calibrated checkpoint.
 
-  python benchmarks/thinking.py --model model_cards/arithmetic-pythia --data task:arithmetic
+  python benchmarks/thinking.py --model outputs/arithmetic-exits --data task:arithmetic
 
 Accuracy is on all the test rows. Time is that of whole answers, at batch 1, on the first of them.
 """
@@ -15,7 +15,7 @@ from hf_latent.evaluation import is_correct, predict
 
 
 def main() -> None:
-    parser = make_parser(__doc__, "thinking", "model_cards/arithmetic-pythia")
+    parser = make_parser(__doc__, "thinking", "outputs/arithmetic-exits")
     parser.add_argument("--questions", type=int, default=1000)
     parser.add_argument("--timed_questions", type=int, default=50)
     parser.add_argument("--halt_threshold", type=float, help="By default the checkpoint's own.")

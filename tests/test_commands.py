@@ -79,7 +79,8 @@ def stand_ins(tmp_path_factory):
         row = {entry.get("prompt_column", "question"): "4", entry.get("completion_column", "answer"): 2}
         for split in entry["split"].split("+"):
             write_rows(folder / entry["dataset_name"] / entry.get("dataset_config", "") / f"{split}.jsonl", [row])
-    shutil.copytree(folder / "out", folder / "fast")
+    for name in ("fast", "model_cards/arithmetic-pythia"):
+        shutil.copytree(folder / "out", folder / name)
     (folder / "questions.txt").write_text("3 + 5 ?\n4 - 1 ?\n")
     recipe = {"model_name_or_path": "tiny", "dataset_name": "train.csv", "max_steps": 1, "use_cpu": True}
     (folder / "recipe.yaml").write_text(json.dumps(recipe))
@@ -94,6 +95,9 @@ def run_verb(words, monkeypatch):
     monkeypatch.setattr(calibration, "TIMED_REPEATS", 1)
     if (words[0] == "train" and "out-exits" not in words) or "--from" in words:
         shutil.rmtree("out")
+    if "task:arithmetic" in words and words[0] == "eval":
+        # The stand-in's tokenizer spells English byte by byte, which would not fit its positions.
+        words[words.index("task:arithmetic")] = "task:chain"
     if words[0] == "trace":
         Path(words[2]).unlink(missing_ok=True)
     if words[0] == "train-exits":
@@ -130,7 +134,9 @@ def test_transformers_server_answers_the_manuals_request(stand_ins, tmp_path, mo
 @pytest.mark.engines
 def test_the_manuals_commands_for_llama_cpp_export_score_and_serve(stand_ins, tmp_path, monkeypatch):
     monkeypatch.chdir(shutil.copytree(stand_ins, tmp_path / "work"))
-    Path("llama.cpp").symlink_to(LLAMA_CPP)
+    Path(".venv").mkdir()
+    for name in ("llama.cpp", ".venv/llama.cpp"):
+        Path(name).symlink_to(LLAMA_CPP)
     found = [shlex.split(command)[1:] for command in commands_of("hf-latent") if NEEDS_AN_ENGINE.search(command)]
     exports, evals, servers = ([words for words in found if words[0] == verb] for verb in ("export", "eval", "serve"))
     assert exports and evals and servers and len(exports + evals + servers) == len(found)

@@ -8,6 +8,7 @@ from pathlib import Path
 import datasets
 import pytest
 
+from hf_latent import LatentConfig
 from hf_latent.data.tasks import generate_rows
 
 from .helpers import backbone, tokenizer
@@ -63,3 +64,21 @@ def test_every_section_that_a_page_links_to_exists(page):
 
 def test_the_manual_stays_short():
     assert sum(len(page.read_text().split()) for page in PAGES) <= 17_400
+
+
+@pytest.mark.parametrize("page", ["README.md", "docs/results.md"])
+def test_the_headline_table_has_the_recorded_figures(page):
+    files = [ROOT / f"benchmarks/results/arithmetic_{engine}.json" for engine in ("pytorch", "q8_0")]
+    for kind, name in {"latent": "Latent", "chain": "Chain only", "answer_only": "Answer only"}.items():
+        models = [json.loads(file.read_text())["models"][kind] for file in files]
+        cells = [f"{m['accuracy']:.1%} | {1000 * m['latency']['median']:,.0f} ms ({m['speed']:.1f}×)" for m in models]
+        assert f"| {name} | {' | '.join(cells)} |" in (ROOT / page).read_text()
+    speed = json.loads((ROOT / "benchmarks/results/thinking.json").read_text())["results"]["both"]["speed"]["median"]
+    assert f"{speed:.2f}×" in (ROOT / page).read_text()
+
+
+def test_the_model_to_try_is_small_has_no_code_and_has_a_config_that_this_release_reads():
+    folder = ROOT / "model_cards/arithmetic-pythia"
+    assert 0 < (folder / "model.safetensors").stat().st_size < sum(f.stat().st_size for f in folder.iterdir()) <= 20e6
+    assert not list(folder.glob("*.py"))
+    assert LatentConfig.from_pretrained(folder).latent_training == "teacher_forced"

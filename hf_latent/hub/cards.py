@@ -148,4 +148,4 @@ def render_card(run: dict[str, Any]) -> str:
         if accuracy is None
         else [EvalResult("text-generation", _dataset_id(held_out), held_out, "accuracy", accuracy)],
     )
-    return stamp(_template().render(metadata=metadata.to_yaml(), **{"notes": []} | run))
+    return stamp(_template().render(metadata=metadata.to_yaml(), **{"notes": [], "holds_code": True} | run))

@@ -40,7 +40,7 @@ from .setup.untrained_tokens import drop_trainable_tokens, with_untrained_tokens
 from .step.objective import ExtraLosses
 from .step.states import Update
 from .teacher_forcing.objective import TeacherForcedObjective
-from .teacher_forcing.scaling import fit_state_scalers
+from .teacher_forcing.scaling import fit_exit_scalers, fit_state_scalers
 from .teacher_forcing.warm_start import TrainedLatents, fit_step_encoder
 
 logger = logging.getLogger(__name__)
@@ -210,6 +210,7 @@ class LatentTrainer(BaseTrainer):
                 fit_state_scalers(self.model, encoded)
             elif self._trained_before.lacks_step_encoder and not self.args.resume_from_checkpoint:
                 fit_step_encoder(self.model, self.objective, self.data_collator, encoded, self._trained_before.most)
+            fit_exit_scalers(self.model, encoded)
 
     def _check_optimizer(self) -> None:
         if self.optimizer is None:

@@ -21,6 +21,7 @@ print(json.dumps([code, hf_latent.__file__]))
 def test_the_demo_runs_from_a_built_wheel_and_writes_its_table(tmp_path):
     (wheel,) = WheelBuilder(str(Path(__file__).parents[2])).build(directory=str(tmp_path), versions=["standard"])
     zipfile.ZipFile(wheel).extractall(tmp_path / "site")
+    assert not list((tmp_path / "site").rglob("*.safetensors"))
     code, package = run_outside(DEMO, cwd=tmp_path, blocked=())
     assert code == 0 and (tmp_path / package).resolve().is_relative_to(tmp_path.resolve())
     accuracy = json.loads((tmp_path / "outputs/demo/results.json").read_text())["accuracy"]

@@ -7,6 +7,7 @@ import urllib.error
 import urllib.request
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
+from pathlib import Path
 
 import openai
 import pytest
@@ -152,7 +153,7 @@ def test_serve_returns_a_thinking_models_answer_as_content_and_its_fallback_as_r
 
 def test_serve_hides_a_chain_that_has_no_think_block_and_never_calls_a_cut_reply_complete(talker):  # noqa: F811
     expected = predict(AutoModel.from_pretrained(talker), LEARNT)
-    with serving(talker, "--continuous-batching") as url:
+    with serving(Path(talker), "--continuous-batching") as url:
         ask = partial(openai.OpenAI(base_url=url, api_key="none", max_retries=0).completions.create, model=str(talker))
         for row, found in zip(LEARNT, expected, strict=True):
             whole = ask(prompt=row["prompt"], max_tokens=60)

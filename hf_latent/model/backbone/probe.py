@@ -74,7 +74,7 @@ def tolerance(backbone: PreTrainedModel, exact: float, rounded: float) -> float:
     if backbone.dtype.itemsize < 4 or getattr(backbone, "is_quantized", False):
         return rounded
     # A GPU's convolutions take TF32 unasked.
-    precisions = {torch.backends.cuda.matmul.fp32_precision, torch.backends.mkldnn.matmul.fp32_precision}
+    precisions = {backend.matmul.fp32_precision for backend in (torch.backends.cuda, torch.backends.mkldnn)}
     return exact if input_device(backbone).type == "cpu" and precisions <= {"none", "ieee"} else TF32_FACTOR * exact
 
 

@@ -119,7 +119,8 @@ class Decoding:
         if options.reasoning == "auto":
             decoder.feed(model.embed(ids), mask, last)
             before_latents, after_prompt, ids, mask = decoder.fork(), last.output[:, -1:], ids[:, :0], None
-        rollout = read_prompt(model, decoder, options, self.plan.layout, ids, mask, ids[:, :0], last)
+        whole = input_ids[:, :length], None if input_mask is None else input_mask[:, :length]
+        rollout = read_prompt(model, decoder, options, self.plan.layout, ids, mask, ids[:, :0], last, whole)
         self.row_outputs = latent_outputs(model, rollout, ids)
         self.row_outputs["latent_depths"] = ids[:, :0] if rollout is None else rollout.depths()
         output = last.output[:, -1:]

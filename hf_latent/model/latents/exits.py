@@ -7,37 +7,84 @@ latents together in the next full pass, so the cache is exactly that of full dep
 
 from typing import TYPE_CHECKING, NamedTuple, cast
 
+import torch
 from torch import Tensor, nn
+from torch.nn import functional as F
 
 from ..backbone.layer_pass import LayerPass
 from ..configuration_latent import LatentConfig
-from ..exits.gates import ExitGate, ExitMap, Float32Linear, closed_linear, rms_norm
+from ..exits.gates import ExitGate, ExitMap, Float32Linear, closed_linear
 from ..exits.skip import RowEarlyExit
+from .modules import StateScaler
 
 if TYPE_CHECKING:
     from ..modeling_latent import LatentForCausalLM
 
 
-class Guess(NamedTuple):
-    """What an exit makes of a layer's outputs `[..., D]` at latents."""
+WIDTH, HEADS, HEAD_WIDTH = 256, 4, 32
+# A key says where its token stands in the prompt, modulo this.
+POSITIONS = 256
+# In training a head also predicts the next chunk's token ids, modulo this, which costs far less than the LM head.
+TOKEN_BUCKETS = 512
 
-    codes: Tensor  # [..., D], of the next latents
-    ready: Tensor  # [...], the logit of halting
-    features: Tensor  # [..., D], which its gate reads
+
+class PromptMemory(NamedTuple):
+    """What one exit attends to."""
+
+    keys: Tensor  # [B, heads, P, width]
+    values: Tensor  # the same
+    mask: Tensor  # [B, 1, 1, P]
+
+
+class Guess(NamedTuple):
+    """What an exit makes of a layer's outputs `[B, N, D]` at latents."""
+
+    codes: Tensor  # [B, N, D], of the next latents
+    ready: Tensor  # [B, N], the logit of halting
+    features: Tensor  # [B, N, FEATURES], which its gate reads
 
 
 class NextLatentHead(nn.Module):
-    """Stands in for the later layers, the projection and the halting head."""
+    """Stands in for the later layers, the projection and the halting head: attention over the prompt, and an MLP.
+
+    It reads the prompt itself because a pretrained model's early layers do not look up the next step's inputs.
+    """
+
+    FEATURES = 3 * WIDTH
 
     def __init__(self, hidden_size: int) -> None:
         super().__init__()
-        self.hidden, self.code = Float32Linear(hidden_size, hidden_size), Float32Linear(hidden_size, hidden_size)
-        self.ready = closed_linear(hidden_size)
+        inner = HEADS * HEAD_WIDTH
+        self.state_scaler, self.prompt_scaler = StateScaler(hidden_size), StateScaler(hidden_size)
+        self.input, self.query = Float32Linear(hidden_size, WIDTH), Float32Linear(WIDTH, inner)
+        self.keys_and_values, self.output = Float32Linear(hidden_size, 2 * inner), Float32Linear(inner, WIDTH)
+        self.positions = nn.Parameter(torch.randn(POSITIONS, inner))
+        self.hidden, self.code = Float32Linear(WIDTH, 2 * WIDTH), Float32Linear(2 * WIDTH, hidden_size)
+        self.ready, self.tokens = closed_linear(self.FEATURES), Float32Linear(self.FEATURES, TOKEN_BUCKETS)
 
-    def forward(self, states: Tensor) -> Guess:
-        features = nn.functional.gelu(self.hidden(rms_norm(states)))
-        codes = nn.functional.layer_norm(self.code(features), states.shape[-1:])
-        return Guess(codes, self.ready(features).squeeze(-1), features)
+    def read(self, embeds: Tensor, mask: Tensor) -> PromptMemory:
+        """From the prompts' embeddings `[B, P, D]`, and their boolean `mask` `[B, P]`."""
+        embeds, mask = embeds[..., : self.input.in_features].to(self.positions.device), mask.to(self.positions.device)
+        keys, values = self.keys_and_values(_normed(self.prompt_scaler(embeds.float()))).chunk(2, -1)
+        keys = keys + F.embedding((mask.cumsum(1) - 1) % POSITIONS, self.positions)
+        return PromptMemory(_by_head(keys), _by_head(values), mask[:, None, None])
+
+    def forward(self, states: Tensor, memory: PromptMemory) -> Guess:
+        x = self.input(_normed(self.state_scaler(states.to(memory.keys))))
+        with torch.autocast(x.device.type, enabled=False):
+            found = F.scaled_dot_product_attention(_by_head(self.query(_normed(x))), *memory)
+        x = x + self.output(found.transpose(1, 2).flatten(2))
+        hidden = F.gelu(self.hidden(_normed(x)))
+        features = torch.cat([hidden, x], dim=-1)
+        return Guess(_normed(self.code(hidden)), self.ready(features).squeeze(-1), features)
+
+
+def _normed(x: Tensor) -> Tensor:
+    return F.layer_norm(x, x.shape[-1:])
+
+
+def _by_head(x: Tensor) -> Tensor:
+    return x.unflatten(-1, (HEADS, HEAD_WIDTH)).transpose(1, 2)
 
 
 class LatentExits(nn.Module):
@@ -46,12 +93,17 @@ class LatentExits(nn.Module):
     def __init__(self, hidden_size: int, config: LatentConfig) -> None:
         super().__init__()
         self.predicts_latents, names = config.latent_training == "teacher_forced", map(str, config.exit_layers or ())
-        self.gates = nn.ModuleDict({name: ExitGate(hidden_size) for name in names})
+        features = NextLatentHead.FEATURES if self.predicts_latents else hidden_size
+        self.gates = nn.ModuleDict({name: ExitGate(features) for name in names})
         kind = NextLatentHead if self.predicts_latents else ExitMap
         self.maps = nn.ModuleDict({name: kind(hidden_size) for name in self.gates})
 
     def gate(self, layer: int) -> ExitGate:
         return cast(ExitGate, self.gates[str(layer)])
+
+    def heads(self) -> dict[int, NextLatentHead]:
+        """By layer. Unrolled latents have none."""
+        return {int(name): head for name, head in self.maps.items() if isinstance(head, NextLatentHead)}
 
 
 def fit_exits_to_training(model: "LatentForCausalLM") -> None:
@@ -76,8 +128,9 @@ class LatentEarlyExit(RowEarlyExit):
 class ExitGuesses:
     """The exits of one pass over teacher-forced latents. Each row takes the guess of the first gate that fires."""
 
-    def __init__(self, model: "LatentForCausalLM", rows: int, threshold: float) -> None:
+    def __init__(self, model: "LatentForCausalLM", memories: dict[int, PromptMemory], threshold: float) -> None:
         assert model.latent_exits is not None and model.thinker is not None
+        self.memories, rows = memories, len(next(iter(memories.values())).mask)
         self.exits, self.projector, self.threshold = model.latent_exits, model.thinker, threshold
         self.full_depth = model.runner.depth
         self.depths = [self.full_depth] * rows
@@ -91,8 +144,8 @@ class ExitGuesses:
         """A pass that asks each exit about its last position. With a depth to `stop_by`, it ends once all rows exit."""
 
         def observe(layer: int, states: Tensor) -> bool:
-            if str(layer) in self.exits.maps and not self.all_exited:
-                guess = self.exits.maps[str(layer)](states[:, -1:])
+            if layer in self.memories and not self.all_exited:
+                guess = self.exits.maps[str(layer)](states[:, -1:], self.memories[layer])
                 fires = self.exits.gate(layer).fires(guess.features, self.threshold)
                 self.taken.append((fires, guess))
                 rows = zip(self.depths, fires[:, 0].tolist(), strict=True)

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from ..backbone.decoder import IncrementalDecoder
 from ..backbone.layer_pass import LayerPass
 from ..tensor_ops import join
-from .exits import ExitGuesses, LatentEarlyExit
+from .exits import ExitGuesses, LatentEarlyExit, PromptMemory
 from .layout import ReplyLayout
 from .modules import embed_slots
 from .options import ReasoningOptions
@@ -51,22 +51,29 @@ class LatentRollout:
         mask: Tensor | None = None,
         new_pass: Callable[[int], LayerPass | None] = lambda index: None,
         after_latent: Callable[[int], None] = lambda count: None,
+        whole_prompt: tuple[Tensor, Tensor | None] | None = None,
     ) -> "LatentRollout":
         """Feed `prompt` `[B, T, D]`, padded on the left and ending with any opener, and take the latent steps.
 
         `new_pass(0)` gives the options of the prompt's pass, and `new_pass(i)` those of latent i, counted from 1.
+        If the decoder has read a part of the prompt already, `whole_prompt` is the ids and mask of all of it.
         """
         opening = join(prompt, prompt, self._embed(self.layout.before_latents))
-        mask = None if mask is None else nn.functional.pad(mask, (0, len(self.layout.before_latents)), value=1)
+        padded = None if mask is None else nn.functional.pad(mask, (0, len(self.layout.before_latents)), value=1)
         self.passes = [new_pass(0)]
-        self.start_state = self.decoder.feed(opening, mask, self.passes[0])[:, -1:]
+        self.start_state = self.decoder.feed(opening, padded, self.passes[0])[:, -1:]
         self.counts = torch.full((len(prompt),), self.options.num_latent_steps, device=prompt.device)
         self.states = self.start_state[:, :0]
         self.latents = self.states.to(prompt)
         if self.step.parallel_iterations:
             self._think_in_parallel(new_pass)
         elif self.options.latent_exit_threshold is not None and self.model.config.latent_training == "teacher_forced":
-            self._think_ahead(new_pass, self.options.latent_exit_threshold)
+            if whole_prompt is not None:
+                prompt, mask = self.model.embed(whole_prompt[0]), whole_prompt[1]
+            real = prompt.new_ones(prompt.shape[:2], dtype=torch.bool) if mask is None else mask.bool()
+            assert self.model.latent_exits is not None
+            memories = {layer: head.read(prompt, real) for layer, head in self.model.latent_exits.heads().items()}
+            self._think_ahead(new_pass, memories, self.options.latent_exit_threshold)
         else:
             self._think_in_sequence(new_pass, after_latent)
         self.num_pending = self.latents.shape[1] - self.states.shape[1]
@@ -111,7 +118,9 @@ class LatentRollout:
                 break
         self.latents, self.states = torch.cat(latents, dim=1), torch.cat(states, dim=1)
 
-    def _think_ahead(self, new_pass: Callable[[int], LayerPass | None], threshold: float) -> None:
+    def _think_ahead(
+        self, new_pass: Callable[[int], LayerPass | None], memories: dict[int, PromptMemory], threshold: float
+    ) -> None:
         """While every row exits, a fork runs only the first layers, and the latents wait to be fed together."""
         decoder, total, halted = self.decoder, self.options.num_latent_steps, [False]
         upcoming = self._next_latents(self.start_state, 0) if total else self.latents
@@ -125,9 +134,9 @@ class LatentRollout:
             self.latents = torch.cat([self.latents, upcoming], dim=1)
             if count == total and not any(halted):
                 break
-            guesses = ExitGuesses(self.model, len(upcoming), threshold)
+            guesses = ExitGuesses(self.model, memories, threshold)
             if self.states.shape[1] == count - 1 and not any(halted):
-                ahead, reach = decoder.fork(), (self.model.config.exit_layers or [])[-1] + 1
+                ahead, reach = decoder.fork(), max(memories) + 1
             if not any(halted):
                 # The fork's cache is complete only as deep as its last pass went.
                 ahead.feed(upcoming, layer_pass=(shallow := guesses.watching(new_pass(count), stop_by=reach)))
@@ -135,7 +144,7 @@ class LatentRollout:
             if guesses.all_exited:
                 upcoming, confidence = guesses.results()
             else:
-                guesses, before = ExitGuesses(self.model, len(upcoming), threshold), decoder.fork()
+                guesses, before = ExitGuesses(self.model, memories, threshold), decoder.fork()
                 feed_pending(guesses.watching(new_pass(count)) if count < total else new_pass(count))
                 if any(halted):
                     decoder.restore_rows(before, self.counts < count)
@@ -220,6 +229,7 @@ def read_prompt(
     mask: Tensor | None,
     given: Tensor,
     layer_pass: LayerPass,
+    whole_prompt: tuple[Tensor, Tensor | None] | None = None,
 ) -> LatentRollout | None:
     """Feed prompts `[B, P]` that end with any opener, the rest of `layout`, and then the tokens `given` `[B, T]`.
 
@@ -227,7 +237,12 @@ def read_prompt(
     """
     if layout.has_latents:
         rollout = LatentRollout(model, decoder, options, layout)
-        rollout.think(model.embed(ids), mask, lambda _: LayerPass(checkpoint=True) if layer_pass.checkpoint else None)
+        rollout.think(
+            model.embed(ids),
+            mask,
+            lambda _: LayerPass(checkpoint=True) if layer_pass.checkpoint else None,
+            whole_prompt=whole_prompt,
+        )
         rollout.close(given, layer_pass=layer_pass)
         return rollout
     tail = torch.cat([ids.new_tensor(layout.hidden_slots()).expand(len(ids), -1), given], dim=1)

@@ -7,6 +7,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from ...model.exits.gates import rms_norm
+from ...model.latents.exits import TOKEN_BUCKETS, Guess
 from ...model.tensor_ops import pick
 from ..step.collator import Collator, pad
 from ..step.head_loss import cross_entropy
@@ -21,8 +22,8 @@ DECAYING_TOKENS = 8
 PMPS_WINDOW = 32
 # Commitment rises from nothing to its weight between these shares of the run.
 COMMITMENT_RAMP = (0.25, 0.5)
-# An exit is right if its code's squared error is under this, which is about that of the default noise.
-CLOSE_ERROR = 0.1
+# An exit is right if its code's squared error is under this. A wrong step's code may be only 0.1 away.
+CLOSE_ERROR = 0.03
 # The weight of an exit's halting and gate, beside that of its code.
 DECISION_SHARE = 0.2
 
@@ -65,12 +66,15 @@ class StepTokens(_PerLatentTerm):
         return batch["is_from_chain"].sum()
 
     def forward(self, states: LatentStates) -> Result:
-        ids, mask = states.batch["chunk_ids"], states.batch["chunk_mask"]
-        weights = mask * self.args.step_decay ** torch.arange(ids.shape[1], device=ids.device).clamp(
-            max=DECAYING_TOKENS
-        )
-        weights = weights / weights.sum(1, keepdim=True) * states.batch["is_from_chain"][:, None]
+        ids, weights = states.batch["chunk_ids"], _token_weights(states.batch, self.args.step_decay)
         return cross_entropy(states.model.runner, _forced(states).outputs_before, ids, weights), {}
+
+
+def _token_weights(batch: dict[str, Tensor], decay: float) -> Tensor:
+    """`[M, K]`, summing to 1 for each chunk of a chain."""
+    mask = batch["chunk_mask"]
+    weights = mask * decay ** torch.arange(mask.shape[1], device=mask.device).clamp(max=DECAYING_TOKENS)
+    return weights / weights.sum(1, keepdim=True) * batch["is_from_chain"][:, None]
 
 
 class Halting(_PerLatentTerm):
@@ -89,24 +93,37 @@ class Halting(_PerLatentTerm):
 
 
 class LatentExits(_PerLatentTerm):
-    """At a latent, each exit should predict the next one's code and whether to halt, and its gate whether it did."""
+    """At a latent, each exit should predict the next one's code and whether to halt, and its gate whether it did.
 
-    needs, trains = "latent_exits", ("latent_exits",)
+    It also predicts the next chunk's tokens, without which it never learns to look up a step's inputs.
+    """
+
+    needs, trains, moves_backbone = "latent_exits", ("latent_exits",), False
 
     def forward(self, states: LatentStates) -> Result:
         exits, batch, losses, statistics = states.model.latent_exits, states.batch, [], {}
         assert exits is not None
+        ids, at, goes_on = batch["answer_ids"], batch["latent_positions"], ~batch["is_last"]
+        with torch.no_grad():
+            embeds, in_prompt = states.model.embed(ids.clamp(min=0)), (ids < 0).cumsum(1) == 0
         targets, ready = _forced(states).codes.detach().roll(-1, 0), _is_ready(batch, self.args.halt_target)
-        for name, head in exits.maps.items():
-            guess = head(pick(states.branches["answer"].hidden_states[int(name) + 1], batch["latent_positions"]))
-            error = (guess.codes - targets.to(guess.codes)).square().mean(-1) * ~batch["is_last"]
+        buckets = batch["chunk_ids"].roll(-1, 0) % TOKEN_BUCKETS
+        weights = _token_weights(batch, self.args.step_decay).roll(-1, 0) * goes_on[:, None]
+        # The heads take the latents as [B, N], and the losses as [M].
+        mask = batch["latent_mask"]
+        padded = at[mask.flatten().cumsum(0) - 1]
+        flat = at // ids.shape[1] * mask.shape[1] + batch["latent_indices"]
+        for layer, head in exits.heads().items():
+            hidden = pick(states.branches["answer"].hidden_states[layer + 1].detach(), padded).unflatten(0, mask.shape)
+            guess = Guess(*(x.flatten(0, 1)[flat] for x in head(hidden, head.read(embeds, in_prompt))))
+            error = (guess.codes - targets.to(guess.codes)).square().mean(-1) * goes_on
+            tokens = -(head.tokens(guess.features).log_softmax(-1).gather(1, buckets) * weights).sum()
             is_right = ((error < CLOSE_ERROR) & ((guess.ready > 0) == ready)).float()
-            gate = exits.gate(int(name)).gate_proj(rms_norm(guess.features.detach())).squeeze(-1)
+            gate = exits.gate(layer).gate_proj(rms_norm(guess.features.detach())).squeeze(-1)
             logits, labels = torch.stack([guess.ready, gate]), torch.stack([ready.float(), is_right])
-            losses.append(
-                error.sum() + DECISION_SHARE * F.binary_cross_entropy_with_logits(logits, labels, reduction="sum")
-            )
-            statistics[f"right_after_{name}"] = is_right.mean()
+            decisions = F.binary_cross_entropy_with_logits(logits, labels, reduction="sum")
+            losses.append(error.sum() + tokens + DECISION_SHARE * decisions)
+            statistics[f"right_after_{layer}"] = is_right.mean()
         return torch.stack(losses).mean(), statistics
 
 

@@ -3,7 +3,7 @@
 import pytest
 import torch
 from torch.nn import functional as F
-from transformers import AutoModel
+from transformers import AutoModel, DynamicCache
 
 from hf_latent.data.tasks import generate_rows
 from hf_latent.evaluation import predict
@@ -31,15 +31,33 @@ def with_exits(family="llama"):
     model = latent_model(
         family, num_latent_steps=STEPS, latent_exits=True, exit_layers=[0, 2], latent_training="teacher_forced"
     )
-    scramble(model.latent_exits, model.halt_head, std=0.3)
+    scramble(model.latent_exits, model.halt_head, std=0.1)
+    scramble(model.latent_exits.gates, std=0.2)
     return model
+
+
+def guess_of(model, layer, states, prompt):
+    """The head's code, halting logit, token logits and gate logit at `states` `[N, D]`, written out for one row."""
+    head = model.latent_exits.maps[str(layer)]
+
+    def normed(x):
+        return (x - x.mean(-1, keepdim=True)) / (x.var(-1, keepdim=True, correction=0) + 1e-5).sqrt()
+
+    x = head.input(normed((states - head.state_scaler.mean) / head.state_scaler.std))
+    tokens = (model.get_input_embeddings()(prompt) - head.prompt_scaler.mean) / head.prompt_scaler.std
+    keys, values = head.keys_and_values(normed(tokens)).chunk(2, -1)
+    parts = (side.chunk(4, -1) for side in (head.query(normed(x)), keys + head.positions[: len(prompt)], values))
+    x = x + head.output(torch.cat([(q @ k.T / 32**0.5).softmax(-1) @ v for q, k, v in zip(*parts, strict=True)], -1))
+    features = torch.cat([hidden := F.gelu(head.hidden(normed(x))), x], -1)
+    gate = model.latent_exits.gate(layer).gate_proj(F.rms_norm(features, features.shape[-1:], eps=1e-6))
+    return normed(head.code(hidden)), head.ready(features)[:, 0], head.tokens(features), gate[:, 0]
 
 
 @torch.no_grad()
 def reference(model, question, threshold, halt_threshold=None):
     """The logits after the cue, and each latent's depth."""
-    thinker, exits, depths = model.thinker, model.latent_exits, []
-    embeds = torch.cat([model.embed(encode(model, question).input_ids[0]), thinker.start[None]])
+    thinker, prompt, depths = model.thinker, encode(model, question).input_ids[0], []
+    embeds = torch.cat([model.embed(prompt), thinker.start[None]])
 
     def layer_states():
         output = model.backbone(inputs_embeds=embeds[None], use_cache=False, output_hidden_states=True)
@@ -51,9 +69,9 @@ def reference(model, question, threshold, halt_threshold=None):
         states = layer_states()
         depth, latent, ready = DEPTH, thinker.projection(states[-1]), model.halt_head(states[-1])
         for layer in (2, 0) if count < STEPS else ():
-            guess = exits.maps[str(layer)](states[layer])
-            if exits.gate(layer).gate_proj(F.rms_norm(guess.features, [32], eps=1e-6)).sigmoid() > threshold:
-                depth, latent, ready = layer + 1, guess.codes * norm.weight + norm.bias, guess.ready
+            code, own_ready, _, gate = guess_of(model, layer, states[layer][None], prompt)
+            if gate.sigmoid() > threshold:
+                depth, latent, ready = layer + 1, code[0] * norm.weight + norm.bias, own_ready
         depths.append(depth)
         if halt_threshold is not None and ready.sigmoid() > halt_threshold:
             break
@@ -65,7 +83,7 @@ def reference(model, question, threshold, halt_threshold=None):
 @pytest.mark.parametrize("family", FAMILIES)
 def test_each_row_gets_the_references_answer_in_a_batch_and_alone(family, halt_threshold):
     model, seen = with_exits(family), set()
-    for threshold in (0.2, 0.7):
+    for threshold in (0.2, 0.7, 0.98):
         options = {"latent_exit_threshold": threshold, "halt_threshold": halt_threshold}
         together = generate(model, tokens=1, **options)
         for row, question in enumerate(QUESTIONS):
@@ -92,6 +110,18 @@ def test_the_later_layers_run_once_for_all_latents_that_exited():
     assert counts == [STEPS + 1, 2]
 
 
+@pytest.mark.parametrize("way", ["auto", "a cached prefix"])
+def test_the_exits_read_the_whole_prompt_also_where_it_was_fed_in_parts(way):
+    model, options = with_exits(), {"latent_exit_threshold": 0.0, "halt_threshold": None}
+    expected = generate(model, QUESTIONS[1], 1, **options)
+    if way == "auto":
+        options |= {"reasoning": "auto", "min_confidence": 0.0}
+    else:
+        options["cache"] = DynamicCache(config=model.config)
+        generate(model, "1 * 2 - 4 ?", 1, **options)
+    assert_close(generate(model, QUESTIONS[1], 1, **options).latents, expected.latents, 1e-3)
+
+
 def test_a_hook_replaces_the_latents_that_exits_make():
     model, options = with_exits(), {"latent_hook": lambda step, latents: latents * 0 + step, "halt_threshold": None}
     exiting, whole = (generate(model, latent_exit_threshold=value, **options) for value in (0.0, None))
@@ -116,14 +146,18 @@ def test_each_exit_is_trained_on_the_next_latent_in_the_one_pass():
         states = model.backbone(inputs_embeds=torch.cat(parts)[None], output_hidden_states=True).hidden_states
         ready = torch.arange(len(codes)) == len(codes) - 1
         for layer in (0, 2):
-            guess = model.latent_exits.maps[str(layer)](states[layer + 1][0, -len(codes) :])
-            error = F.pad((guess.codes[:-1] - codes[1:]).square().mean(-1), (0, 1))
-            is_right = (error < terms.CLOSE_ERROR) & ((guess.ready > 0) == ready)
-            gate = model.latent_exits.gate(layer).gate_proj(F.rms_norm(guess.features, [32], eps=1e-6))[:, 0]
+            own, halts, tokens, gate = guess_of(
+                model, layer, states[layer + 1][0, -len(codes) :], torch.tensor(row["prompt_ids"])
+            )
+            error = F.pad((own[:-1] - codes[1:]).square().mean(-1), (0, 1))
+            is_right = (error < terms.CLOSE_ERROR) & ((halts > 0) == ready)
             decisions = [
                 F.binary_cross_entropy_with_logits(logits, labels.float(), reduction="none")
-                for logits, labels in ((guess.ready, ready), (gate, is_right))
+                for logits, labels in ((halts, ready), (gate, is_right))
             ]
+            for index, chunk in enumerate(chunks[1:]):
+                weights = trainer.args.step_decay ** torch.arange(len(chunk)).clamp(max=8)
+                error[index] -= (tokens[index].log_softmax(-1)[chunk % 512] * weights).sum() / weights.sum()
             losses += (error + terms.DECISION_SHARE * sum(decisions)).tolist()
     assert logs["loss/latent_exit"] == pytest.approx(sum(losses) / len(losses), abs=1e-3)
 
@@ -134,6 +168,7 @@ def test_a_teacher_forced_checkpoint_can_be_given_exits_and_keeps_them(tmp_path)
     trainer.train()
     trainer.save_model(tmp_path / "exits")
     loaded, options = AutoModel.from_pretrained(tmp_path / "exits"), {"latent_exit_threshold": 0.0, "max_new_tokens": 3}
+    assert all(head.state_scaler.mean.any() for head in loaded.latent_exits.heads().values())
     assert (loaded.config.latent_training, loaded.config.format_version) == ("teacher_forced", 3)
     ours, theirs = (predict(model.eval(), QUESTIONS, **options) for model in (loaded, trainer.model))
     assert [one.token_ids for one in ours] == [one.token_ids for one in theirs] and ours[0].latent_depths[0] == 1
