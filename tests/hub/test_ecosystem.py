@@ -159,7 +159,9 @@ def test_serve_hides_a_chain_that_has_no_think_block_and_never_calls_a_cut_reply
             whole = ask(prompt=row["prompt"], max_tokens=60)
             assert (whole.choices[0].text.strip(), whole.choices[0].finish_reason) == (row["completion"], "stop")
             if found.used_chain:
-                with pytest.raises(openai.APIError, match="cut off"):
+                with pytest.raises(openai.InternalServerError):
                     ask(prompt=row["prompt"], max_tokens=3)
             else:
                 assert ask(prompt=row["prompt"], max_tokens=3).choices[0].finish_reason == "length"
+    # The server gives the client only a status, and keeps the cause for its log.
+    assert "cut off" in Path(talker).with_name("serve.log").read_text()
