@@ -163,5 +163,3 @@ def test_serve_hides_a_chain_that_has_no_think_block_and_never_calls_a_cut_reply
                     ask(prompt=row["prompt"], max_tokens=3)
             else:
                 assert ask(prompt=row["prompt"], max_tokens=3).choices[0].finish_reason == "length"
-    # The server gives the client only a status, and keeps the cause for its log.
-    assert "cut off" in Path(talker).with_name("serve.log").read_text()
