@@ -1,19 +1,19 @@
 """Choosing the fastest exit and halting thresholds that provably change few answers."""
 
-import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import product
 from statistics import median
-from typing import Any, NamedTuple
+from typing import Any
 
 from transformers.utils.logging import tqdm
 
 from ..model import LatentConfig, LatentForCausalLM
 from ..model.backbone.structure import supports_exits
 from ..model.latents.options import REASONING_OPTIONS
+from .budgeted_answers import BudgetedAnswers, ThresholdChoice
 from .predicting import Prediction, predict
-from .risk import Verdict, learn_then_test, p_value, rows_needed
+from .risk import Verdict, error_level, learn_then_test, p_value, rows_needed
 from .scoring import Scorer, is_correct
 from .summary import costs
 
@@ -28,13 +28,6 @@ TIMED_ANSWER_COST = 2
 # A setting must beat the simpler one by this factor, so that the clock's noise cannot turn exits on.
 MIN_SPEEDUP = 1.03
 TIMED_ROWS, TIMED_REPEATS, TIMED_TOKENS = 8, 3, 32
-
-
-class ThresholdChoice(NamedTuple):
-    early_exit: str = "off"
-    exit_threshold: float | None = None
-    halt_threshold: float | None = None
-    latent_exit_threshold: float | None = None
 
 
 @dataclass
@@ -108,54 +101,6 @@ def threshold_sequences(config: LatentConfig) -> list[list[ThresholdChoice]]:
     ]
 
 
-class _Answers:
-    """The rows' answers under each setting, at a cost that stays within `MOST_EVALUATIONS`.
-
-    A gate that stays shut at its lowest threshold does so at all, so the boldest setting, which is answered first,
-    shows which rows and which kinds of exit need no other trial.
-    """
-
-    def __init__(
-        self,
-        answer: Callable[[ThresholdChoice, list[int]], list[Prediction]],
-        rows: int,
-        reference: ThresholdChoice,
-        boldest: ThresholdChoice,
-    ) -> None:
-        self.answer, self.reference, self.boldest = answer, reference, boldest
-        self.known = {setting: answer(setting, list(range(rows))) for setting in dict.fromkeys([reference, boldest])}
-        self.left = (MOST_EVALUATIONS - TIMING_EVALUATIONS - len(self.known)) * rows
-        pairs = enumerate(zip(self.known[reference], self.known[boldest], strict=True))
-        self.affected = [row for row, (plain, bold) in pairs if _work(plain) != _work(bold)]
-
-    def in_effect(self, setting: ThresholdChoice, full_depth: int) -> ThresholdChoice:
-        """`setting` without what never fired."""
-        plain, bold = self.known[self.reference], self.known[self.boldest]
-        if all(depth == full_depth for one in bold for depth in one.exit_depths):
-            setting = setting._replace(early_exit="off", exit_threshold=None)
-        if all(depth == full_depth for one in bold for depth in one.latent_depths):
-            setting = setting._replace(latent_exit_threshold=None)
-        if [one.latents for one in plain] == [one.latents for one in bold]:
-            setting = setting._replace(halt_threshold=self.reference.halt_threshold)
-        return setting
-
-    def under(
-        self, setting: ThresholdChoice, has_failed: Callable[[list[Prediction]], bool]
-    ) -> list[Prediction] | None:
-        """None if that would cost too much. Once it `has_failed`, the other rows keep the reference's answers."""
-        if setting not in self.known:
-            if len(self.affected) > self.left:
-                return None
-            found, size = list(self.known[self.reference]), math.ceil(len(self.affected) / 4) or 1
-            for part in (self.affected[:size], self.affected[size:]):
-                if part and not has_failed(found):
-                    self.left -= len(part)
-                    for row, prediction in zip(part, self.answer(setting, part), strict=True):
-                        found[row] = prediction
-            self.known[setting] = found
-        return self.known[setting]
-
-
 def calibrate(
     model: LatentForCausalLM,
     rows: Sequence[str | Mapping[str, Any]],
@@ -206,14 +151,14 @@ def calibrate(
         ]
 
     def losses(setting: ThresholdChoice) -> list[float] | None:
-        level = (1 - confidence) / len(sequences)
+        level = error_level(confidence, len(sequences))
         found = answers.under(setting, lambda so_far: p_value(changes(so_far), tolerance) > level)
         return None if found is None else changes(found)
 
-    answers = _Answers(answer, len(rows), reference, sequences[0][-1] if sequences else reference)
-    answers.known[answers.in_effect(answers.boldest, full_depth)] = answers.known[answers.boldest]
+    boldest = sequences[0][-1] if sequences else reference
+    answers = BudgetedAnswers(answer, len(rows), reference, boldest, MOST_EVALUATIONS - TIMING_EVALUATIONS, full_depth)
     # A mix with a part that never fires would repeat a smaller one. It keeps its share of the error.
-    tested = [mix if answers.in_effect(mix[-1], full_depth) == mix[-1] else [] for mix in sequences]
+    tested = [mix if answers.in_effect(mix[-1]) == mix[-1] else [] for mix in sequences]
     verdicts = {reference: Verdict(0.0, 0.0, True)} | learn_then_test(tested, losses, tolerance, confidence)
     trials = {setting: _trial(setting, verdict, answers.known[setting]) for setting, verdict in verdicts.items()}
     holding = [[trials[setting] for setting in mix if setting in trials and trials[setting].holds] for mix in tested]
@@ -238,10 +183,6 @@ def calibrate(
 def _trial(setting: ThresholdChoice, verdict: Verdict, predictions: list[Prediction]) -> Trial:
     mean = costs(predictions)
     return Trial(setting, verdict.risk, verdict.holds, mean["latents"], mean["depth"], None, mean.get("latent_depth"))
-
-
-def _work(prediction: Prediction) -> tuple[int, ...]:
-    return prediction.latents, *prediction.latent_depths, *prediction.exit_depths
 
 
 def _time(

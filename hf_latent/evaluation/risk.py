@@ -28,12 +28,17 @@ def p_value(losses: Sequence[float], tolerance: float) -> float:
     return min(hoeffding, math.e * tail)
 
 
+def error_level(confidence: float, sequences: int) -> float:
+    """The highest p-value that passes. The sequences share the allowed error equally."""
+    return (1 - confidence) / sequences
+
+
 def rows_needed(tolerance: float, confidence: float, sequences: int) -> int:
     """The fewest rows with which a setting that changes nothing at all could pass."""
     for name, value in (("tolerance", tolerance), ("confidence", confidence)):
         if not 0 < value < 1:
             raise ValueError(f"{name} is {value}, but must be a share between 0 and 1, such as 0.05 or 0.95")
-    return math.ceil(math.log((1 - confidence) / sequences) / math.log(1 - tolerance))
+    return math.ceil(math.log(error_level(confidence, sequences)) / math.log(1 - tolerance))
 
 
 def learn_then_test(
@@ -45,7 +50,7 @@ def learn_then_test(
     """Test each sequence from its most careful setting, up to its first failure, or until `losses` gives None.
 
     With probability `confidence`, every setting that holds has a true risk within `tolerance`, so any may be chosen.
-    The sequences share the allowed error, and must be fixed before the losses are seen.
+    The sequences must be fixed before the losses are seen.
     """
     verdicts = {}
     for sequence in sequences:
@@ -53,7 +58,7 @@ def learn_then_test(
             if (values := losses(setting)) is None:
                 break
             p = p_value(values, tolerance)
-            verdicts[setting] = Verdict(float(np.mean(values)), p, p <= (1 - confidence) / len(sequences))
+            verdicts[setting] = Verdict(float(np.mean(values)), p, p <= error_level(confidence, len(sequences)))
             if not verdicts[setting].holds:
                 break
     return verdicts
