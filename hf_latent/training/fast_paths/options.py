@@ -3,7 +3,8 @@
 import math
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, fields, replace
-from typing import Any, NamedTuple
+from functools import cached_property
+from typing import Any
 from weakref import WeakKeyDictionary
 
 import torch
@@ -103,7 +104,7 @@ def _checked_fast_paths(model: LatentForCausalLM, device: torch.device) -> FastP
         attention_that_runs_here(model.backbone),
         torch.random.fork_rng(devices=[]),
     ):
-        expected = _reference(model)
+        expected = Reference(model)
         if _agrees(model, wanted, expected, device):
             return wanted
         chosen = NO_FAST_PATHS
@@ -114,23 +115,28 @@ def _checked_fast_paths(model: LatentForCausalLM, device: torch.device) -> FastP
     return chosen
 
 
-class Reference(NamedTuple):
-    values: list[Tensor]
-    allowed_errors: Tensor
+class Reference:
+    """The outputs and gradients of the pass that takes no fast path."""
 
-    def errors(self, found: list[Tensor]) -> Tensor:
+    def __init__(self, model: LatentForCausalLM) -> None:
+        self.model, self.values = model, _trial(model, NO_FAST_PATHS)
+        self.sizes = torch.stack([value.norm() for value in self.values])
+        if len(of_weights := self.sizes[3:]):
+            of_weights.clamp_(min=FAINT_SHARE * float(of_weights.max()))
+
+    def matches(self, found: list[Tensor]) -> bool:
+        errors = self._errors(found)
+        is_close = errors <= self.sizes * tolerance(self.model.backbone, EXACT_TOLERANCE, ROUNDED_TOLERANCE)
+        return bool(is_close.all() or (is_close | (errors <= self._rounding_allowance)).all())
+
+    def _errors(self, found: list[Tensor]) -> Tensor:
         return torch.stack([(ours - value).norm() for ours, value in zip(found, self.values, strict=True)])
 
-
-def _reference(model: LatentForCausalLM) -> Reference:
-    values = _trial(model, NO_FAST_PATHS)
-    sizes = torch.stack([value.norm() for value in values])
-    if len(of_weights := sizes[3:]):
-        of_weights.clamp_(min=FAINT_SHARE * float(of_weights.max()))
-    reference = Reference(values, sizes * tolerance(model.backbone, EXACT_TOLERANCE, ROUNDED_TOLERANCE))
-    rounding = reference.errors(_trial(model, NO_FAST_PATHS, jitter=2 * torch.finfo(torch.float32).eps))
-    rounding = (ROUNDING_MARGIN * rounding).minimum(ROUNDED_TOLERANCE * sizes)
-    return Reference(values, reference.allowed_errors.maximum(rounding))
+    @cached_property
+    def _rounding_allowance(self) -> Tensor:
+        """It costs another trial, which most models do not need."""
+        rounding = self._errors(_trial(self.model, NO_FAST_PATHS, jitter=2 * torch.finfo(torch.float32).eps))
+        return (ROUNDING_MARGIN * rounding).minimum(ROUNDED_TOLERANCE * self.sizes)
 
 
 def _agrees(model: LatentForCausalLM, fast_paths: FastPathOptions, expected: Reference, device: torch.device) -> bool:
@@ -144,7 +150,7 @@ def _agrees_here(model: LatentForCausalLM, fast_paths: FastPathOptions, expected
         raise
     except Exception:  # Whatever a family's code raises, the fast path does not fit it.
         return False
-    return bool((expected.errors(found) <= expected.allowed_errors).all())
+    return expected.matches(found)
 
 
 def _trained_kinds(model: LatentForCausalLM) -> list[list[Tensor]]:
