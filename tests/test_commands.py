@@ -19,7 +19,7 @@ import torch
 from hf_latent.cli import VERBS, main
 from hf_latent.cli.parser import read_recipe
 from hf_latent.data import tasks
-from hf_latent.evaluation import calibration
+from hf_latent.evaluation.calibration import thresholds
 
 from .engines.models import LLAMA_CPP
 from .helpers import backbone, free_port, latent_model, listening, serving, tokenizer, trainer_for
@@ -91,8 +91,8 @@ def stand_ins(tmp_path_factory):
 
 def run_verb(words, monkeypatch):
     monkeypatch.setattr(tasks, "SPLIT_SIZES", dict.fromkeys(tasks.SPLIT_SIZES, 8))
-    monkeypatch.setattr(calibration, "THRESHOLDS", (0.9,))
-    monkeypatch.setattr(calibration, "TIMED_REPEATS", 1)
+    monkeypatch.setattr(thresholds, "THRESHOLDS", (0.9,))
+    monkeypatch.setattr(thresholds, "TIMED_REPEATS", 1)
     if (words[0] == "train" and "out-exits" not in words) or "--from" in words:
         shutil.rmtree("out")
     if "task:arithmetic" in words and words[0] == "eval":

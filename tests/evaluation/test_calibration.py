@@ -5,8 +5,8 @@ import pytest
 from scipy.stats import binomtest
 from transformers import AutoModel
 
-from hf_latent.evaluation import calibrate, calibration
-from hf_latent.evaluation.calibration import ThresholdChoice
+from hf_latent.evaluation import calibrate
+from hf_latent.evaluation.calibration import ThresholdChoice, thresholds
 from hf_latent.evaluation.risk import learn_then_test, p_value, rows_needed
 
 from ..helpers import latent_model, with_random_halting
@@ -47,7 +47,7 @@ def test_too_few_rows_says_how_many_are_needed():
     ("layer_cost", "mode"), [(1.0, "skip"), (-1.0, "off")], ids=["exits are faster", "exits are slower"]
 )
 def test_the_clock_decides_among_the_settings_that_hold(monkeypatch, layer_cost, mode):
-    model, predict = latent_model(num_latent_steps=0), calibration.predict
+    model, predict = latent_model(num_latent_steps=0), thresholds.predict
     model.exit_gates[2].gate_proj.bias.data.fill_(1.6)
     # The last layer does nothing, so leaving before it changes no answer; leaving after the first does.
     model.backbone.model.layers[3].mlp.down_proj.weight.data.zero_()
@@ -62,8 +62,8 @@ def test_the_clock_decides_among_the_settings_that_hold(monkeypatch, layer_cost,
             )
         return predictions
 
-    monkeypatch.setattr(calibration, "predict", clocked)
-    monkeypatch.setattr(calibration, "TIMED_REPEATS", 1)
+    monkeypatch.setattr(thresholds, "predict", clocked)
+    monkeypatch.setattr(thresholds, "TIMED_REPEATS", 1)
     result = calibrate(model, ROWS, tolerance=0.2, max_new_tokens=4, batch_size=20)
     assert result.chosen.setting == (ThresholdChoice("skip", 0.8) if mode == "skip" else ThresholdChoice())
     assert [trial.setting for trial in result.trials if not trial.holds] == [ThresholdChoice("skip", 0.5)]
@@ -76,7 +76,7 @@ def test_the_clock_decides_among_the_settings_that_hold(monkeypatch, layer_cost,
 
 
 def test_halting_that_holds_and_saves_latents_is_chosen_whatever_the_clock_says(monkeypatch):
-    model, predict = latent_model(exit_layers=[]), calibration.predict
+    model, predict = latent_model(exit_layers=[]), thresholds.predict
     model.halt_head.ready.bias.data.fill_(9.0)
 
     def slow_when_halting(*args, **options):
@@ -85,15 +85,15 @@ def test_halting_that_holds_and_saves_latents_is_chosen_whatever_the_clock_says(
             one.seconds, one.text = 1 + bool(options["halt_threshold"]), "the same"
         return predictions
 
-    monkeypatch.setattr(calibration, "predict", slow_when_halting)
-    monkeypatch.setattr(calibration, "TIMED_REPEATS", 1)
+    monkeypatch.setattr(thresholds, "predict", slow_when_halting)
+    monkeypatch.setattr(thresholds, "TIMED_REPEATS", 1)
     chosen = calibrate(model, ROWS, tolerance=0.2, max_new_tokens=1, batch_size=20).chosen
     assert (chosen.latents, chosen.speedup) == (1, 0.5)
 
 
 @pytest.mark.parametrize("harmless", [True, False])
 def test_with_every_kind_of_exit_it_costs_at_most_five_batched_evaluations(monkeypatch, harmless):
-    model, predict, sizes = with_random_halting(num_latent_steps=4, latent_exits=True), calibration.predict, []
+    model, predict, sizes = with_random_halting(num_latent_steps=4, latent_exits=True), thresholds.predict, []
     for gate in (*model.exit_gates, *model.latent_exits.gates.values()):
         gate.gate_proj.bias.data.fill_(9.0)
 
@@ -102,7 +102,7 @@ def test_with_every_kind_of_exit_it_costs_at_most_five_batched_evaluations(monke
         predictions = predict(model, rows, batch_size, **options)
         return [replace(one, text="the same") for one in predictions] if harmless else predictions
 
-    monkeypatch.setattr(calibration, "predict", counted)
+    monkeypatch.setattr(thresholds, "predict", counted)
     result = calibrate(model, ROWS * 3, tolerance=0.2, max_new_tokens=3, batch_size=60)
     assert 2 * 60 < len(sizes) + sizes.count(1) <= 5 * 60
     boldest = ThresholdChoice("skip", 0.5, 0.5, 0.9)
@@ -120,7 +120,7 @@ def test_an_option_that_the_stored_choice_would_not_keep_is_refused(option):
 def test_texts_that_never_reach_their_cue_count_as_changed(monkeypatch):
     model = latent_model(reasoning="explicit", exit_layers=[0])
     model.exit_gates[0].gate_proj.bias.data.fill_(9.0)
-    monkeypatch.setattr(calibration, "TIMED_REPEATS", 1)
+    monkeypatch.setattr(thresholds, "TIMED_REPEATS", 1)
     result = calibrate(model, ROWS, tolerance=0.2, max_new_tokens=4, batch_size=20)
     assert [(trial.holds, trial.changed > 0.2) for trial in result.trials if trial.setting.early_exit == "skip"] == [
         (False, True)

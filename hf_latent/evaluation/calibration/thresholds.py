@@ -8,14 +8,14 @@ from typing import Any
 
 from transformers.utils.logging import tqdm
 
-from ..model import LatentConfig, LatentForCausalLM
-from ..model.backbone.structure import supports_exits
-from ..model.latents.options import REASONING_OPTIONS
+from ...model import LatentConfig, LatentForCausalLM
+from ...model.backbone.structure import supports_exits
+from ...model.latents.options import REASONING_OPTIONS
+from ..predicting import Prediction, predict
+from ..risk import Verdict, error_level, learn_then_test, p_value, rows_needed
+from ..scoring import Scorer, is_correct
+from ..summary import costs
 from .budgeted_answers import BudgetedAnswers, ThresholdChoice
-from .predicting import Prediction, predict
-from .risk import Verdict, error_level, learn_then_test, p_value, rows_needed
-from .scoring import Scorer, is_correct
-from .summary import costs
 
 THRESHOLDS = (0.95, 0.8, 0.5)
 # An unrolled latent's gate estimates a likeness, on which 0.5 means unrelated, so its useful range is near 1.

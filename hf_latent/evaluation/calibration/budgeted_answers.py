@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable
 from typing import NamedTuple
 
-from .predicting import Prediction
+from ..predicting import Prediction
 
 
 class ThresholdChoice(NamedTuple):
