@@ -1,4 +1,4 @@
-"""What each loss term buys: recipes on the generated tasks, with the same seeds, batches and number of updates.
+"""What each loss term buys: recipes on the generated tasks, with the same seeds and number of updates.
 
   python benchmarks/ablation.py --jobs 2
   python benchmarks/ablation.py recipes/ablation/codi.yaml my-variant.yaml --tasks chain
@@ -43,7 +43,7 @@ ARMS = (
     "teacher-forced",
 )
 RECIPES = Path(__file__).parents[1] / "recipes/ablation"
-BATCH_SIZE, CURVE_ROWS, CURVE_EVERY, GOAL = 64, 250, 50, 0.9
+CURVE_ROWS, CURVE_EVERY, GOAL = 250, 50, 0.9
 CONTROLS = ("no_latents", "other_latents", "noise")
 
 
@@ -74,15 +74,15 @@ def run_one(args: argparse.Namespace, recipe: Recipe, task: str, seed: int) -> d
     datasets.disable_progress_bars()
     folder.mkdir(parents=True, exist_ok=True)
     (folder / "recipe.yaml").write_text(yaml.safe_dump(recipe.settings))
+    batch_size = recipe.settings.get("per_device_train_batch_size", 8)
     shared = {
         "config": folder / "recipe.yaml",
         "dataset_name": f"task:{task}",
-        "dataset_train_split": f"train[:{args.updates * BATCH_SIZE}]",
+        "dataset_train_split": f"train[:{args.updates * batch_size}]",
         "dataset_test_split": f"validation[:{CURVE_ROWS}]",
         "output_dir": folder,
         "seed": seed,
         "max_steps": args.updates,
-        "per_device_train_batch_size": BATCH_SIZE,
         "per_device_eval_batch_size": CURVE_ROWS,
         "eval_strategy": "steps",
         "eval_steps": CURVE_EVERY,
@@ -97,7 +97,7 @@ def run_one(args: argparse.Namespace, recipe: Recipe, task: str, seed: int) -> d
     trainer.save_model()
     model, test = trainer.model, generate_rows(task, "test")
     runs = {"accuracy": predict(model, test, CURVE_ROWS)}
-    runs |= predict_controls(model, test, CURVE_ROWS, max_new_tokens=4) if model.thinker is not None else {}
+    runs |= predict_controls(model, test, CURVE_ROWS, max_new_tokens=8) if model.thinker is not None else {}
     result: dict[str, Any] = {
         name: fmean(
             is_correct(prediction.answer, row["completion"]) for prediction, row in zip(answers, test, strict=True)

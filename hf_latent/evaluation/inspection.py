@@ -77,8 +77,10 @@ def inspect(model: LatentForCausalLM, rows: Sequence[Mapping[str, Any]], **optio
         if prediction.latents:
             prompt = [*encoder.prompt_ids([row])[0], *encoder.layout.opener]
             latent_states.append(_read_latents(model, prompt, question, options))
-            chain_states.append(_read_chain(model, encoder, row, prompt, question))
-    if latent_states:
+            # A teacher-forced latent is matched to its own chunk, which leaves no match to show.
+            if config.latent_training != "teacher_forced":
+                chain_states.append(_read_chain(model, encoder, row, prompt, question))
+    if chain_states:
         _add_pmps(model, result, latent_states, chain_states)
     return result
 
@@ -120,9 +122,6 @@ def _read_chain(
         raise ValueError(f"a prompt and its steps take {len(prompt + ids)} tokens, over the model's position limit")
     question.chain = [model.tokenizer.decode([token]) for token in ids]
     embeds = model.embed(torch.tensor([prompt + ids], device=model.device))
-    if model.config.latent_training == "teacher_forced":
-        # Its PMPS reads the tokens' embeddings, and no states.
-        return model.get_input_embeddings()(torch.tensor(ids, dtype=torch.long, device=model.device))
     return IncrementalDecoder(model.runner, DynamicCache(config=model.config)).feed(embeds)[0, len(prompt) :]
 
 
@@ -138,10 +137,7 @@ def _add_pmps(model: LatentForCausalLM, result: Inspection, latents: list[Tensor
         masks[name] = pad_sequence([torch.ones(len(x), dtype=torch.bool) for x in states], batch_first=True).to(
             model.device
         )
-        is_embedded = name == "chain tokens" and model.config.latent_training == "teacher_forced"
-        scores[name] = (pmps.fixed_scores if is_embedded else pmps.scores)(
-            pad_sequence(states, batch_first=True).to(model.device), masks[name]
-        )
+        scores[name] = pmps.scores(pad_sequence(states, batch_first=True).to(model.device), masks[name])
         codes[name] = pmps.codes(scores[name], masks[name])
         # Nearest prototypes, since Sinkhorn's codes are balanced by construction and would hide a collapse.
         nearest = scores[name][masks[name]].argmax(-1)

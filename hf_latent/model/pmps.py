@@ -22,6 +22,8 @@ MASKED = -1e30
 DIRECTIONS = ("cot_to_latent", "latent_to_cot", "both")
 # The standard deviation of fixed scores. At 4 times the default epsilon, a token's code favours a few prototypes.
 FIXED_SCORE_SPREAD = 0.2
+# Places in a chunk are told apart modulo this.
+PLACES = 32
 
 
 class _SumOverRanks(torch.autograd.Function):
@@ -45,6 +47,13 @@ def _fixed_axes(width: int, count: int, device: torch.device) -> Tensor:
     """Seeded, so that every rank and every resumed run has the same ones, with nothing to save."""
     seeded = torch.Generator().manual_seed(0)
     return torch.randn(width, count, generator=seeded, dtype=torch.float32, device="cpu").to(device)
+
+
+def mark_places(embeds: Tensor, owners: Tensor) -> Tensor:
+    """Flip the signs of `embeds` `[B, T, D]` in a fixed pattern for each distance from the end of a chunk."""
+    ordered = owners.where(owners >= 0, owners.shape[1])
+    to_end = torch.searchsorted(ordered, ordered, right=True) - 1 - torch.arange(owners.shape[1], device=owners.device)
+    return embeds * _fixed_axes(embeds.shape[-1], PLACES, embeds.device).sign().T[to_end % PLACES]
 
 
 class TokenNorm(nn.BatchNorm1d):
@@ -175,15 +184,22 @@ class PMPSLatentSupervisor(nn.Module):
         finally:
             self.across_ranks = False
 
-    def match_features(
-        self, latent_hidden: Tensor, features: Tensor, latent_mask: Tensor, cot_mask: Tensor, strength: float
+    def match_chunks(
+        self, latent_hidden: Tensor, embeds: Tensor, latent_mask: Tensor, owners: Tensor, strength: float
     ) -> tuple[Tensor, dict[str, Tensor]]:
-        """`forward`'s "cot_to_latent" loss with `target_features`. That needs no states at the chain's tokens."""
+        """The "cot_to_latent" loss on the `embeds` `[B, Nc, any]` of a chain that is already cut into latents.
+
+        `owners` `[B, Nc]` has the latent of each token, and -1 on padding. The position bias counts latents from there,
+        so it is as sharp on a long chain as on a short one. A token's code also tells its place in its chunk.
+        """
+        cot_mask = owners >= 0
         latent_mask = latent_mask & cot_mask.any(1, keepdim=True)
         with torch.autocast(latent_hidden.device.type, enabled=False):
             scores = self.scores(latent_hidden, latent_mask)
-            cot_codes = self.codes(self.fixed_scores(features, cot_mask), cot_mask)
-            to_latent, _ = self.match(self.codes(scores, latent_mask), cot_codes, latent_mask, cot_mask, strength)
+            cot_codes = self.codes(self.fixed_scores(mark_places(embeds, owners), cot_mask), cot_mask)
+            distance = (owners[..., None] - torch.arange(latent_mask.shape[1], device=owners.device)).square()
+            match = cot_codes @ self.codes(scores, latent_mask).mT / self.match_temperature - strength * distance
+            to_latent = match.masked_fill(~latent_mask[:, None, :], MASKED).softmax(2)
             loss = self._mean(self._cross_entropy(cot_codes, to_latent, scores), cot_mask)
             return loss, {"code_entropy_cot": self._mean(torch.special.entr(cot_codes).sum(-1), cot_mask)}
 

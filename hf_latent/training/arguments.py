@@ -121,7 +121,9 @@ class LatentTrainingArguments(BaseArguments):
     distill_weight: float = option(
         None, "Pulls each layer's state before the answer towards the teacher's. By default 1 when unrolled."
     )
-    pmps_weight: float = option(0.5, "Matches the latents to the chain's tokens through prototypes.")
+    pmps_weight: float = option(
+        None, "Ties latents to chain tokens through prototypes. By default 3 with teacher forcing, 0.5 when unrolled."
+    )
     step_target_weight: float = option(
         None, "Ties latent i to the tokens of step i. By default 3 with teacher forcing, and 1 when unrolled."
     )
@@ -147,7 +149,11 @@ class LatentTrainingArguments(BaseArguments):
         None,
         "Leave the last step, which gives the answer away, out of the teacher's chain. By default when distilling.",
     )
-    step_decay: float = option(0.7, "A step target's weight falls by this factor per token back from the step's end.")
+    step_decay: float = option(
+        None,
+        "A step target's weight falls by this factor per token back from the step's end. By default 1 with teacher "
+        "forcing, and 0.7 when unrolled.",
+    )
     pmps_target: str = option(
         None,
         "Where PMPS gets the chain's codes. By default from its tokens' embeddings, which cannot collapse; "

@@ -177,6 +177,11 @@ def test_the_tasks_answers_are_right():
             + "".join(f"{sign}{operand})" for sign, operand in zip(rest[::2], rest[1::2], strict=True))
         )
         assert str(eval(expression) % 7) == row["completion"] == row["steps"][-1][-1]
+    for row in generate_rows("shuffle", size=200):
+        order, *pairs = row["prompt"].removesuffix(" ?").split(" , ")
+        for pair, step in zip(pairs, row["steps"], strict=True):
+            assert (order := order.translate(str.maketrans(pair, pair[::-1]))) == step
+        assert order == row["completion"]
     for row in generate_rows("graph", size=200):
         edges, question = row["prompt"].split(" . ")
         following, (first, _, second, _, node, _) = dict(edge.split() for edge in edges.split(" , ")), question.split()

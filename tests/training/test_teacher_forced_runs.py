@@ -207,7 +207,8 @@ def test_a_calibration_keeps_the_trained_halting_and_so_does_forgetting_it(how, 
 
 def test_inspect_shows_the_step_that_each_latent_stands_for(trained):
     (question,) = inspect(AutoModel.from_pretrained(trained), [counting_rows()[2]]).questions
-    assert [top[0][0].strip() for top in question.latents] == ["1", "2", "3"]
+    assert [{text.strip() for text, _ in top[:2]} for top in question.latents] == [{"=", digit} for digit in "123"]
+    assert not question.match
 
 
 def test_generate_and_score_return_the_latents_that_were_fed(trained):

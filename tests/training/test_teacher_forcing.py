@@ -9,6 +9,7 @@ from torch.overrides import TorchFunctionMode
 from hf_latent.data.chunks import choose_tokens_per_latent, chunk_chain
 from hf_latent.data.tasks import generate_rows
 from hf_latent.model.backbone.structure import decoder_layers
+from hf_latent.model.pmps import PLACES, _fixed_axes
 from hf_latent.training.teacher_forcing.passes import gaussian_noise
 
 from ..data.test_chat_formats import ROW, TEMPLATES, USER, chat_model
@@ -42,7 +43,7 @@ def row_by_row(trainer):
     model, thinker, eos = trainer.model, trainer.model.thinker, trainer.model.tokenizer.eos_token_id
     encoder, embed = model.extra_losses["step_encoder"], model.get_input_embeddings()
     values = {name: [] for name in ("answer", "next_latent", "commitment", "step_target", "halt")}
-    makers, chains = [], []
+    makers, chains, owners = [], [], []
     for row in trainer.train_dataset:
         pieces = [step[at : at + CHUNK] for step in row["step_ids"] for at in range(0, len(step), CHUNK)]
         chunks = chunk_chain(row["step_ids"], CHUNK, LATENTS) if len(pieces) > LATENTS else pieces or [[eos]]
@@ -70,11 +71,30 @@ def row_by_row(trainer):
                 weights = trainer.args.step_decay ** torch.arange(len(ids)).clamp(max=8)
                 values["step_target"].append(-(line.log_softmax(-1)[ids] * weights).sum() / weights.sum())
             makers.append(states[:count])
+            owners.append([index for index, chunk in enumerate(chunks) for _ in chunk])
             chains.append(embed(torch.tensor([token for step in row["step_ids"] for token in step])).detach())
     losses = {name: torch.stack(parts).mean() for name, parts in values.items()}
-    masks = [pad_sequence([torch.ones(len(x)) for x in side], batch_first=True) for side in (makers, chains)]
-    makers, chains = (pad_sequence(side, batch_first=True) for side in (makers, chains))
-    return losses | {"pmps": model.pmps(makers, chains, *masks, trainer.args.position_bias_start / 2, chains)[0]}
+    return losses | {"pmps": token_by_token(model.pmps, makers, chains, owners, trainer.args.position_bias_start / 2)}
+
+
+def token_by_token(pmps, makers, chains, owners, bias):
+    masks = [pad_sequence([torch.ones(len(x)) for x in side], batch_first=True).bool() for side in (makers, chains)]
+    scores = pmps.scores(pad_sequence(makers, batch_first=True), masks[0])
+    latent_codes = pmps.codes(scores, masks[0])
+    signs = _fixed_axes(chains[0].shape[1], PLACES, chains[0].device).sign().T
+    places = [[own[at + 1 :].count(owner) for at, owner in enumerate(own)] for own in owners]
+    marked = [chain * signs[to_end] for chain, to_end in zip(chains, places, strict=True)]
+    token_codes = pmps.codes(pmps.fixed_scores(pad_sequence(marked, batch_first=True), masks[1]), masks[1])
+    losses = []
+    for row, own in enumerate(owners):
+        count = own[-1] + 1
+        for code, owner in zip(token_codes[row], own, strict=False):
+            match = (
+                latent_codes[row, :count] @ code / pmps.match_temperature - bias * (torch.arange(count) - owner) ** 2
+            )
+            predicted = match.softmax(0) @ (scores[row, :count] / pmps.temperature).softmax(-1)
+            losses.append(-(code * predicted.log()).sum())
+    return torch.stack(losses).mean()
 
 
 def assert_matches(trainer, logs, gradients, losses):
@@ -89,13 +109,30 @@ def assert_matches(trainer, logs, gradients, losses):
 
 @pytest.mark.parametrize("family", [*FAMILIES, *UNUSUAL])
 def test_the_one_pass_and_its_gradients_equal_a_row_by_row_reference(family):
-    trainer = forced(scrambled(family), tokens_per_latent=CHUNK, latent_noise=0, gate_weight=0)
+    # With so weak a position bias, a token also matches its own latent's neighbours.
+    options = {"latent_noise": 0, "gate_weight": 0, "position_bias_start": 1, "step_decay": 0.7}
+    trainer = forced(scrambled(family), tokens_per_latent=CHUNK, **options)
     batch = trainer.data_collator(list(trainer.train_dataset))
     assert not batch["row_fits"].all() and len(batch["latent_mask"].sum(1).unique()) > 2
     trainer.state.global_step, trainer.state.max_steps = 8, 16
     logs, gradients = loss_and_gradients(trainer)
     assert all(gradient.any() for name, gradient in gradients.items() if "step_encoder" in name or "thinker" in name)
     assert_matches(trainer, logs, gradients, row_by_row(trainer))
+
+
+def test_pmps_tells_the_order_of_a_steps_tokens_and_the_step_target_does_not():
+    def losses(step):
+        trainer = forced(
+            scrambled(),
+            rows=[
+                {"prompt": prompt, "steps": [text], "completion": "2"} for prompt, text in (("4", step), ("5 ?", "6 0"))
+            ],
+        )
+        return loss_and_gradients(trainer)[0]
+
+    forwards, backwards = losses("1 2 3"), losses("3 2 1")
+    assert forwards["loss/step_target"] == pytest.approx(backwards["loss/step_target"], abs=1e-5)
+    assert forwards["loss/pmps"] != pytest.approx(backwards["loss/pmps"], abs=1e-3)
 
 
 def test_commitment_sets_in_during_the_second_quarter_of_a_run():

@@ -12,6 +12,7 @@ from typing import Any
 from .arithmetic import MOST_STEPS, draw_arithmetic
 from .chain import draw_chain
 from .graph import draw_graph
+from .shuffle import draw_shuffle
 from .swaps import draw_swaps
 
 TASKS: dict[str, Callable[[random.Random], dict[str, Any]]] = {
@@ -20,6 +21,7 @@ TASKS: dict[str, Callable[[random.Random], dict[str, Any]]] = {
     "chain": draw_chain,
     "chain3": partial(draw_chain, longest=3),
     "graph": draw_graph,
+    "shuffle": draw_shuffle,
     "swaps": draw_swaps,
     "swaps5": partial(draw_swaps, people=5),
 }

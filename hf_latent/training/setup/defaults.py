@@ -23,12 +23,14 @@ LEGACY_DEFAULTS = {
     "latent_training": "unrolled",
     "tokens_per_latent": None,
     "distill_weight": 1.0,
+    "pmps_weight": 0.5,
     "step_target_weight": 1.0,
+    "step_decay": 0.7,
     "latent_exit_weight": 0.1,
 }
 OBJECTIVE = {"pmps_target": "embeddings", "decisiveness_weight": 0.0, "halt_target": "correct"}
 TEACHER_FORCED = {"latent_training": "teacher_forced", "distill_weight": 0.0, "step_target_weight": 3.0}
-TEACHER_FORCED |= {"latent_exit_weight": 3.0}
+TEACHER_FORCED |= {"pmps_weight": 3.0, "step_decay": 1.0, "latent_exit_weight": 3.0}
 LORA = {"warmup_steps": 0.03, "adam_beta2": 0.98, "disable_dropout": True}
 # The rates are for models up to this width. A wider one gets them in inverse proportion, as its layers sum more terms.
 TUNED_WIDTH = 768

@@ -60,7 +60,7 @@ class Commitment(_PerLatentTerm):
 
 
 class StepTokens(_PerLatentTerm):
-    """Through the LM head, the state before a latent should predict its chunk's tokens, and most of all the last."""
+    """Through the LM head, the state before a latent should predict its chunk's tokens, in no order."""
 
     def count(self, batch: dict[str, Tensor], update: Update) -> Tensor:
         return batch["is_from_chain"].sum()
@@ -132,24 +132,30 @@ def _is_ready(batch: dict[str, Tensor], halt_target: str) -> Tensor:
 
 
 class PrototypeMatching(LossTerm):
-    """PMPS between the states that make the latents and the embeddings of the chain's tokens."""
+    """PMPS between the states that make the latents and the embeddings of the chain's tokens.
+
+    It teaches the order of a chunk's tokens, to which a step target is blind.
+    """
 
     passes, trains = ("student",), ("pmps",)
 
     def collate(self, rows: list[dict[str, Any]], collator: Collator) -> dict[str, Tensor]:
-        """For each window, its latents' indices among the batch's M, and its tokens. Both are padded with -1."""
+        """For each window, its latents' indices among the batch's M, its tokens, and their latents. -1 pads."""
         assert isinstance(collator, TeacherForcedCollator)
         latents: list[list[int]] = []
         tokens: list[list[int]] = []
+        owners: list[list[int]] = []
         first = 0
         for row in rows:
             chunks = collator.chunks(row)
             for start in range(0, len(chunks), PMPS_WINDOW):
                 window = chunks[start : start + PMPS_WINDOW]
                 latents.append(list(range(first + start, first + start + len(window))))
-                tokens.append([token for chunk in window for token in chunk] if row["step_ids"] else [])
+                written = window if row["step_ids"] else []
+                tokens.append([token for chunk in written for token in chunk])
+                owners.append([index for index, chunk in enumerate(written) for _ in chunk])
             first += len(chunks)
-        return {"pmps_latents": pad(latents, -1), "pmps_tokens": pad(tokens, -1)}
+        return {"pmps_latents": pad(latents, -1), "pmps_tokens": pad(tokens, -1), "pmps_owners": pad(owners, -1)}
 
     def forward(self, states: LatentStates) -> Result:
         supervisor, bias = states.model.pmps, self.args.position_bias(states.progress)
@@ -161,5 +167,5 @@ class PrototypeMatching(LossTerm):
         )
         assert supervisor is not None
         with supervisor.over_ranks(self.args.world_size > 1):
-            loss, stats = supervisor.match_features(hidden, embeds, latents >= 0, tokens >= 0, bias)
+            loss, stats = supervisor.match_chunks(hidden, embeds, latents >= 0, states.batch["pmps_owners"], bias)
         return loss, stats | {"position_bias": bias}
