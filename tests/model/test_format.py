@@ -66,3 +66,15 @@ def test_a_checkpoint_of_format_3_keeps_its_scaled_states_and_its_halting():
     assert (model.config.format_version, model.config.scales_states) == (3, True)
     assert_close(output.latents[:, 0], torch.tensor(expected.pop("first_latents")))
     assert {name: output[name].tolist() for name in expected} == expected
+
+
+def test_a_checkpoint_of_format_3_keeps_its_teacher_forced_exits_and_its_plain_replies():
+    folder = FOLDER.with_name("format_3") / "exits"
+    questions = json.loads((FOLDER / "expected.json").read_text())["questions"]
+    model = AutoModel.from_pretrained(folder, base_model_name_or_path=str(FOLDER / "base"))
+    inputs = AutoTokenizer.from_pretrained(FOLDER / "small")(questions, padding=True, return_tensors="pt")
+    output = model.generate(**inputs, max_new_tokens=8, return_dict_in_generate=True)
+    expected = json.loads((folder / "expected.json").read_text())
+    assert model.config.plain_replies and model.latent_exits.predicts_latents
+    assert_close(output.latents, torch.tensor(expected.pop("latents")), 1e-3)
+    assert {name: output[name].tolist() for name in expected} == expected

@@ -16,6 +16,7 @@ from hf_latent.data.loading import as_examples
 from hf_latent.data.tasks import generate_rows
 from hf_latent.training.runtime.collapse import WINDOW, CollapseMonitor
 from hf_latent.training.runtime.muon import MuonWithAdamW
+from hf_latent.training.setup.defaults import TEACHER_FORCED
 from hf_latent.training.setup.model import dropout_rates
 from hf_latent.training.setup.run_plan import RunRequest, plan_run
 
@@ -111,6 +112,20 @@ def test_a_training_checkpoint_of_format_2_resumes_unrolled(tmp_path, monkeypatc
     trainer = build_trainer([*flags, *folders, "--resume_from_checkpoint", "last"])
     assert trainer.args.latent_training == "teacher_forced"
     assert trainer.train().global_step == 4 and trainer.args.latent_training == "unrolled"
+    expected, weights = load_file(run / "expected.safetensors"), trainer.model.stored_weights()[1]
+    assert_close({name: weights[name] for name in expected}, expected, 2e-5)
+
+
+def test_a_training_checkpoint_of_format_3_resumes_with_its_step_encoder_and_its_own_weights(tmp_path, monkeypatch):
+    """The expected weights are those that format 3's own code reached, with Muon in fp32."""
+    monkeypatch.setattr("hf_latent.training.runtime.muon._multiplies_in_bf16", lambda device: False)
+    monkeypatch.setitem(TEACHER_FORCED, "pmps_weight", 0.1)
+    run = FORMAT_1.with_name("format_3") / "run"
+    shutil.copytree(run, tmp_path / "run")
+    folders = ["--model_name_or_path", str(FORMAT_1 / "run/base"), "--output_dir", str(tmp_path / "run")]
+    flags = json.loads((run / "flags.json").read_text())
+    trainer = build_trainer([*flags, *folders, "--resume_from_checkpoint", "last"])
+    assert trainer.train().global_step == 4 and trainer.args.pmps_weight == 3
     expected, weights = load_file(run / "expected.safetensors"), trainer.model.stored_weights()[1]
     assert_close({name: weights[name] for name in expected}, expected, 2e-5)
 
