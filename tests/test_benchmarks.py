@@ -12,6 +12,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from transformers import AutoTokenizer
 
 from .helpers import with_random_gates
 
@@ -63,19 +64,19 @@ def test_a_teacher_forced_update_issues_at_most_twice_the_operations_of_stock_lo
     assert [1 < counts[f"{latents} latents"]["most of ours / stock"] <= 2 for latents in (6, 60)] == [True, True]
 
 
-def test_multiplication_trains_three_models_and_refuses_a_test_set_in_another_form(tmp_path):
-    # 21 * 43 = 63 + 840 = 903, and 10 * 11 = 10 + 100 = 110.
-    (test := tmp_path / "2x2.txt").write_text(
-        "1 2 * 3 4||3 6 0 + 0 4 8 0 #### 3 0 9 0\n0 1 * 1 1||0 1 0 + 0 0 1 0 #### 0 1 1 0\n"
-    )
-    options = [test, "--minutes", "0.01", "--layers", "2", "--width", "16", "--rows", "2", "--workers", "0"]
-    command = [sys.executable, ROOT / "benchmarks/multiplication.py", *options, "--output", tmp_path / "out.json"]
-    subprocess.run(command, check=True, timeout=600)
-    results = json.loads((tmp_path / "out.json").read_text())["results"]
-    assert list(results) == ["2x2, answer_only", "2x2, chain_only", "2x2, latent"]
-    assert all(result["updates"] for result in results.values()) and "other_latents" in results["2x2, latent"]
+def test_multiplication_rows_are_right_and_leave_out_the_test_questions_in_either_order(tmp_path):
+    # 21 * 43 = 63 + 840 = 903.
+    (test := tmp_path / "2x2.txt").write_text("1 2 * 3 4||3 6 0 + 0 4 8 0 #### 3 0 9 0\n")
+    run("multiplication.py", test, tmp_path, "--rows", "60000", "--width", "16")
+    lines = (tmp_path / "train.txt").read_text().splitlines()
+    numbers = [[int(part.replace(" ", "")[::-1]) for part in re.split(r"\*|\|\||\+|####", line)] for line in lines]
+    assert all(a * b == low + high == product for a, b, low, high, product in numbers)
+    factors = {(a, b) for a, b, *_ in numbers}
+    assert len(factors) > 9000 and not {(21, 43), (43, 21)} & factors
+    assert len(AutoTokenizer.from_pretrained(tmp_path / "base").tokenize("( 9 8 ) + 7 * 0")) == 8
     test.write_text("1 2 * 3 4||6 3 + 8 4 0 #### 3 0 9 0\n")
-    assert "not in the form of the generated ones" in subprocess.run(command, capture_output=True, text=True).stderr
+    with pytest.raises(ValueError, match="not in the form of the generated ones"):
+        run("multiplication.py", test, tmp_path)
 
 
 def test_the_gpu_report_runs_every_kind_of_job_at_toy_size(tmp_path):
