@@ -82,3 +82,20 @@ def test_the_model_to_try_is_small_has_no_code_and_has_a_config_that_this_releas
     assert 0 < (folder / "model.safetensors").stat().st_size < sum(f.stat().st_size for f in folder.iterdir()) <= 20e6
     assert not list(folder.glob("*.py"))
     assert LatentConfig.from_pretrained(folder).latent_training == "teacher_forced"
+
+
+def test_the_multiplication_table_has_the_recorded_figures():
+    models = json.loads((ROOT / "benchmarks/results/multiplication_4x4.json").read_text())["models"]
+    for m in models.values():
+        counts, time = f"{m['latents']:.0f} | {m['written_tokens']:.0f}", 1000 * m["latency"]["median"]
+        row = f"| {m['accuracy']:.1%} | {counts} | {time:.0f} ms ({m['speed']:.1f}×) |"
+        assert row in (ROOT / "docs/results.md").read_text()
+
+
+def test_the_pmps_table_has_the_recorded_figures():
+    runs = [json.loads(line) for line in (ROOT / "benchmarks/results/pmps.jsonl").read_text().splitlines()]
+    for task, recipe in {(run["task"], run["recipe"]) for run in runs}:
+        seeds = [run for run in runs if (run["task"], run["recipe"]) == (task, recipe)]
+        reached = [next((str(step) for step, score in run["curve"] if score >= 0.9), "–") for run in seeds]
+        cell = f"| {sum(run['accuracy'] for run in seeds) / 3:.1%}; {', '.join(reached)} |"
+        assert cell in (ROOT / "docs/results.md").read_text()
