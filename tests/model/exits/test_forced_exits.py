@@ -129,7 +129,7 @@ def test_a_hook_replaces_the_latents_that_exits_make():
 
 
 def test_each_exit_is_trained_on_the_next_latent_in_the_one_pass():
-    trainer = trainer_for(with_exits(), rows=ROWS, latent_noise=0, gate_weight=0)
+    trainer = trainer_for(with_exits(), rows=ROWS, latent_noise=0, step_decay=0.7, gate_weight=0)
     model, passes, losses = trainer.model, [], []
     decoder_layers(model.backbone)[0].mlp.register_forward_hook(lambda *_: passes.append(1))
     logs, _ = loss_and_gradients(trainer)
