@@ -7,7 +7,8 @@ import torch
 from torch.utils.flop_counter import FlopCounterMode
 from transformers import AutoModel
 
-from hf_latent.evaluation import calibrate, calibration, predict
+from hf_latent.evaluation import calibrate, predict
+from hf_latent.evaluation.calibration import thresholds
 from hf_latent.evaluation.inspection import inspect
 from hf_latent.model.backbone.structure import decoder_layers
 from hf_latent.training.step import passes
@@ -167,8 +168,8 @@ def test_calibration_tests_them_and_stores_the_choice(monkeypatch, tmp_path):
             one.seconds = sum(one.latent_depths)
         return predictions
 
-    monkeypatch.setattr(calibration, "predict", clocked)
-    monkeypatch.setattr(calibration, "TIMED_REPEATS", 1)
+    monkeypatch.setattr(thresholds, "predict", clocked)
+    monkeypatch.setattr(thresholds, "TIMED_REPEATS", 1)
     result = calibrate(model, [f"{n % 6} + {n // 6} ?" for n in range(30)], 0.2, max_new_tokens=2, batch_size=30)
     # Neither halting nor any token's gate fires, so they are in no mix.
     assert {trial.setting[:3] for trial in result.trials if trial.setting.early_exit != "verified"} == {
