@@ -76,9 +76,10 @@ def inspect(model: LatentForCausalLM, rows: Sequence[Mapping[str, Any]], **optio
         result.questions.append(question)
         if prediction.latents:
             prompt = [*encoder.prompt_ids([row])[0], *encoder.layout.opener]
-            latent_states.append(_read_latents(model, prompt, question, options))
+            states = _read_latents(model, prompt, question, options)
             # A teacher-forced latent is matched to its own chunk, which leaves no match to show.
             if config.latent_training != "teacher_forced":
+                latent_states.append(states)
                 chain_states.append(_read_chain(model, encoder, row, prompt, question))
     if chain_states:
         _add_pmps(model, result, latent_states, chain_states)

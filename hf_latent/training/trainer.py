@@ -40,8 +40,7 @@ from .setup.untrained_tokens import drop_trainable_tokens, with_untrained_tokens
 from .step.objective import ExtraLosses
 from .step.states import Update
 from .teacher_forcing.objective import TeacherForcedObjective
-from .teacher_forcing.scaling import fit_exit_scalers, fit_state_scalers
-from .teacher_forcing.warm_start import TrainedLatents, fit_step_encoder
+from .teacher_forcing.warm_start import TrainedLatents, fit_new_modules
 
 logger = logging.getLogger(__name__)
 
@@ -206,11 +205,7 @@ class LatentTrainer(BaseTrainer):
                 family,
             )
         if isinstance(self.objective, TeacherForcedObjective) and encoded is not None:
-            if self._trained_before.how is None:
-                fit_state_scalers(self.model, encoded)
-            elif self._trained_before.lacks_step_encoder and not self.args.resume_from_checkpoint:
-                fit_step_encoder(self.model, self.objective, self.data_collator, encoded, self._trained_before.most)
-            fit_exit_scalers(self.model, encoded)
+            fit_new_modules(self.model, self.objective, self.data_collator, encoded, self._trained_before)
 
     def _check_optimizer(self) -> None:
         if self.optimizer is None:

@@ -105,6 +105,11 @@ class LatentExits(nn.Module):
         """By layer. Unrolled latents have none."""
         return {int(name): head for name, head in self.maps.items() if isinstance(head, NextLatentHead)}
 
+    def read(self, embeds: Tensor, mask: Tensor | None) -> dict[int, PromptMemory]:
+        """What each head keeps of the prompts' embeddings `[B, P, D]`."""
+        real = embeds.new_ones(embeds.shape[:2], dtype=torch.bool) if mask is None else mask.bool()
+        return {layer: head.read(embeds, real) for layer, head in self.heads().items()}
+
 
 def fit_exits_to_training(model: "LatentForCausalLM") -> None:
     """Give a model whose `latent_training` has changed new exits, of the kind that goes with it."""

@@ -70,10 +70,8 @@ class LatentRollout:
         elif self.options.latent_exit_threshold is not None and self.model.config.latent_training == "teacher_forced":
             if whole_prompt is not None:
                 prompt, mask = self.model.embed(whole_prompt[0]), whole_prompt[1]
-            real = prompt.new_ones(prompt.shape[:2], dtype=torch.bool) if mask is None else mask.bool()
             assert self.model.latent_exits is not None
-            memories = {layer: head.read(prompt, real) for layer, head in self.model.latent_exits.heads().items()}
-            self._think_ahead(new_pass, memories, self.options.latent_exit_threshold)
+            self._think_ahead(new_pass, self.model.latent_exits.read(prompt, mask), self.options.latent_exit_threshold)
         else:
             self._think_in_sequence(new_pass, after_latent)
         self.num_pending = self.latents.shape[1] - self.states.shape[1]

@@ -53,10 +53,15 @@ def run_with_latents(states: LatentStates, encoder: StepEncoder, noise: float, p
     states.shared["latents"] = latents
 
 
+def latents_by_row(mask: Tensor) -> Tensor:
+    """`[B, N]`, each latent's index among the batch's M. Where `mask` is False, the last index repeats."""
+    return mask.flatten().cumsum(0).view_as(mask) - 1
+
+
 def add_padded_latents(states: LatentStates) -> None:
     """Fill the `[B, N, D]` fields that users' terms read. They are zero after a row's last latent."""
     mask = states.latent_mask = states.batch["latent_mask"]
-    slots = mask.flatten().cumsum(0).view_as(mask) - 1
+    slots = latents_by_row(mask)
     outputs = pick(states.branches["answer"].hidden_states[-1], states.batch["latent_positions"])
     flat = states.shared["latents"], states.shared["forced"].states_at, outputs
     states.latents, states.latent_states, states.latent_outputs = (x[slots] * mask[..., None] for x in flat)

@@ -14,7 +14,7 @@ from ..step.head_loss import cross_entropy
 from ..step.states import LatentStates, Update
 from ..terms.base import LossTerm, Result
 from .collator import TeacherForcedCollator
-from .passes import ForcedLatents
+from .passes import ForcedLatents, latents_by_row
 
 # A step target's weight stops falling this many tokens from the chunk's end, so that every token has some.
 DECAYING_TOKENS = 8
@@ -111,7 +111,7 @@ class LatentExits(_PerLatentTerm):
         weights = _token_weights(batch, self.args.step_decay).roll(-1, 0) * goes_on[:, None]
         # The heads take the latents as [B, N], and the losses as [M].
         mask = batch["latent_mask"]
-        padded = at[mask.flatten().cumsum(0) - 1]
+        padded = at[latents_by_row(mask).flatten()]
         flat = at // ids.shape[1] * mask.shape[1] + batch["latent_indices"]
         for layer, head in exits.heads().items():
             hidden = pick(states.branches["answer"].hidden_states[layer + 1].detach(), padded).unflatten(0, mask.shape)

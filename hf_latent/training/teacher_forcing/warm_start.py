@@ -1,6 +1,7 @@
-"""A step encoder for a published checkpoint, which has none: fitted to give the latents that the model already makes.
+"""Fitting the modules that a run adds to the model as it is, before the first update.
 
-A random one would ask for other latents, and the model would forget what it knew before it learnt them.
+A published checkpoint has no step encoder, so one is fitted to give the latents that the model already makes. A random
+one would ask for other latents, and the model would forget what it knew before it learnt them.
 """
 
 from typing import Any, NamedTuple
@@ -14,6 +15,7 @@ from ...model.backbone.attention import attention_that_runs_here
 from ..step.collator import mask_of, pad
 from .collator import TeacherForcedCollator
 from .objective import STEP_ENCODER, TeacherForcedObjective
+from .scaling import fit_exit_scalers, fit_state_scalers
 
 ROWS, BATCH_ROWS = 256, 16
 UPDATES, LATENTS_PER_UPDATE, LEARNING_RATE = 400, 128, 3e-3
@@ -32,6 +34,20 @@ class TrainedLatents(NamedTuple):
         return cls(
             how, model.config.num_latent_steps, how == "teacher_forced" and STEP_ENCODER not in model.extra_losses
         )
+
+
+def fit_new_modules(
+    model: LatentForCausalLM,
+    objective: TeacherForcedObjective,
+    collator: TeacherForcedCollator,
+    encoded: Any,
+    before: TrainedLatents,
+) -> None:
+    if before.how is None:
+        fit_state_scalers(model, encoded)
+    elif before.lacks_step_encoder and not objective.args.resume_from_checkpoint:
+        fit_step_encoder(model, objective, collator, encoded, before.most)
+    fit_exit_scalers(model, encoded)
 
 
 def fit_step_encoder(
