@@ -20,6 +20,8 @@ PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 def write_stand_ins(folder):
     backbone().save_pretrained(folder / "HuggingFaceTB/SmolLM2-135M")
     tokenizer().save_pretrained(folder / "HuggingFaceTB/SmolLM2-135M")
+    # The manual's snippets load as `out` what the README's saves.
+    (folder / "out").symlink_to("out-python")
     for split in ("train", "test"):
         rows = [
             (row["prompt"], "\n".join(row["steps"]), row["completion"]) for row in generate_rows("chain3", split, 20)
@@ -84,8 +86,9 @@ def test_the_model_to_try_is_small_has_no_code_and_has_a_config_that_this_releas
     assert LatentConfig.from_pretrained(folder).latent_training == "teacher_forced"
 
 
-def test_the_multiplication_table_has_the_recorded_figures():
-    models = json.loads((ROOT / "benchmarks/results/multiplication_4x4.json").read_text())["models"]
+@pytest.mark.parametrize("name", ["multiplication_4x4", "multiplication_5x5"])
+def test_a_public_test_sets_table_has_the_recorded_figures(name):
+    models = json.loads((ROOT / f"benchmarks/results/{name}.json").read_text())["models"]
     for m in models.values():
         counts, time = f"{m['latents']:.0f} | {m['written_tokens']:.0f}", 1000 * m["latency"]["median"]
         row = f"| {m['accuracy']:.1%} | {counts} | {time:.0f} ms ({m['speed']:.1f}×) |"

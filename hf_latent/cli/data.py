@@ -11,7 +11,7 @@ from transformers import AutoConfig, GenerationConfig
 
 from ..data import load_examples, load_prompts
 from ..data.encoding import Encoder
-from ..data.summary import PERCENTILES, as_the_model_sees, describe_examples, no_steps_notice
+from ..data.summary import PERCENTILES, as_the_model_sees, describe_examples, few_rows_notice, no_steps_notice
 from ..data.tiny import TINY, tasks_for, tiny_backbone
 from ..model import LatentConfig
 from ..model.checkpoint.adapter_base import base_of_adapter, load_tokenizer
@@ -112,5 +112,7 @@ def run(argv: list[str]) -> None:
         if tokens_per_latent:
             note = f" They are teacher-forced, with {tokens_per_latent=}, and a shorter chain takes fewer."
         say(f"\nTraining will use {encoder.layout.num_latents or 0} latents.{note}")
+        if notice := few_rows_notice(len(rows)):
+            say(notice)
     elif not encoder.layout.has_latents:
         say(f"\n{no_steps_notice(rows.column_names)}")

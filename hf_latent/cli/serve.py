@@ -13,6 +13,7 @@ from ..engines.opening import check_exists
 from ..option import option
 from .options import options_set
 from .parser import Parser
+from .terminal import say
 
 logger = logging.getLogger(__name__)
 
@@ -51,5 +52,7 @@ def run(argv: list[str]) -> None:
         logger.warning(
             "anyone who can reach %s can use this model; set %s to ask for a key", options.host, KEY_VARIABLE
         )
-    app = create_app(engine, options.name or Path(given_args.folder).resolve().name, key or None)
+    name = options.name or Path(given_args.folder).resolve().name
+    app = create_app(engine, name, key or None)
+    say(f"Serving {name} at /v1/chat/completions and /v1/completions, on port {options.port}; --port chooses another.")
     uvicorn.run(app, host=options.host, port=options.port)

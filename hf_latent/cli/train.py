@@ -24,6 +24,7 @@ from peft import LoraConfig
 from transformers import BitsAndBytesConfig, set_seed
 
 from ..data import load_examples, split_examples
+from ..data.summary import few_rows_notice
 from ..model import LatentConfig
 from ..option import option
 from ..training import LatentTrainer, LatentTrainingArguments
@@ -186,7 +187,9 @@ def run(argv: list[str]) -> None:
         rows, latents = trainer.data_summary["rows"], trainer.model.config.num_latent_steps
         source = "a stream" if rows is None else f"{rows:,} rows"
         way = f", {trainer.args.latent_training.replace('_', '-')}" if latents else ""
-        say(f"Training on {source} with {latents} latents{way}. Terms: {', '.join(trainer.objective.weights)}")
+        say(f"Training on {source} with {latents} latents{way}. Loss terms: {', '.join(trainer.objective.weights)}")
+        if latents and (notice := few_rows_notice(rows)):
+            say(notice)
     trainer.train()
     if trainer.was_preempted:
         raise SystemExit(128 + signal.SIGTERM)

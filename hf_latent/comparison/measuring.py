@@ -18,6 +18,9 @@ from ..evaluation.timing import count_passes, predict_in_turns
 from .recommendation import UNDECIDED, Recommendation, recommend
 
 CONTROL_ROWS = 500
+NONE_HAS_LEARNT = (
+    "Use none of them: each does worse than always giving the commonest answer. Train on more rows, or for more epochs."
+)
 
 
 def measure(
@@ -34,9 +37,15 @@ def measure(
         model["speed"] = models["chain"]["latency"]["median"] / model["latency"]["median"]
     fastest_first = sorted(models, key=lambda kind: models[kind]["latency"]["median"])
     found = recommend({kind: scores[kind] for kind in fastest_first}, margin)
+    reason, majority = (
+        _reason(found, models, margin, len(rows)),
+        majority_baseline([row["completion"] for row in rows], scorer),
+    )
+    if max(model["accuracy"] for model in models.values()) < majority["accuracy"]:
+        found, reason = Recommendation(UNDECIDED, ()), NONE_HAS_LEARNT
     report = {
         "recommendation": found.choice,
-        "reason": _reason(found, models, margin, len(rows)),
+        "reason": reason,
         "rows_needed": found.rows_needed,
         "margin": margin,
         "confidence": CONFIDENCE,
@@ -50,7 +59,7 @@ def measure(
             for first, second in combinations(models, 2)
         ],
         "controls": verdict,
-        "majority": majority_baseline([row["completion"] for row in rows], scorer),
+        "majority": majority,
     }
     lines = [
         {"model": kind, "prompt": row["prompt"], "reference": row["completion"], "score": score} | vars(prediction)
@@ -111,7 +120,8 @@ def _notes(report: Mapping[str, Any]) -> list[str]:
             "The models are not known to have had equal training, so this compares them, and not their methods."
         )
     return notes + [
-        f"{model['cut_off']} of the {KINDS[kind]} model's answers were cut off at max_new_tokens or the position limit."
+        f"{model['cut_off']} of the {KINDS[kind]} model's answers were cut off at max_new_tokens or the position "
+        "limit. It needs more tokens, or has not learnt to stop."
         for kind, model in models.items()
         if model["cut_off"]
     ]

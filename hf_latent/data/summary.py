@@ -14,6 +14,7 @@ from .holdout import prompt_key
 from .reading.columns import OWN_COLUMNS, listing
 from .sentences import training_steps
 
+FEW_ROWS = 10_000
 PERCENTILES = {"min": 0, "median": 50, "95%": 95, "max": 100}
 # Training takes one sequential pass per latent, and no published run that worked used more.
 MOST_SUGGESTED_LATENTS = 24
@@ -96,3 +97,10 @@ def as_the_model_sees(
         "explicit": f"{written}[end]" if encoder.has_written_reply(steps) else "(no steps)",
         "latent": f"[latents]{fed}[end]",
     }
+
+
+def few_rows_notice(rows: int | None) -> str | None:
+    """For a run that trains latents. A stream's rows are not counted."""
+    if rows is None or rows >= FEW_ROWS:
+        return None
+    return f"{rows:,} rows may be too few to learn from: latents have needed tens of thousands."

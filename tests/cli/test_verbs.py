@@ -358,3 +358,12 @@ def test_several_sources_are_all_trained_on_and_flags_replace_a_recipes(words, t
     data, reading = parse(["--config", str(tmp_path / "recipe.yaml"), *flags])[1:3]
     assert "".join(data.load(reading, 0)[0]["prompt"]) == ("abb" if words else "accc")
     assert data.describe()["name"] == ("a.csv + b.csv" if words else "a.csv + c.csv")
+
+
+@pytest.mark.parametrize("enough", [8, 9])
+def test_data_and_train_say_when_the_rows_are_few(enough, tmp_path, capsys, monkeypatch):
+    monkeypatch.setattr("hf_latent.data.summary.FEW_ROWS", enough)
+    assert main(["data", "task:chain3", "--split", "train[:8]"]) == 0
+    flags = f"--model_name_or_path tiny --dataset_name task:chain3 --max_steps 1 --use_cpu --output_dir {tmp_path}"
+    assert main(["train", *flags.split(), "--dataset_train_split", "train[:8]"]) == 0
+    assert capsys.readouterr().out.count("8 rows may be too few") == (2 if enough > 8 else 0)

@@ -33,7 +33,7 @@ def done(tmp_path_factory):
     return folder
 
 
-def test_three_kinds_of_model_get_equal_updates_and_a_few_rows_decide_nothing(done):
+def test_three_kinds_of_model_get_equal_updates_and_none_that_has_learnt_nothing_is_recommended(done):
     report = json.loads((done / "comparison.json").read_text())
     configs = [LatentForCausalLM.from_pretrained(done / kind).config for kind in KINDS]
     assert [(config.num_latent_steps, config.reasoning) for config in configs] == [
@@ -42,9 +42,15 @@ def test_three_kinds_of_model_get_equal_updates_and_a_few_rows_decide_nothing(do
         (0, "latent"),
     ]
     assert [report["models"][kind]["training"]["updates"] for kind in KINDS] == [4, 4, 4]
-    assert report["recommendation"] == "undecided" and f"{report['rows_needed']:,} rows would do" in report["reason"]
+    assert (report["recommendation"], report["rows_needed"]) == ("undecided", None)
+    assert report["reason"].startswith("Use none of them")
     assert all(0 < model["latency"]["median"] <= model["latency"]["p95"] for model in report["models"].values())
     assert len((done / "predictions.jsonl").read_text().splitlines()) == 3 * len(TEST)
+
+
+def test_a_few_rows_decide_nothing_between_good_models(done, tmp_path):
+    report = run(tmp_path, checkpoints={kind: done / kind for kind in KINDS}, scorer=lambda answer, reference: 1.0)
+    assert report["recommendation"] == "undecided" and f"{report['rows_needed']:,} rows would do" in report["reason"]
 
 
 def test_an_interrupted_comparison_resumes_to_the_same_weights(done, tmp_path, monkeypatch):

@@ -1,4 +1,5 @@
 import json
+import re
 import shutil
 
 import pytest
@@ -68,6 +69,12 @@ def llama(tmp_path_factory):
     folder = tmp_path_factory.mktemp("llama")
     (model := halting_model("llama")).save_pretrained(folder / "model")
     return model, opened(folder / "model", folder / "gguf", reuses_prefix=True), folder
+
+
+def test_exporting_and_opening_print_none_of_llama_cpps_warnings(llama, tmp_path, capfd):
+    capfd.readouterr()
+    opened(llama[2] / "model", tmp_path / "gguf")
+    assert not re.findall("pooling_type|overriding", capfd.readouterr().err)
 
 
 @pytest.mark.parametrize(

@@ -1,9 +1,12 @@
 """`hf-latent serve`, through the official client."""
 
+import json
 import random
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
+from urllib.error import HTTPError
+from urllib.request import Request, urlopen
 
 import openai
 import psutil
@@ -139,6 +142,22 @@ def test_what_cannot_be_honoured_is_refused_by_name(client, options, message, st
         client.chat.completions.create(
             **{"model": "any", "messages": [{"role": "user", "content": "3"}]} | options, stream=stream
         )
+
+
+@pytest.mark.parametrize(
+    ("body", "content_type", "status", "message"),
+    [
+        (b'{"model":', "application/json", 400, "the body is not JSON"),
+        (b'{"model": "\xff"}', "application/json", 400, "the body is not JSON"),
+        (b"[]", "application/json; charset=utf-8", 400, "valid dictionary"),
+        (b'{"prompt": "3"}', "application/x-www-form-urlencoded", 415, "Content-Type: application/json"),
+    ],
+)
+def test_a_body_that_is_no_json_object_is_the_clients_error(client, body, content_type, status, message):
+    headers = {"Authorization": "Bearer secret", "Content-Type": content_type}
+    with pytest.raises(HTTPError) as refusal:
+        urlopen(Request(f"{client.base_url}completions", body, headers), timeout=60)
+    assert refusal.value.code == status and message in json.load(refusal.value)["error"]["message"]
 
 
 def server_process(client):

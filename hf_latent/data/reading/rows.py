@@ -198,7 +198,9 @@ class RowReader:
         if not self.options.needs_completion and fields.is_blank(record.get(layout.completion or "")):
             return self._finish(steps, None, "Prompts", where)
         if layout.completion is None:
-            raise ValueError(f"none of the columns {listing(record)} is known as an answer; give completion_column")
+            raise ValueError(
+                f"none of the columns {listing(record)} is known as an answer; add 'answer', or give completion_column"
+            )
         reply = _required(fields.best_scored(fields.only_item(record[layout.completion])), layout.completion).strip()
         if layout.own:
             return self._finish(steps, reply, "Prompt, steps and completion", where)

@@ -7,7 +7,10 @@ INSTALL = "pip install 'llama-cpp-python[server]>=0.3.38,<0.4' sentencepiece pro
 
 def require(*modules: str) -> None:
     if missing := [name for name in modules if find_spec(name) is None]:
-        raise ImportError(f"GGUF exports need {', '.join(missing)}, from hf-latent's extra `gguf`; run: {INSTALL}")
+        raise ImportError(
+            f"GGUF exports need {', '.join(missing)}, from hf-latent's extra `gguf`. In a clone, run "
+            f"`make install-gguf`, which also fetches the converter; elsewhere, run: {INSTALL}"
+        )
 
 
 require("llama_cpp")

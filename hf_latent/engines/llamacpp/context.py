@@ -66,7 +66,6 @@ class Context:
             raise OSError(f"llama.cpp could not load {path}; export it again, with the converter of this llama.cpp")
         params.n_ctx, params.n_batch, params.n_ubatch = length, BATCH_TOKENS, BATCH_TOKENS
         params.n_threads = params.n_threads_batch = self.threads = threads or torch.get_num_threads()
-        params.pooling_type = llama.LLAMA_POOLING_TYPE_NONE
         if is_exact:
             params.type_k = params.type_v = llama.GGML_TYPE_F32
             params.flash_attn_type = llama.LLAMA_FLASH_ATTN_TYPE_DISABLED

@@ -138,8 +138,8 @@ def _compare_with_pytorch(model: LatentForCausalLM, path: Path) -> dict[str, Any
 def _probe(context: Context, ids: list[int], vectors: Tensor) -> tuple[Tensor, Tensor]:
     """The state at the last vector, and the logits after one more token."""
     context.rewind(0)
-    context.feed(ids[:-1])
-    context.feed(list(vectors), "state")
+    context.feed([*ids[:-1], *vectors[:-1]])
+    context.feed([vectors[-1]], "state")
     state = context.state()
     context.feed(ids[-1:], "logits")
     return state, context.logits()

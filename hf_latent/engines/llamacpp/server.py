@@ -4,6 +4,7 @@ Its own request models drop unknown fields and fill in samplers that nobody aske
 before the prompt is read. So each request is first checked and planned here, and its routes then call `ServedModel`.
 """
 
+import json
 import time
 import uuid
 from collections.abc import Iterator
@@ -129,6 +130,8 @@ def create_app(engine: LlamaCppEngine, name: str, api_key: str | None = None) ->
             raise fastapi.HTTPException(
                 404, "this server has only /v1/chat/completions, /v1/completions and /v1/models"
             )
+        if http.headers.get("content-type", "").partition(";")[0].strip().lower() != "application/json":
+            raise fastapi.HTTPException(415, "send JSON, with the header Content-Type: application/json")
         try:
             body = await http.json()
             context["job"] = job = model.plan(ROUTES[route].model_validate(body))
@@ -144,6 +147,12 @@ def create_app(engine: LlamaCppEngine, name: str, api_key: str | None = None) ->
         details = {"message": error.detail, "type": "invalid_request_error", "param": None, "code": None}
         return JSONResponse({"error": details}, error.status_code)
 
+    async def refuse_broken_json(http: fastapi.Request, error: Exception) -> JSONResponse:
+        return await as_openai_error(http, fastapi.HTTPException(400, f"the body is not JSON: {error}"))
+
+    # The stock route parses the body before `admit` runs, and lets these errors through.
+    for kind in (json.JSONDecodeError, UnicodeDecodeError):
+        app.add_exception_handler(kind, refuse_broken_json)
     app.dependency_overrides[stock.authenticate] = admit
     app.add_exception_handler(fastapi.HTTPException, as_openai_error)
     return app

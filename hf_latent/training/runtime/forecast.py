@@ -6,6 +6,7 @@ import time
 
 import psutil
 import torch
+from tqdm.auto import tqdm
 from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
 # The first update is slow, and the next eight hold one of each kind that teacher forcing makes by default.
@@ -60,11 +61,11 @@ class Forecast(TrainerCallback):
         if (len(self.first_times) > TIMED_UPDATES or not left) and state.is_world_process_zero:
             timed = self.first_times[1:] or self.first_times
             each = sum(timed) / len(timed)
-            print(
+            tqdm.write(
                 f"Expected time: {duration(self.seconds + each * left)} for {state.max_steps:,} updates of "
-                f"{each:.2f} s, with {duration(each * left)} left. Peak memory so far: {peak_memory(args.device)}.",
-                flush=True,
+                f"{each:.2f} s, with {duration(each * left)} left. Peak memory so far: {peak_memory(args.device)}."
             )
+            sys.stdout.flush()
 
 
 class AccuracyReports(TrainerCallback):
