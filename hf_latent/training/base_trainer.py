@@ -108,9 +108,9 @@ class BaseTrainer(Trainer):
             )
         return model
 
-    def _muon(self, adamw_modules: Iterable[nn.Module | None] = ()) -> MuonWithAdamW:
+    def _muon(self, adamw_weights: Iterable[Tensor] = ()) -> MuonWithAdamW:
         args, betas = self.args, (self.args.adam_beta1, self.args.adam_beta2)
-        return MuonWithAdamW(self.model, args.learning_rate, args.weight_decay, betas, args.adam_epsilon, adamw_modules)
+        return MuonWithAdamW(self.model, args.learning_rate, args.weight_decay, betas, args.adam_epsilon, adamw_weights)
 
     def _get_grad_norm(self, model: nn.Module, grad_norm: Tensor | None = None) -> Tensor:
         norm = gather_full_tensor(super()._get_grad_norm(model, grad_norm))

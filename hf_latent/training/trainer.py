@@ -324,7 +324,7 @@ class LatentTrainer(BaseTrainer):
 
     def create_optimizer(self, model: nn.Module | None = None) -> torch.optim.Optimizer:
         if self.args.use_muon and self.optimizer is None:
-            self.optimizer = self._muon(self.objective.adamw_modules(self.model))
+            self.optimizer = self._muon(self.objective.adamw_weights(self.model))
         return super().create_optimizer(model)
 
     def get_batch_samples(

@@ -62,6 +62,10 @@ class NextLatentHead(nn.Module):
         self.hidden, self.code = Float32Linear(WIDTH, 2 * WIDTH), Float32Linear(2 * WIDTH, hidden_size)
         self.ready, self.tokens = closed_linear(self.FEATURES), Float32Linear(self.FEATURES, TOKEN_BUCKETS)
 
+    def hidden_matrices(self) -> set[Tensor]:
+        """The weights that are neither an embedding nor an output layer."""
+        return {layer.weight for layer in (self.input, self.query, self.keys_and_values, self.output, self.hidden)}
+
     def read(self, embeds: Tensor, mask: Tensor) -> PromptMemory:
         """From the prompts' embeddings `[B, P, D]`, and their boolean `mask` `[B, P]`."""
         embeds, mask = embeds[..., : self.input.in_features].to(self.positions.device), mask.to(self.positions.device)

@@ -47,7 +47,7 @@ class MuonWithAdamW(torch.optim.Optimizer):
         weight_decay: float,
         betas: tuple[float, float],
         eps: float,
-        adamw_modules: Iterable[nn.Module | None] = (),
+        adamw_weights: Iterable[Tensor] = (),
     ) -> None:
         # A loss term may hold a second LM.
         models = [
@@ -55,7 +55,7 @@ class MuonWithAdamW(torch.optim.Optimizer):
             *(module for module in model.extra_losses.modules() if isinstance(module, PreTrainedModel)),
         ]
         ends = {end.weight for lm in models for end in (lm.get_input_embeddings(), lm.get_output_embeddings()) if end}
-        ends |= {weight for module in adamw_modules if module is not None for weight in module.parameters()}
+        ends.update(adamw_weights)
         matrices: list[nn.Parameter] = []
         rest: list[nn.Parameter] = []
         for name, weight in model.named_parameters():

@@ -111,9 +111,9 @@ class Objective:
             additions=[term.collate for term in terms],
         )
 
-    def adamw_modules(self, model: LatentForCausalLM) -> list[nn.Module | None]:
-        """The modules whose matrices Muon leaves to AdamW."""
-        return []
+    def adamw_weights(self, model: LatentForCausalLM) -> set[Tensor]:
+        """The weights that Muon leaves to AdamW, besides embeddings, LM heads and vectors."""
+        return set()
 
     def fed_mask(self, batch: dict[str, Tensor], step: int) -> Tensor:
         """The tokens that are fed: the prompt once, the teacher's text, and the answer after the latents."""

@@ -55,9 +55,13 @@ class TeacherForcedObjective(Objective):
             halts="halt" in self.terms,
         )
 
-    def adamw_modules(self, model: LatentForCausalLM) -> list[nn.Module | None]:
+    def adamw_weights(self, model: LatentForCausalLM) -> set[Tensor]:
         # Orthogonalizing these square matrices would cost more than the pass saves.
-        return [model.thinker, model.exit_maps, model.halt_head, model.pmps, model.latent_exits]
+        modules = filter(None, [model.thinker, model.exit_maps, model.halt_head, model.pmps, model.latent_exits])
+        weights: set[Tensor] = {weight for module in modules for weight in module.parameters()}
+        # An exit learns to compute a step from nothing. With AdamW it stalls, as it does if its ends get Muon too.
+        heads = model.latent_exits.heads().values() if model.latent_exits else ()
+        return weights.difference(*(head.hidden_matrices() for head in heads))
 
     def keeps_flash_attention(self) -> bool:
         return True

@@ -24,6 +24,8 @@ PMPS_WINDOW = 32
 COMMITMENT_RAMP = (0.25, 0.5)
 # An exit is right if its code's squared error is under this. A wrong step's code may be only 0.1 away.
 CLOSE_ERROR = 0.03
+# An exit's own `step_decay`. Without Muon, its small head learns little from equal weights.
+EXIT_STEP_DECAY = 0.7
 # The weight of an exit's halting and gate, beside that of its code.
 DECISION_SHARE = 0.2
 
@@ -108,7 +110,7 @@ class LatentExits(_PerLatentTerm):
             embeds, in_prompt = states.model.embed(ids.clamp(min=0)), (ids < 0).cumsum(1) == 0
         targets, ready = _forced(states).codes.detach().roll(-1, 0), _is_ready(batch, self.args.halt_target)
         buckets = batch["chunk_ids"].roll(-1, 0) % TOKEN_BUCKETS
-        weights = _token_weights(batch, self.args.step_decay).roll(-1, 0) * goes_on[:, None]
+        weights = _token_weights(batch, EXIT_STEP_DECAY).roll(-1, 0) * goes_on[:, None]
         # The heads take the latents as [B, N], and the losses as [M].
         mask = batch["latent_mask"]
         padded = at[latents_by_row(mask).flatten()]

@@ -129,7 +129,7 @@ def test_a_hook_replaces_the_latents_that_exits_make():
 
 
 def test_each_exit_is_trained_on_the_next_latent_in_the_one_pass():
-    trainer = trainer_for(with_exits(), rows=ROWS, latent_noise=0, step_decay=0.7, gate_weight=0)
+    trainer = trainer_for(with_exits(), rows=ROWS, latent_noise=0, step_decay=1, gate_weight=0)
     model, passes, losses = trainer.model, [], []
     decoder_layers(model.backbone)[0].mlp.register_forward_hook(lambda *_: passes.append(1))
     logs, _ = loss_and_gradients(trainer)
@@ -156,7 +156,7 @@ def test_each_exit_is_trained_on_the_next_latent_in_the_one_pass():
                 for logits, labels in ((halts, ready), (gate, is_right))
             ]
             for index, chunk in enumerate(chunks[1:]):
-                weights = trainer.args.step_decay ** torch.arange(len(chunk)).clamp(max=8)
+                weights = 0.7 ** torch.arange(len(chunk)).clamp(max=8)
                 error[index] -= (tokens[index].log_softmax(-1)[chunk % 512] * weights).sum() / weights.sum()
             losses += (error + terms.DECISION_SHARE * sum(decisions)).tolist()
     assert logs["loss/latent_exit"] == pytest.approx(sum(losses) / len(losses), abs=1e-3)
@@ -172,3 +172,12 @@ def test_a_teacher_forced_checkpoint_can_be_given_exits_and_keeps_them(tmp_path)
     assert (loaded.config.latent_training, loaded.config.format_version) == ("teacher_forced", 3)
     ours, theirs = (predict(model.eval(), QUESTIONS, **options) for model in (loaded, trainer.model))
     assert [one.token_ids for one in ours] == [one.token_ids for one in theirs] and ours[0].latent_depths[0] == 1
+
+
+def test_muon_trains_an_exits_hidden_matrices_and_adamw_its_ends():
+    trainer = trainer_for(with_exits(), rows=ROWS, use_muon=True)
+    by_muon = set(trainer.create_optimizer().param_groups[0]["params"])
+    for head in trainer.model.latent_exits.heads().values():
+        names = {name.removesuffix(".weight") for name, weight in head.named_parameters() if weight in by_muon}
+        assert names == {"input", "query", "keys_and_values", "output", "hidden"}
+    assert by_muon.isdisjoint(trainer.model.thinker.parameters())
