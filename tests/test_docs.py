@@ -86,7 +86,7 @@ def test_the_model_to_try_is_small_has_no_code_and_has_a_config_that_this_releas
     assert LatentConfig.from_pretrained(folder).latent_training == "teacher_forced"
 
 
-@pytest.mark.parametrize("name", ["multiplication_4x4", "multiplication_5x5"])
+@pytest.mark.parametrize("name", ["multiplication_4x4", "multiplication_5x5", "babi_19"])
 def test_a_public_test_sets_table_has_the_recorded_figures(name):
     models = json.loads((ROOT / f"benchmarks/results/{name}.json").read_text())["models"]
     for m in models.values():
