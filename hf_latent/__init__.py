@@ -3,19 +3,13 @@
 Importing the package registers its model with the Auto classes.
 """
 
-import sys
 from importlib import import_module
-from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
+from .data import load_examples
+from .model import ExitGate, LatentConfig, LatentForCausalLM, PMPSLatentSupervisor
 from .version import __version__
 
-# The command imports torch only for a verb that needs it, so that its help and its version come at once.
-_program = Path(next(iter(sys.argv), "")).stem
-_is_command = _program == "hf-latent" or (_program == "-m" and __name__ in sys.orig_argv)
-if TYPE_CHECKING or not _is_command:
-    from .data import load_examples
-    from .model import ExitGate, LatentConfig, LatentForCausalLM, PMPSLatentSupervisor
 # The trainers are imported at their first use, so that serving starts without them.
 if TYPE_CHECKING:
     from .comparison import compare
@@ -45,11 +39,7 @@ __all__ = [
 ]
 
 
-def __getattr__(name: str) -> Any:
-    """A name or a subpackage that has not been imported yet."""
-    if name in ("data", "model", "evaluation", "hub", "training"):
-        return import_module(f".{name}", __name__)
-    for folder in ("data", "model", "training", "comparison") if name in __all__ else ():
-        if hasattr(module := import_module(f".{folder}", __name__), name):
-            return getattr(module, name)
-    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+def __getattr__(name: str) -> object:
+    if name not in __all__:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(".comparison" if name == "compare" else ".training", __name__), name)

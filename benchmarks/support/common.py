@@ -95,7 +95,8 @@ def merged_model(args: argparse.Namespace) -> LatentForCausalLM:
 def bare_backbone(model: LatentForCausalLM) -> Any:
     """The backbone with no hooks. It shares the weights, so that neither is luckier in memory."""
     runner = copy.deepcopy(model.runner, {id(weight): weight for weight in model.parameters()})
-    runner.remove_hooks()
+    for module in runner.backbone.modules():
+        vars(module).pop("forward", None)
     return runner.backbone
 
 

@@ -13,7 +13,7 @@ from pathlib import Path
 
 from ..data import load_prompts
 from ..evaluation.auto_calibration import AutoCalibration, calibrate_auto, describe_auto
-from ..evaluation.calibration import MOST_EVALUATIONS, Calibration, calibrate, describe
+from ..evaluation.calibration.thresholds import MOST_EVALUATIONS, Calibration, calibrate, describe
 from ..evaluation.scoring import load_scorer
 from ..hub.cards import store_calibration
 from ..option import option

@@ -16,8 +16,9 @@ from ..data.tiny import TINY, tasks_for, tiny_backbone
 from ..model import LatentConfig
 from ..model.checkpoint.adapter_base import base_of_adapter, load_tokenizer
 from ..option import option
-from ..training import LatentTrainingArguments
-from ..training.setup.run_plan import RunRequest, plan_run
+from ..training.arguments import CHOICES, LatentTrainingArguments
+from ..training.setup.run_plan import RunPlan, plan_run
+from ..training.step.method import RunRequest
 from .options import ReadOptions, held_out, options_set
 from .parser import Parser, Sources
 from .terminal import say, show_table
@@ -34,15 +35,15 @@ class PreviewOptions:
     prompt_format: str | None = option(None, "As for train.", choices=["text", "chat"])
     cue: str | None = option(None, "As for train.")
     num_latent_steps: int | None = option(None, "As for train.")
-    latent_training: str | None = option(None, "As for train.", choices=["teacher_forced", "unrolled"])
+    latent_training: str | None = option(None, "As for train.", choices=CHOICES["latent_training"])
     tokens_per_latent: int | None = option(None, "As for train.")
     max_length: int | None = option(None, "As for train.")
     drop_last_step: bool | None = option(None, "As for train.")
     examples: int = option(2, "How many rows to show.")
 
 
-def _encoder(name: str, rows: Any, options: PreviewOptions) -> tuple[Encoder, int | None]:
-    """The encoder that training would build, and with teacher forcing its `tokens_per_latent`. No weights are read."""
+def _plan(name: str, rows: Any, options: PreviewOptions) -> RunPlan:
+    """The plan that training would make. No weights are read."""
     config: Any
     if name == TINY:
         backbone, tokenizer = tiny_backbone(tasks_for(rows))
@@ -50,24 +51,15 @@ def _encoder(name: str, rows: Any, options: PreviewOptions) -> tuple[Encoder, in
     else:
         base, hub = base_of_adapter(name, {}) or (name, {})
         config, tokenizer = AutoConfig.from_pretrained(base, trust_remote_code=False, **hub), load_tokenizer(name, {})
-    chosen, is_new = (
-        options_set(options, "prompt_format", "cue", "num_latent_steps"),
-        not isinstance(config, LatentConfig),
-    )
-    if is_new:
-        config = LatentConfig(text_config=config, latent_training=None, **chosen)
-    else:
+    chosen = options_set(options, "prompt_format", "cue", "num_latent_steps")
+    if isinstance(config, LatentConfig):
         config.update(chosen | ({"cue_ids": None} if "cue" in chosen else {}))
+        unset = {"num_latent_steps"} if config.num_latent_steps and config.latent_training else set()
+    else:
+        config, unset = LatentConfig(text_config=config, latent_training=None, **chosen), {"num_latent_steps", "cue"}
     settings = options_set(options, "latent_training", "tokens_per_latent", "max_length", "drop_last_step")
-    has_trained_latents = config.num_latent_steps and config.latent_training
-    unset = {"num_latent_steps", "cue"} if is_new else {"num_latent_steps"} if has_trained_latents else set()
     request = RunRequest(rows, frozenset(unset - chosen.keys()))
-    plan = plan_run(config, GenerationConfig(), tokenizer, LatentTrainingArguments(use_cpu=True, **settings), request)
-    config.update(plan.config_changes)
-    for notice in plan.notices:
-        say(notice)
-    is_forced = config.num_latent_steps and plan.settings["latent_training"] == "teacher_forced"
-    return Encoder(plan.tokenizer, config), plan.settings["tokens_per_latent"] if is_forced else None
+    return plan_run(config, GenerationConfig(), tokenizer, LatentTrainingArguments(use_cpu=True, **settings), request)
 
 
 def run(argv: list[str]) -> None:
@@ -78,15 +70,18 @@ def run(argv: list[str]) -> None:
     test = options.test and held_out(load_prompts, options.test, options.test_split, "test", **reading.for_loading())
     name = options.model_name_or_path or (TINY if given_args.source.startswith("task:") else DEFAULT_MODEL)
     try:
-        encoder, tokens_per_latent = _encoder(name, rows, options)
+        plan = _plan(name, rows, options)
     except OSError:
         if options.model_name_or_path:
             raise
         say(f"{name} is out of reach, so the lengths are about one token per byte. Pass --model_name_or_path.")
-        encoder, tokens_per_latent = _encoder(name := TINY, rows, options)
+        plan = _plan(name := TINY, rows, options)
+    for notice in plan.notices:
+        say(notice)
+    encoder, method = Encoder(plan.tokenizer, plan.config), plan.objective.method
     summary = describe_examples(rows, encoder, test)
     lengths = summary.pop("lengths")
-    if tokens_per_latent and options.num_latent_steps is None:
+    if plan.args.tokens_per_latent and options.num_latent_steps is None:
         summary["suggested_num_latent_steps"] = encoder.layout.num_latents
     show_table(
         given_args.source,
@@ -102,17 +97,15 @@ def run(argv: list[str]) -> None:
         ["", *PERCENTILES],
         [(key, *values) for key, values in lengths.items()],
     )
-    drops_last = encoder.layout.has_latents and not tokens_per_latent and options.drop_last_step is not False
     for index in range(min(options.examples, len(rows))):
         say(f"\nRow {index + 1}, as the model will see it")
-        for part, text in as_the_model_sees(rows[index], encoder, drops_last, tokens_per_latent).items():
+        for part, text in as_the_model_sees(
+            rows[index], encoder, method.drops_last_step, method.latent_targets
+        ).items():
             say(f"  {part:<9}{text!r}")
     if summary["suggested_num_latent_steps"]:
-        note = " The teacher's chain leaves out the last step, which gives the answer away." if drops_last else ""
-        if tokens_per_latent:
-            note = f" They are teacher-forced, with {tokens_per_latent=}, and a shorter chain takes fewer."
-        say(f"\nTraining will use {encoder.layout.num_latents or 0} latents.{note}")
-        if notice := few_rows_notice(len(rows)):
-            say(notice)
+        say(f"\nTraining will use {encoder.layout.num_latents or 0} latents. {method.note}".rstrip())
+        if too_few := few_rows_notice(len(rows)):
+            say(too_few)
     elif not encoder.layout.has_latents:
         say(f"\n{no_steps_notice(rows.column_names)}")

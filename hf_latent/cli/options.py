@@ -78,6 +78,7 @@ class ReadOptions:
     answer_index: str = option(
         "auto", "Whether a number beside choices is an index.", choices=["auto", "from_0", "from_1", "never"]
     )
+    encoding: str | None = option(None, "That of text files without a byte-order mark, such as cp1252; else UTF-8.")
 
     def for_loading(self) -> dict[str, Any]:
         return {name.removeprefix("dataset_"): value for name, value in options_set(self).items() if value}

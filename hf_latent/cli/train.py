@@ -7,7 +7,7 @@
 The baselines are settings:
   answer only      --num_latent_steps 0 --teacher_weight 0
   explicit chain   --num_latent_steps 0
-  plain CODI       --pmps_weight 0 --step_target_weight 0
+  plain CODI       --latent_training unrolled --pmps_weight 0 --step_target_weight 0
 
 It also takes the options of transformers.TrainingArguments; --help-all lists them.
 """
@@ -28,7 +28,7 @@ from ..data.summary import few_rows_notice
 from ..model import LatentConfig
 from ..option import option
 from ..training import LatentTrainer, LatentTrainingArguments
-from ..training.runtime.checkpoint_folders import is_complete, last_checkpoint
+from ..training.runtime.checkpoint_folders import checkpoint_to_resume
 from ..training.setup.defaults import LORA_ALPHA, LORA_RANK
 from ..training.setup.model import open_model
 from .options import DTYPES, ReadOptions, as_entry, describe_sources, held_out, options_set
@@ -167,9 +167,7 @@ def build_trainer(argv: list[str]) -> LatentTrainer:
     if not (model.model_name_or_path and data.dataset_name):
         raise ValueError("train needs --model_name_or_path and --dataset_name, or a --config that has them")
     read_resume(args)
-    resume = args.resume_from_checkpoint
-    resumed = last_checkpoint(args.output_dir) if resume is True else resume and Path(resume)
-    peft_config = model.peft_config(resumed if resumed and is_complete(resumed) else None)
+    peft_config = model.peft_config(checkpoint_to_resume(args.output_dir, args.resume_from_checkpoint))
     with args.main_process_first(desc="reading the data"):
         train, held = data.load(reading, args.seed)
     set_seed(args.seed)
@@ -186,8 +184,8 @@ def run(argv: list[str]) -> None:
     if trainer.is_world_process_zero():
         rows, latents = trainer.data_summary["rows"], trainer.model.config.num_latent_steps
         source = "a stream" if rows is None else f"{rows:,} rows"
-        way = f", {trainer.args.latent_training.replace('_', '-')}" if latents else ""
-        say(f"Training on {source} with {latents} latents{way}. Loss terms: {', '.join(trainer.objective.weights)}")
+        way = trainer.objective.method.name.replace("_", "-")
+        say(f"Training on {source} with {latents} latents, {way}. Loss terms: {', '.join(trainer.objective.weights)}")
         if latents and (notice := few_rows_notice(rows)):
             say(notice)
     trainer.train()

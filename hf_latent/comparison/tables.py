@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from ..engines.base import KINDS
 from ..evaluation.paired import Difference
-from ..training.runtime.forecast import duration
+from ..training.runtime.progress import duration
 
 
 class Table(NamedTuple):

@@ -17,9 +17,9 @@ from ..engines.base import KINDS
 from ..hub.cards import read_results
 from ..model.backbone.lora import describe
 from ..training import LatentTrainer, LatentTrainingArguments
+from ..training.arguments import WEIGHTS
 from ..training.runtime.checkpoint_folders import last_checkpoint
 from ..training.setup.model import open_model
-from ..training.terms import TERMS
 
 # The key in a model's results.json that tells which recipe it was trained from.
 RECIPE = "compared_recipe"
@@ -122,8 +122,5 @@ def _arguments(
     args.output_dir, args.max_steps = str(folder), updates or shared.max_steps
     args.run_name = f"{shared.run_name or Path(shared.output_dir).name}-{kind}"
     if kind != "latent":
-        for term in TERMS:
-            setattr(args, f"{term}_weight", 0.0)
-        args.answer_weight, args.teacher_weight = 1.0, float(kind == "chain")
-        args.torch_compile, args.torch_compile_backend = False, None
+        args.__dict__.update(dict.fromkeys(WEIGHTS, 0.0), answer_weight=1.0, teacher_weight=float(kind == "chain"))
     return args

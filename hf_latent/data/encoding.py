@@ -16,6 +16,8 @@ from .sentences import training_steps
 
 logger = logging.getLogger(__name__)
 
+# The token ids of each step of one row.
+Steps = list[list[int]]
 STEP_SEPARATOR = "\n"
 # A stream's share of long rows is judged only once it has given this many.
 STREAM_SAMPLE = 200
@@ -107,10 +109,6 @@ class Encoder:
         """All that stands between the prompt and the answer when the chain is written out."""
         return self.layout.with_chain(token for piece in self.chain_ids(steps) for token in piece)
 
-    def has_written_reply(self, steps: Sized) -> bool:
-        """Whether a row is also taught without latents: as its chain and answer, or as an ordinary reply."""
-        return len(steps) > 0 or self.plain_replies
-
     def __call__(self, columns: Mapping[str, list[Any]]) -> dict[str, list[Any]]:
         """Encode a batch of columns."""
         names = [name for name in ("prompt", "tools") if name in columns]
@@ -125,15 +123,16 @@ class Encoder:
             )
         steps = self.step_ids(columns["steps"])
         answers = self.answer_ids(texts, columns["completion"], steps)
-        latent_length = len(self.layout.slots())
+        latent_length, written = len(self.layout.slots()), list(map(self.written_ids, steps))
         lengths = [
-            len(prompt) + max(latent_length, len(self.written_ids(chain))) + len(answer) + 1
-            for prompt, chain, answer in zip(prompts, steps, answers, strict=True)
+            len(prompt) + max(latent_length, len(chain)) + len(answer) + 1
+            for prompt, chain, answer in zip(prompts, written, answers, strict=True)
         ]
         offsets = [self._leading_whitespace(answer) for answer in answers]
         return {
             "prompt_ids": prompts,
             "step_ids": steps,
+            "written_ids": written,
             "answer_ids": answers,
             "answer_offset": offsets,
             "length": lengths,
@@ -166,7 +165,8 @@ def tokenize(dataset: Any, encoder: Encoder) -> Any:
     from datasets import Features, List, Value
 
     ids, number = List(Value("int32")), Value("int32")
-    added = {"prompt_ids": ids, "step_ids": List(ids), "answer_ids": ids, "answer_offset": number, "length": number}
+    added = {"prompt_ids": ids, "step_ids": List(ids), "written_ids": ids, "answer_ids": ids}
+    added |= {"answer_offset": number, "length": number}
     kept = {name: kind for name, kind in dataset.features.items() if name in ("prompt", "tools", "completion")}
     return dataset.map(
         encoder,

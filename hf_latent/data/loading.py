@@ -46,6 +46,7 @@ def load_examples(
     completion: str = "final",
     on_bad_rows: str = "error",
     answer_index: str = "auto",
+    encoding: str | None = None,
     revision: str | None = None,
     token: str | bool | None = None,
 ) -> "Dataset | IterableDataset":
@@ -65,6 +66,7 @@ def load_examples(
         on_bad_rows: "error" stops at a row that cannot be read; "skip" leaves it out, and reports the count.
         answer_index: Whether a number beside lettered choices is an index, and so becomes a letter: "from_0",
             "from_1" or "never". "auto" counts from 0 if every row allows it.
+        encoding: That of text files without a byte-order mark, as in `open`. By default UTF-8.
         revision, token: For the Hub.
 
     Returns:
@@ -81,6 +83,7 @@ def load_examples(
         completion,
         on_bad_rows,
         answer_index,
+        encoding,
     )
     return _load(source, split, options, config, streaming, revision, token)
 
@@ -116,6 +119,10 @@ def _load(
     if not name.startswith("task:") and not path.exists():
         if not isinstance(source, str) or not HUB_ID.fullmatch(name) or name.lower().endswith(FILE_SUFFIXES):
             raise FileNotFoundError(f"{name} does not exist (looked for {path.absolute()}); check the path")
+        if options.encoding is not None:
+            raise ValueError(
+                f"encoding is {options.encoding!r}, but {name} is no local file; download it, or leave encoding out"
+            )
         return _from_hub(name, parts, options, name=config, streaming=streaming, revision=revision, token=token)
     if revision is not None:
         raise ValueError(f"revision is {revision!r}, but {name} is not on the Hub; leave revision out")

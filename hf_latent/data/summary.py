@@ -1,22 +1,21 @@
 """What a dataset holds, in the terms that decide how to train on it."""
 
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from itertools import islice
 from statistics import fmean
 from typing import Any
 
 import numpy as np
 
-from .chunks import chunk_chain
-from .encoding import Encoder, tokenize
+from .encoding import Encoder, Steps, tokenize
 from .holdout import prompt_key
 from .reading.columns import OWN_COLUMNS, listing
 from .sentences import training_steps
 
 FEW_ROWS = 10_000
 PERCENTILES = {"min": 0, "median": 50, "95%": 95, "max": 100}
-# Training takes one sequential pass per latent, and no published run that worked used more.
+# Unrolled training takes one pass per latent, and no published run that worked used more.
 MOST_SUGGESTED_LATENTS = 24
 COUNTED_ROWS, COUNTED_STREAM_ROWS = 20_000, 1000
 
@@ -80,7 +79,7 @@ def describe_examples(examples: Any, encoder: Encoder, test: Any = None) -> dict
 
 
 def as_the_model_sees(
-    row: dict[str, Any], encoder: Encoder, drop_last_step: bool = False, tokens_per_latent: int | None = None
+    row: dict[str, Any], encoder: Encoder, drop_last_step: bool = False, latent_targets: Callable[[Steps], Steps] = list
 ) -> dict[str, str]:
     """A row's ids, decoded again, for each way of answering. `steps` are what the latents are taught, one each."""
     encoded = {name: values[0] for name, values in encoder({name: [value] for name, value in row.items()}).items()}
@@ -90,11 +89,10 @@ def as_the_model_sees(
     steps = encoded["step_ids"]
     chain = decode([token for piece in encoder.chain_ids(steps[:-1] if drop_last_step else steps) for token in piece])
     written = chain + decode(encoder.cue_ids + answer) if steps else fed
-    taught = chunk_chain(steps, tokens_per_latent, encoder.layout.num_latents) if tokens_per_latent else steps
     return {
         "prompt": prompt,
-        "steps": " | ".join(map(decode, taught)) or "(none)",
-        "explicit": f"{written}[end]" if encoder.has_written_reply(steps) else "(no steps)",
+        "steps": " | ".join(map(decode, latent_targets(steps))) or "(none)",
+        "explicit": f"{written}[end]" if steps or encoder.plain_replies else "(no steps)",
         "latent": f"[latents]{fed}[end]",
     }
 

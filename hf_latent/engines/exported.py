@@ -26,6 +26,7 @@ from ..hub.exporting import check_is_free, load_for_export
 from ..model import LatentConfig, LatentForCausalLM
 from ..model.checkpoint.load import hub_options
 from ..model.checkpoint.weights import copy_weights, find_file, read_weights
+from ..model.configuration_latent import FORMAT_VERSION
 from ..model.latents.modules import HaltHead, LatentProjector, set_state_scalers
 
 logger = logging.getLogger(__name__)
@@ -58,7 +59,7 @@ class ExportedLatents(nn.Module):
         if self.config.num_latent_steps:
             size = len(weights.get("thinker.start", ())) or self.config.hidden_size
             self.thinker, self.halt_head = LatentProjector(size, 1.0, self.config.latent_projection), HaltHead(size)
-            set_state_scalers(self, self.config.scales_states)
+            set_state_scalers(self.thinker, self.halt_head, self.config.scales_states)
         copy_weights(f"{source}/{SUBFOLDER}", weights, self.state_dict())
         self.requires_grad_(False)
 
@@ -92,11 +93,7 @@ def write_latents(model: LatentForCausalLM, folder: Path, record: dict[str, Any]
     """`options` are those that `model` was loaded with."""
     (subfolder := folder / SUBFOLDER).mkdir(exist_ok=True)
     config = model.config
-    config.format_version, config.base_model_name_or_path, config.text_config.name_or_path = (
-        config.oldest_format,
-        None,
-        "",
-    )
+    config.format_version, config.base_model_name_or_path, config.text_config.name_or_path = FORMAT_VERSION, None, ""
     config.to_json_file(subfolder / "config.json")
     model.generation_config.save_pretrained(subfolder)
     weights = {name: w.float() for name, w in model.state_dict().items() if name.startswith(("thinker.", "halt_head."))}

@@ -1,7 +1,7 @@
 """Scoring answers, calibrating exits, and showing what the latents do."""
 
 from .auto_calibration import calibrate_auto
-from .calibration import calibrate
+from .calibration.thresholds import calibrate
 from .choices import predict_choices
 from .controls import predict_controls
 from .predicting import Prediction, predict

@@ -6,10 +6,11 @@ from dataclasses import dataclass
 from statistics import fmean
 from typing import Any, NamedTuple
 
+import torch
+
 from ..model import LatentForCausalLM
 from ..model.latents.options import ReasoningOptions
-from ..model.latents.step import LatentStep
-from .calibration import check_options, check_rows
+from .calibration.thresholds import check_options, check_rows
 from .predicting import Prediction, predict
 from .risk import learn_then_test
 from .scoring import Scorer, is_correct
@@ -95,8 +96,9 @@ def calibrate_auto(
         return predict(model, rows, batch_size, progress="latent", **settings | options)
 
     def keeps(setting: AutoSetting) -> list[bool]:
-        step = LatentStep(model, ReasoningOptions.resolve(model.config, {"min_confidence": setting.min_confidence}))
-        return [not step.falls_back(answer.confidence or 0.0) for answer in from_latents(setting.halt_threshold)]
+        options = ReasoningOptions.resolve(model.config, {"min_confidence": setting.min_confidence})
+        confidences = torch.tensor([answer.confidence or 0.0 for answer in from_latents(setting.halt_threshold)])
+        return (~options.falls_back(confidences)).tolist()
 
     def changes(setting: AutoSetting) -> list[float]:
         answers = zip(keeps(setting), from_latents(setting.halt_threshold), chains, strict=True)

@@ -2,7 +2,7 @@
 
 import json
 import random
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -66,22 +66,26 @@ def run_controls(
     steps = options.pop("num_latent_steps", config.num_latent_steps)
     if not steps:
         raise ValueError("the controls replace latents, but this model uses none")
-    options |= as_trained(config) | {"num_latent_steps": steps}
-    counts = [steps] * len(rows)
+    answer, counts = partial(answer, **options | as_trained(config) | {"num_latent_steps": steps}), [steps] * len(rows)
     if config.trained_halt_threshold is not None:
-        counted = answer(rows, progress="counting latents", **options | {"max_new_tokens": 1})
+        counted = answer(rows, progress="counting latents", max_new_tokens=1)
         counts = [prediction.latents for prediction in counted]
-    changes: dict[str, dict[str, Any]] = {
-        "no_latents": {"num_latent_steps": 0},
-        **({"fewer_latents": {"num_latent_steps": steps // 2}} if steps > 1 else {}),
-        "other_latents": {"donors": _donors(rows, counts, seed)},
-        "noise": {"latent_hook": noise_hook(seed)},
+    controls: dict[str, Predict] = {
+        "no_latents": partial(answer, num_latent_steps=0),
+        **({"fewer_latents": partial(_with_half, answer, counts)} if steps > 1 else {}),
+        "other_latents": partial(answer, donors=_donors(rows, counts, seed)),
+        "noise": partial(answer, latent_hook=noise_hook(seed)),
     }
-    return {
-        name: answer(rows, progress=name.replace("_", " "), **options | change)
-        for name, change in changes.items()
-        if name in names
-    }
+    return {name: control(rows, progress=name.replace("_", " ")) for name, control in controls.items() if name in names}
+
+
+def _with_half(answer: Predict, counts: Sequence[int], rows: Rows, progress: str) -> list[Prediction]:
+    """Each row with half of its own count of latents, rounded down."""
+    halves, found = [count // 2 for count in counts], dict[int, Iterator[Prediction]]()
+    for half in sorted(set(halves)):
+        alike = [row for row, own in zip(rows, halves, strict=True) if own == half]
+        found[half] = iter(answer(alike, progress=progress, num_latent_steps=half))
+    return [next(found[half]) for half in halves]
 
 
 def predict_controls(

@@ -18,6 +18,7 @@ from ..model import LatentConfig, LatentForCausalLM
 from ..model.checkpoint.staging import staged
 from ..model.checkpoint.upload import CARD, stamp, write_card
 from ..model.checkpoint.weights import find_file
+from ..model.configuration_latent import FORMAT_VERSION
 from ..version import __version__
 
 RESULTS = "results.json"
@@ -102,7 +103,7 @@ def store_calibration(folder: Path, calibration: Any) -> None:
     """Put a `Calibration` in a local checkpoint's config and card. The weights are not touched."""
     config = LatentConfig.from_pretrained(folder)
     calibration.apply(config)
-    config.format_version = config.oldest_format
+    config.format_version = FORMAT_VERSION
     with staged(folder) as scratch:
         config.to_json_file(scratch / "config.json")
     if (folder / RESULTS).exists():
@@ -134,7 +135,7 @@ def _template() -> Template:
     return environment.from_string(Path(__file__).with_name("card.md.jinja").read_text(encoding="utf-8"))
 
 
-def render_card(run: dict[str, Any]) -> str:
+def render_card(run: dict[str, Any]) -> bytes:
     accuracy, held_out = run["metrics"].get("eval_accuracy"), run["data"].get("held_out") or UNNAMED_ROWS
     metadata = ModelCardData(
         library_name="transformers",
@@ -148,4 +149,4 @@ def render_card(run: dict[str, Any]) -> str:
         if accuracy is None
         else [EvalResult("text-generation", _dataset_id(held_out), held_out, "accuracy", accuracy)],
     )
-    return stamp(_template().render(metadata=metadata.to_yaml(), **{"notes": [], "holds_code": True} | run))
+    return stamp(_template().render(metadata=metadata.to_yaml(), **{"notes": [], "holds_code": True} | run).encode())

@@ -223,14 +223,6 @@ class LatentConfig(PreTrainedConfig):
     vocab_size = _of_backbone("vocab_size")
 
     @property
-    def oldest_format(self) -> int:
-        """The lowest `format_version` that holds this model, so that older releases open what they can."""
-        if self.scales_states or self.plain_replies or (self.latent_exits and self.latent_training == "teacher_forced"):
-            return 3
-        has_new_exits = self.latent_exits or self.exit_map != "linear"
-        return 1 if self.latent_projection and self.reasoning in ("latent", "explicit") and not has_new_exits else 2
-
-    @property
     def position_limit(self) -> int | None:
         """How many positions the prompt, latents, cue and answer may take together."""
         text = self.get_text_config()

@@ -1,12 +1,12 @@
 """`model.score`: the log-probabilities of a given completion, after the latents."""
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
-from transformers import DynamicCache, GenerationConfig, PreTrainedModel
+from transformers import DynamicCache, GenerationConfig
 from transformers.utils import ModelOutput
 
 from .backbone.decoder import IncrementalDecoder, UncachedDecoder
@@ -16,9 +16,7 @@ from .generation.prefix import prompt_mask
 from .generation.prompts import check_cue, check_left_padding, check_positions, plan_reply
 from .latents.options import REASONING_OPTIONS, ReasoningOptions
 from .latents.rollout import latent_outputs, read_prompt
-
-if TYPE_CHECKING:
-    from .modeling_latent import LatentForCausalLM
+from .modules import LatentModules
 
 CHUNK_LOGITS = 2**26
 
@@ -42,9 +40,9 @@ class ScoreOutput(ModelOutput):
     latents: Tensor | None = None
 
 
-class ScoreMixin(PreTrainedModel):
+class ScoreMixin(LatentModules):
     def score(
-        self: "LatentForCausalLM",
+        self,
         input_ids: Tensor,
         completion_ids: Tensor,
         attention_mask: Tensor | None = None,
@@ -119,7 +117,7 @@ def _inferred_mask(ids: Tensor, generation: GenerationConfig) -> Tensor:
     return torch.ones_like(ids)
 
 
-def _score_tokens(model: "LatentForCausalLM", outputs: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
+def _score_tokens(model: LatentModules, outputs: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
     """A chunk at a time, computed again for the gradient, so that the full logits never exist."""
 
     def score_chunk(outputs: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:

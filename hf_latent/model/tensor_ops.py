@@ -3,6 +3,8 @@
 import torch
 from torch import Tensor, nn
 
+PRIME = 2_147_483_647
+
 
 def join(like: Tensor, *pieces: Tensor) -> Tensor:
     """Concatenate pieces `[D]`, `[T, D]` or `[B, T, D]` in time, with the batch, dtype and device of `like`.
@@ -22,3 +24,12 @@ def first_true(flags: Tensor, count: int) -> Tensor:
 def pick(values: Tensor, indices: Tensor) -> Tensor:
     """`values` `[B, T, ...]` at flat `indices` into `[B, T]`."""
     return values.flatten(0, 1).index_select(0, indices.to(values.device))
+
+
+def scrambled(seeds: Tensor, positions: Tensor, step: int) -> Tensor:
+    """Whole numbers below `PRIME`, from each row's seed `[B, 1]` and the `positions` within the row.
+
+    They depend on the row and the update alone, so they are the same in any batch, on any rank, after a resume.
+    """
+    mixed = ((seeds + step * 7919) % PRIME * 48_271 + positions * 506_952_113) % PRIME
+    return mixed * mixed % PRIME

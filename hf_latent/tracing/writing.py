@@ -21,6 +21,7 @@ import torch
 from filelock import FileLock, Timeout
 from transformers.utils.logging import tqdm
 
+from ..atomic import replacing
 from ..evaluation.scoring import Scorer, is_correct
 from .replies import UNANSWERED, Sampling, Teacher, seed_for, select
 
@@ -49,11 +50,8 @@ class Progress:
     unanswered: list[int] = field(default_factory=list)
 
     def save(self, path: Path) -> None:
-        with (scratch := path.with_name(f"{path.name}.new")).open("w") as file:
-            json.dump(asdict(self), file)
-            file.flush()
-            os.fsync(file.fileno())
-        scratch.replace(path)
+        with replacing(path) as draft:
+            draft.write_text(json.dumps(asdict(self)))
 
 
 def write_traces(

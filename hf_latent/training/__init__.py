@@ -3,7 +3,7 @@
 from .arguments import LatentTrainingArguments
 from .exit_trainer import ExitTrainer, ExitTrainingArguments
 from .step.states import LatentStates
-from .terms import LossTerm
+from .step.terms import LossTerm
 from .trainer import LatentTrainer
 
 __all__ = [

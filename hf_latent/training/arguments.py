@@ -1,24 +1,23 @@
-"""The trainers' arguments: what both refuse, `LatentTrainingArguments`, and the loss terms that it turns on."""
+"""The trainers' arguments: what both refuse, and `LatentTrainingArguments`.
+
+An argument whose default depends on the run is None until `plan_run` resolves it, in a copy. So it makes no difference
+whether a value was passed, assigned, copied or parsed.
+"""
 
 import math
 import os
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Mapping
+from dataclasses import dataclass, fields
 
 from transformers import TrainingArguments
 
-from ..model import LatentConfig
 from ..option import option
-from .setup.defaults import LEGACY_DEFAULTS
-from .terms import TERMS
 
-DEFAULT_HALT_WEIGHT = 0.5
 CHOICES = {
     "latent_training": ("teacher_forced", "unrolled"),
     "pmps_target": ("embeddings", "shared"),
     "halt_target": ("correct", "steps"),
 }
-TEACHER_FORCED_TERMS = ("next_latent", "commitment")
 # The options of `TrainingArguments` that would do nothing here, or the wrong thing, each with its reason or remedy.
 UNSUPPORTED = {
     "label_smoothing_factor": "the loss terms take no smoothing",
@@ -53,6 +52,12 @@ class BaseArguments(TrainingArguments):
     overwrite_output_dir: bool = option(False, "Replace the run that output_dir already holds.")
 
     def __post_init__(self) -> None:
+        # Before the stock method acts on these.
+        self._refuse_unsupported()
+        super().__post_init__()
+        self.check()
+
+    def _refuse_unsupported(self) -> None:
         for name, reason in UNSUPPORTED.items():
             if getattr(self, name):
                 raise ValueError(f"{name} is not supported by this trainer: {reason}. Leave it out")
@@ -61,7 +66,10 @@ class BaseArguments(TrainingArguments):
                 raise ValueError(
                     f"accelerate launch asks for {kind}, which this trainer does not support; use DDP or FSDP2"
                 )
-        super().__post_init__()
+
+    def check(self) -> None:
+        """Refuse bad values, and set what follows from the others. A trainer does it again, for assigned ones."""
+        self._refuse_unsupported()
         self._check_options_that_partly_work()
         # The collator reads the rows.
         self.remove_unused_columns = False
@@ -95,6 +103,10 @@ class BaseArguments(TrainingArguments):
     def chooses_optimizer(self) -> bool:
         """Whether these arguments name an optimizer other than the stock AdamW."""
         return self.optim != TrainingArguments.optim or bool(self.optim_args or self.optim_target_modules)
+
+
+class ChosenShare(float):
+    """A share of warm-up that the plan chose. It is rounded down, or a short run would begin at a rate of 0."""
 
 
 @dataclass
@@ -133,8 +145,8 @@ class LatentTrainingArguments(BaseArguments):
     skip_weight: float = option(
         0.0, "Teaches the backbone to mark safe exits, and to stay accurate when layers are skipped."
     )
-    halt_weight: float | None = option(
-        None, "Trains halting. By default 0.5 for sequential latents with the answer and step_target terms, else 0."
+    halt_weight: float = option(
+        None, "Trains halting. By default 0.5, but 0 for unrolled latents that are parallel or have no step targets."
     )
     latent_exit_weight: float = option(
         None, "With latent_exits: trains them. By default 3 with teacher forcing, and 0.1 when unrolled."
@@ -184,42 +196,42 @@ class LatentTrainingArguments(BaseArguments):
     latent_training: str = option(
         None,
         "`teacher_forced` trains all latents in one pass, from the written steps; `unrolled` makes each from the one "
-        "before. By default teacher-forced if the rows have steps, and no other setting needs the unrolled loop.",
+        "before. A checkpoint keeps its own. A new model is teacher-forced, unless the run says why not.",
         choices=CHOICES["latent_training"],
     )
-    tokens_per_latent: int | None = option(
+    tokens_per_latent: int = option(
         None, "Teacher forcing: a step with more tokens gets several latents. By default 16, or 8 if steps are long."
     )
-    next_latent_weight: float = option(1.0, "Teacher forcing: the state before a latent predicts that latent.")
-    commitment_weight: float = option(0.5, "Teacher forcing: the step encoder drops what cannot be predicted.")
-    latent_noise: float = option(0.3, "Teacher forcing: noise on the given latents, as a share of their spread.")
+    next_latent_weight: float = option(None, "Teacher forcing: the state before a latent predicts it. By default 1.")
+    commitment_weight: float = option(
+        None, "Teacher forcing: the step encoder drops what cannot be predicted. By default 0.5."
+    )
+    latent_noise: float = option(
+        None, "Teacher forcing: noise on the given latents, as a share of their spread. By default 0.3."
+    )
     written_chain_interval: int = option(
-        8, "Teacher forcing: one update in this many trains the written chain. teacher_weight 0 turns those off."
+        None, "Teacher forcing: one update in this many, by default 8, trains the written chain."
     )
 
     def __post_init__(self) -> None:
-        self._chosen = {name: value for name, value in LEGACY_DEFAULTS.items() if getattr(self, name) is None}
-        self.__dict__.update(self._chosen)
+        # The stock checks need values.
+        stand_ins = {
+            name: value for name, value in (("eval_strategy", "no"), ("warmup_steps", 0)) if getattr(self, name) is None
+        }
+        self.__dict__.update(stand_ins)
+        super().__post_init__()
+        self.__dict__.update(dict.fromkeys(stand_ins))
+
+    def check(self) -> None:
+        super().check()
         for name, choices in CHOICES.items():
-            if getattr(self, name) not in choices:
+            if getattr(self, name) not in (None, *choices):
                 raise ValueError(f"{name} is {getattr(self, name)!r}, but must be one of {choices}")
-        weights = [f"{term}_weight" for term in (*TERMS, *TEACHER_FORCED_TERMS)]
-        for name in (*weights, "position_bias_start", "eval_generation_rows", "latent_noise"):
-            if (value := getattr(self, name)) is not None and not 0 <= value < math.inf:
-                raise ValueError(f"{name} is {value}, but must be 0 or more")
-        for name in ("step_decay", "position_bias_ratio", "max_dropped_ratio"):
-            if not 0 <= getattr(self, name) <= 1:
-                raise ValueError(f"{name} is {getattr(self, name)}, but must be between 0 and 1")
-        for name in ("exit_sample_size", "max_length", "max_new_tokens", "tokens_per_latent"):
-            if (value := getattr(self, name)) is not None and value < 1:
-                raise ValueError(f"{name} is {value}, but must be 1 or more")
-        if not self.next_latent_weight:
-            raise ValueError("next_latent_weight is 0, but must be more: no other term teaches the model its latents")
-        if self.written_chain_interval < 2:
-            raise ValueError(
-                f"written_chain_interval is {self.written_chain_interval}, but must be 2 or more; to train no written "
-                "chain, set teacher_weight to 0"
-            )
+        for name, (low, high) in RANGES.items():
+            if (value := getattr(self, name)) is not None and not (low <= value <= high and math.isfinite(value)):
+                allowed = f"{low} or more" if high == math.inf else f"between {low} and {high}"
+                remedy = "; to train no written chain, set teacher_weight to 0" * (name == "written_chain_interval")
+                raise ValueError(f"{name} is {value}, but must be {allowed}{remedy}")
         if self.prediction_loss_only:
             self.eval_generation_rows = 0
         if self.eval_generation_rows == 0 and str(self.metric_for_best_model).endswith("accuracy"):
@@ -227,56 +239,38 @@ class LatentTrainingArguments(BaseArguments):
                 "metric_for_best_model needs generated answers, but eval_generation_rows is 0 or prediction_loss_only "
                 "is set"
             )
-        self.reports_accuracy, self.eval_strategy = self.eval_strategy is None, self.eval_strategy or "no"
-        super().__post_init__()
         if self.use_muon and self.chooses_optimizer:
             raise ValueError("use_muon would ignore optim, optim_args and optim_target_modules; leave one side out")
+        # As the stock constructor does, for values that were assigned after it.
+        self.torch_compile = bool(self.torch_compile or self.torch_compile_backend or self.torch_compile_mode)
+        if self.eval_strategy == "steps":
+            self.eval_steps = self.eval_steps or self.logging_steps
 
-    def is_automatic(self, name: str) -> bool:
-        """Whether the setting `name` was left to the trainer, and has not been assigned since."""
-        return name in self._chosen and getattr(self, name) == self._chosen[name]
-
-    def choose(self, settings: dict[str, Any]) -> None:
-        """Take those of `settings` that were left to the trainer."""
-        self._chosen = {name: settings.get(name, old) for name, old in self._chosen.items() if self.is_automatic(name)}
-        self.__dict__.update(self._chosen)
+    def fill(self, values: Mapping[str, object]) -> None:
+        """Give each unset argument its entry in `values`."""
+        for name, value in values.items():
+            if getattr(self, name) is None:
+                is_share = name == "warmup_steps" and isinstance(value, float) and value < 1
+                setattr(self, name, ChosenShare(value) if is_share else value)  # type: ignore[arg-type]
 
     def get_warmup_steps(self, num_training_steps: int) -> int:
-        """The chosen share is rounded down, or a run of a few updates would spend its first at a rate of 0."""
-        if self.is_automatic("warmup_steps") and self.warmup_steps < 1:
+        if isinstance(self.warmup_steps, ChosenShare):
             return int(self.warmup_steps * num_training_steps)
         return super().get_warmup_steps(num_training_steps)
 
-    def term_weights(self, config: LatentConfig) -> dict[str, float]:
-        """The terms that are on.
 
-        Args:
-            config: The model's `LatentConfig`.
-
-        Returns:
-            Each term's weight, by its name.
-        """
-        weights = {term: getattr(self, f"{term}_weight") for term in TERMS}
-        is_parallel = config.latent_iterations is not None
-        is_forced = self.latent_training == "teacher_forced" and config.num_latent_steps > 0
-        if self.halt_weight is None and is_forced:
-            weights["halt"] = DEFAULT_HALT_WEIGHT
-        elif self.halt_weight is None:
-            # Its label, "latent i finishes a row of i steps", holds when step targets tie latent i to step i.
-            weights["halt"] = (
-                DEFAULT_HALT_WEIGHT if self.answer_weight and self.step_target_weight and not is_parallel else 0
-            )
-        elif self.halt_weight and is_parallel:
-            raise ValueError("halting needs sequential latents; set halt_weight to 0, or latent_iterations to None")
-        if config.exit_map == "attention" and (self.exit_weight or self.skip_weight):
-            raise ValueError("exit_weight and skip_weight train linear maps; set them to 0, or exit_map to 'linear'")
-        has = {None: True, "latents": config.num_latent_steps > 0, "latent_exits": config.latent_exits}
-        has["exits"] = bool(config.exit_layers) and config.exit_map == "linear"
-        weights = {term: weight for term, weight in weights.items() if has[TERMS[term].needs]}
-        if is_forced:
-            weights |= {term: getattr(self, f"{term}_weight") for term in TEACHER_FORCED_TERMS}
-        return {term: weight for term, weight in weights.items() if weight}
-
-    def position_bias(self, progress: float) -> float:
-        ratio = self.position_bias_ratio
-        return self.position_bias_start * max(0.0, 1 - progress / ratio) if ratio else 0.0
+WEIGHTS = tuple(field.name for field in fields(LatentTrainingArguments) if field.name.endswith("_weight"))
+RANGES: dict[str, tuple[float, float]] = {
+    **dict.fromkeys((*WEIGHTS, "position_bias_start", "eval_generation_rows", "latent_noise"), (0, math.inf)),
+    **dict.fromkeys(("step_decay", "position_bias_ratio", "max_dropped_ratio"), (0, 1)),
+    **dict.fromkeys(("exit_sample_size", "max_length", "max_new_tokens", "tokens_per_latent"), (1, math.inf)),
+    "written_chain_interval": (2, math.inf),
+}
+# Those that shape a run's weights, and that its plan may resolve. A training checkpoint records them.
+PLANNED = tuple(
+    field.name
+    for field in fields(LatentTrainingArguments)
+    if field.name in LatentTrainingArguments.__annotations__
+    and field.default is None
+    and field.name not in ("eval_strategy", "eval_generation_rows", "max_new_tokens")
+)

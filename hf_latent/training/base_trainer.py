@@ -44,6 +44,7 @@ def check_trainable(model: LatentForCausalLM, args: object, kind: type[BaseArgum
     """The refusals that a trainer makes before it changes the model."""
     if not isinstance(args, kind):
         raise TypeError(f"args is a {type(args).__name__}, but must be a {kind.__name__}")
+    args.check()
     check_on_one_device(model)
 
 
@@ -74,15 +75,7 @@ class BaseTrainer(Trainer):
         """Hook: add to a checkpoint whatever a resumed run must keep."""
 
     def train(self, resume_from_checkpoint: str | Path | bool | None = None, **kwargs: Any) -> TrainOutput:
-        """Train. `LatentTrainer` then says whether the latents matter, if it has held-out rows.
-
-        Args:
-            resume_from_checkpoint: A checkpoint's folder, or True for the last complete one in `output_dir`.
-            **kwargs: As for `Trainer.train`.
-
-        Returns:
-            The stock `TrainOutput`.
-        """
+        """`resume_from_checkpoint` is a checkpoint's folder, or True for the last complete one in `output_dir`."""
         checkpoint = self.output_directory.claim(resume_from_checkpoint or self.args.resume_from_checkpoint)
         with self._training(checkpoint):
             try:
@@ -113,7 +106,8 @@ class BaseTrainer(Trainer):
         return MuonWithAdamW(self.model, args.learning_rate, args.weight_decay, betas, args.adam_epsilon, adamw_weights)
 
     def _get_grad_norm(self, model: nn.Module, grad_norm: Tensor | None = None) -> Tensor:
-        norm = gather_full_tensor(super()._get_grad_norm(model, grad_norm))
+        norm = super()._get_grad_norm(model, grad_norm)
+        norm = gather_full_tensor(norm) if self.model.is_sharded else norm
         # Under fp16 the scaler overflows on purpose now and then, and skips that update.
         self.update_log.read_back(norm, self.state.global_step + 1, self.accelerator.scaler is not None)
         return norm

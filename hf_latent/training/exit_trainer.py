@@ -47,13 +47,13 @@ class ExitTrainingArguments(BaseArguments):
     max_new_tokens: int = option(128, "The most tokens of each answer that the model writes to learn from.")
     generation_batch_size: int = option(32, "How many of those answers are written at once.")
 
-    def __post_init__(self) -> None:
+    def _refuse_unsupported(self) -> None:
         for name, least in (("max_new_tokens", 2), ("generation_batch_size", 1)):
             if getattr(self, name) < least:
                 raise ValueError(f"{name} is {getattr(self, name)}, but must be {least} or more")
         if self.fsdp or is_launched_with("FSDP") or self.chooses_optimizer or self.torch_compile:
             raise ValueError("ExitTrainer takes none of fsdp, optim and torch_compile; leave them out")
-        super().__post_init__()
+        super()._refuse_unsupported()
 
 
 class ExitTrainer(BaseTrainer):

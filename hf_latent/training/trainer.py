@@ -1,9 +1,11 @@
 """`LatentTrainer`: the stock training loop around the latent objective."""
 
+import copy
 import logging
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -12,37 +14,39 @@ import torch
 from peft import LoraConfig
 from torch import Tensor, nn
 from transformers import PreTrainedModel, PreTrainedTokenizerBase, TrainingArguments, set_seed
-from transformers.trainer_utils import PredictionOutput, speed_metrics
+from transformers.trainer_utils import PredictionOutput, TrainOutput, speed_metrics
 
 from ..data import as_examples
 from ..data.encoding import Encoder, encode_examples
 from ..data.loading import as_prompts
 from ..data.summary import sample_rows
-from ..hub.cards import read_results
+from ..hub.cards import describe_model, read_results
 from ..model import LatentConfig, LatentForCausalLM
-from ..model.backbone.attention import attention_of, set_attention, stock_attention, using_attention
-from ..model.latents.exits import fit_exits_to_training
-from ..model.latents.modules import set_state_scalers
+from ..model.backbone.attention import attention_of, in_place_of_flash, set_attention, stock_attention, using_attention
+from ..model.backbone.dropout import dropout_rates
 from ..model.text.tokenizer import eos_ids
-from .arguments import LatentTrainingArguments
+from .arguments import PLANNED, WEIGHTS, LatentTrainingArguments
 from .base_trainer import BaseTrainer, check_trainable
-from .fast_paths.options import choose_fast_paths, training_attention
-from .runtime.collapse import CollapseMonitor
-from .runtime.forecast import REPORTED_ROWS, AccuracyReports, Forecast
-from .runtime.report import describe_run
-from .runtime.sharding import hidden_from_accelerate, mean_over_ranks, shard, wants_sharding
-from .runtime.validation import answer_metrics, generate_answers, held_out_loss, report_whether_latents_matter, validate
-from .setup.defaults import write_record
-from .setup.exit_vocab import rank_tokens
-from .setup.model import as_latent_model, dropout_rates, fitting_new_tokens, forget_calibration
-from .setup.run_plan import RunPlan, RunRequest, build_objective, plan_resume, plan_run
+from .runtime.checkpoint_folders import checkpoint_to_resume
+from .runtime.progress import REPORTED_ROWS, AccuracyReports, Forecast
+from .runtime.record import write_record
+from .runtime.report import COLLAPSED, run_metrics, run_settings
+from .runtime.sharding import hidden_from_accelerate, shard, wants_sharding
+from .runtime.update_log import CollapseMonitor
+from .runtime.validation import CHECKED_ROWS, Validation
+from .setup.model import as_latent_model, fit_latent_modules, fitting_new_tokens, forget_calibration
+from .setup.run_plan import RunPlan, changes, plan_run
 from .setup.untrained_tokens import drop_trainable_tokens, with_untrained_tokens
-from .step.objective import ExtraLosses
+from .step.fast_paths import can_cache
+from .step.method import RunRequest
 from .step.states import Update
-from .teacher_forcing.objective import TeacherForcedObjective
-from .teacher_forcing.warm_start import TrainedLatents, fit_new_modules
+from .step.terms import as_terms
 
 logger = logging.getLogger(__name__)
+
+# The objective and the encoded rows are built from these, so assigning one afterwards could have no effect.
+BUILT_FROM = {*WEIGHTS, "latent_training", "tokens_per_latent", "drop_last_step", "disable_dropout", "torch_compile"}
+BUILT_FROM |= {"max_length", "max_new_tokens"}
 
 
 class LatentTrainer(BaseTrainer):
@@ -50,7 +54,7 @@ class LatentTrainer(BaseTrainer):
 
     Args:
         model: A `LatentForCausalLM`, a causal LM, or the name of either.
-        args: `LatentTrainingArguments`.
+        args: `LatentTrainingArguments`. The trainer's own `args` are a copy, with what was unset resolved.
         data_collator: Leave it out; the trainer builds its own.
         train_dataset, eval_dataset: Rows of prompt, steps and completion, in any shape that `as_examples` takes.
         processing_class: The tokenizer, if the model has none.
@@ -73,88 +77,95 @@ class LatentTrainer(BaseTrainer):
         processing_class: PreTrainedTokenizerBase | None = None,
         *,
         peft_config: LoraConfig | None = None,
-        extra_losses: ExtraLosses | None = None,
+        extra_losses: dict[str, tuple[nn.Module, float]] | None = None,
         **kwargs: Any,
     ) -> None:
         _refuse_stock_hooks(kwargs)
-        args, examples = (
-            args or LatentTrainingArguments(),
-            None if train_dataset is None else as_examples(train_dataset),
-        )
+        args = args or LatentTrainingArguments()
+        examples = None if train_dataset is None else as_examples(train_dataset)
         set_seed(args.seed)
-        model = as_latent_model(model, examples)
+        model = self.model = as_latent_model(model, examples)
         _check_given(model, args, processing_class, peft_config)
-        self._shards, has_own_optimizer = wants_sharding(args), kwargs.get("optimizers", (None,))[0] is not None
+        self._shards, optimizer = wants_sharding(args), kwargs.get("optimizers", (None,))[0]
         self.request = RunRequest(
             examples,
             unset_fields=frozenset() if examples is None else _take_unset_fields(model),
-            extra_losses=extra_losses or {},
+            extra_terms=as_terms(extra_losses or {}),
             uses_lora=peft_config is not None or model.config.adapter_config is not None,
             has_own_collator=data_collator is not None,
-            has_own_optimizer=has_own_optimizer,
-            can_use_muon=not (self._shards or has_own_optimizer or kwargs.get("optimizer_cls_and_kwargs")),
+            can_use_muon=not (self._shards or optimizer or kwargs.get("optimizer_cls_and_kwargs")),
+            resumed=checkpoint_to_resume(args.output_dir, args.resume_from_checkpoint),
         )
+        # What the run is planned from, should `train` name a checkpoint that was started with other settings.
         tokenizer = model.tokenizer if processing_class is None else processing_class
-        plan = plan_run(model.config, model.generation_config, tokenizer, args, self.request)
-        self._trained_before = TrainedLatents.of(model)
-        self.model, self.args, self.data_collator = model, args, data_collator
-        self._apply_to_config(plan)
+        self._initial, self._initial_exits = (
+            (copy.copy(model.config), copy.copy(model.generation_config), tokenizer),
+            model.latent_exits,
+        )
+        self._given_args, self._args_as_given, self.data_collator = args, copy.copy(args), data_collator
+        self._adopt(plan_run(*self._initial, args, self.request), self._initial[0])
+        for notice in self.plan.notices if args.should_log else ():
+            logger.warning(notice)
 
         fitted = peft_config and with_untrained_tokens(model, peft_config)
         self._added_tokens = fitted is not peft_config and model.config.adapter_config is None
         if fitted is not None:
             model.add_adapters(fitted)
-        self._dropout_rates = dropout_rates(model.backbone)
+        self._dropout_rates, users_weights = dropout_rates(model.backbone), set(model.parameters())
+        users_weights.update(*(term.parameters() for term, _ in self.request.extra_terms.values()))
         had_16_bits, self._autocast_attention = model.backbone.dtype.itemsize == 2, None
         self._prepare_objective()
         if had_16_bits and model.backbone.dtype.itemsize > 2 and "flash" in (flash := attention_of(model.backbone)):
             # FlashAttention takes only 16 bits, which weights that train in fp32 now give it only under autocast.
             set_attention(model.backbone, stock_attention(model.backbone))
             self._autocast_attention = flash if args.bf16 or args.fp16 else None
+        users_names = {name for name, weight in model.named_parameters() if weight in users_weights}
         train_dataset = self._encode_given_rows(eval_dataset)
 
         if self._shards:
-            self._measure_backbone(train_dataset)
-            shard(model, args)
-        super().__init__(model, args, self.data_collator, train_dataset, eval_dataset, model.tokenizer, **kwargs)
+            # No trial can run on a sharded model, and a resumed run may yet ask for this one.
+            can_cache(model, args.device)
+            self.objective.start(model, train_dataset, self.data_collator)
+            shard(model, self.args)
+        super().__init__(model, self.args, self.data_collator, train_dataset, eval_dataset, model.tokenizer, **kwargs)
         if not self._shards:
             # After Trainer has moved the model to its device.
-            self._measure_backbone(train_dataset)
+            self.objective.start(model, train_dataset, self.data_collator)
+        if lacking := next((name for name in self._outside_optimizer() if name in users_names), None):
+            raise ValueError(
+                f"the given optimizer lacks {lacking}, which would never train; build it after "
+                "model.add_adapters(...), or pass optimizer_cls_and_kwargs"
+            )
         # Trainer's own path for a model that arrives sharded: no DDP wrapper, and gradients reduced by FSDP.
         self.is_distributed_loading_by_transformers = self._shards
         self.latent_check: dict[str, Any] | None = None
-        self.latent_check_step = 0
+        self.latent_check_step, self._step_attention = 0, self._autocast_attention
         # More entries for `results.json`.
         self.extra_results: dict[str, Any] = {}
         self.forecast, self.accuracy_reports = Forecast(), AccuracyReports()
         self.add_callback(self.forecast)
-        if eval_dataset is not None and args.reports_accuracy and args.eval_strategy == "no":
+        if eval_dataset is not None and args.eval_strategy is None:
             self.add_callback(self.accuracy_reports)
-        self._check_optimizer()
 
-    def _apply_to_config(self, plan: RunPlan) -> None:
-        model, self.plan = self.model, plan
-        for notice in plan.notices:
-            logger.warning(notice)
-        self.args.choose(dict(plan.settings))
-        model.config.update(plan.config_changes)
-        if "scales_states" in plan.config_changes:
-            set_state_scalers(model, model.config.scales_states)
-        fit_exits_to_training(model)
-        vars(model.generation_config).update(plan.generation_changes)
+    def _adopt(self, plan: RunPlan, config_before: LatentConfig) -> None:
+        """Take the plan's arguments and objective, and make its changes to the model's configs and tokenizer."""
+        model, self.plan, self.objective = self.model, plan, plan.objective
+        self.args, self._args_as_planned = plan.args, copy.copy(plan.args)
+        model.config.update(changes(config_before, plan.config))
+        for name in ("eos_token_id", "pad_token_id"):
+            setattr(model.generation_config, name, getattr(plan.generation, name))
         model.tokenizer, model.base_generation_config = plan.tokenizer, None
         # Trainer would set this too, with a warning that no user can act on.
         model.config.get_text_config().pad_token_id = plan.tokenizer.pad_token_id
         self.encoder = Encoder(plan.tokenizer, model.config)
 
     def _prepare_objective(self) -> None:
-        """Build the objective, and fit the trainable weights, the dropout and the collator to it."""
-        model = self.model
-        self.objective = build_objective(model.config, self.args, self.request.extra_losses)
+        """Fit the model's modules, its trainable weights, its dropout and the collator to the objective."""
+        model, self.collapse = self.model, None
+        fit_latent_modules(model, self._initial_exits)
         for (module, name), rate in self._dropout_rates.items():
             setattr(module, name, 0.0 if self.args.disable_dropout else rate)
         self.objective.prepare(model)
-        self.collapse = None
         if model.pmps is not None and "pmps" in self.objective.weights:
             self.collapse = CollapseMonitor(model.pmps.prototypes.out_features, self.args.pmps_target)
         if not self.request.has_own_collator:
@@ -185,67 +196,94 @@ class LatentTrainer(BaseTrainer):
         generation.do_sample = bool(generation.do_sample)
         return encoded
 
-    def _measure_backbone(self, encoded: Any) -> None:
-        """The set-up that runs the backbone."""
-        fast_paths = self.objective.fast_paths = choose_fast_paths(self.model, self.args.device)
-        family = self.model.config.text_config.model_type
-        if self.args.torch_compile and not fast_paths.fixed_shapes:
-            raise ValueError(
-                f"torch_compile needs a latent step of fixed shapes, which {family}'s layers or attention do not give; "
-                "leave it out"
-            )
-        if self.objective.passes & {"skip", "latent_exits"} and not fast_paths.cache:
-            raise ValueError("skip_weight and latent_exits need the cached pass, which this model cannot take")
-        if self.model.config.num_latent_steps and not (
-            fast_paths.cache or isinstance(self.objective, TeacherForcedObjective)
-        ):
-            logger.warning(
-                "%s's cached pass does not give the gradients of an uncached one here, so each latent step reads its "
-                "whole row again. That is right, but several times slower",
-                family,
-            )
-        if isinstance(self.objective, TeacherForcedObjective) and encoded is not None:
-            fit_new_modules(self.model, self.objective, self.data_collator, encoded, self._trained_before)
-
-    def _check_optimizer(self) -> None:
+    def _outside_optimizer(self) -> dict[str, nn.Parameter]:
+        """The trained weights that an optimizer of the user's lacks."""
         if self.optimizer is None:
-            return
+            return {}
         known = {weight for group in self.optimizer.param_groups for weight in group["params"]}
-        for name, weight in self.model.named_parameters():
-            if weight.requires_grad and weight not in known:
-                raise ValueError(
-                    f"the given optimizer lacks {name}, which would never train; build it after "
-                    "model.add_adapters(...), or pass optimizer_cls_and_kwargs"
-                )
+        return {name: w for name, w in self.model.named_parameters() if w.requires_grad and w not in known}
 
-    def _resume_plan(self, checkpoint: str) -> None:
-        """What was left to the trainer stays as it was when the resumed run started."""
-        plan = plan_resume(self.plan, self.model.config, self.args, self.request, checkpoint)
+    def train(self, resume_from_checkpoint: str | Path | bool | None = None, **kwargs: Any) -> TrainOutput:
+        """Train, and then say whether the latents matter, if there are held-out rows.
+
+        Args:
+            resume_from_checkpoint: A checkpoint's folder, or True for the last complete one in `output_dir`.
+            **kwargs: As for `Trainer.train`.
+
+        Returns:
+            The stock `TrainOutput`.
+        """
+        # As with the stock trainer, a value that has been assigned to the given arguments since then counts.
+        assigned = changes(self._args_as_given, self._given_args)
+        if late := sorted((assigned.keys() | changes(self._args_as_planned, self.args).keys()) & BUILT_FROM):
+            raise ValueError(f"{', '.join(late)} was assigned after this trainer was built from it; build a new one")
+        self.args.__dict__.update(assigned)
+        self._args_as_given = copy.copy(self._given_args)
+        self.args.check()
+        return super().train(resume_from_checkpoint, **kwargs)
+
+    def _resume(self, checkpoint: Path) -> None:
+        """What was left to the plan goes back to what it was when the resumed run started."""
         stored_adapters = LatentConfig.from_pretrained(checkpoint).adapter_config or {}
         if self._added_tokens and "trainable_token_indices" not in stored_adapters:
             drop_trainable_tokens(self.model)
             self._added_tokens = False
-        if plan.config_changes or any(getattr(self.args, name) != value for name, value in plan.settings.items()):
-            fast_paths, fingerprint = self.objective.fast_paths, self.encoder.fingerprint()
-            self._apply_to_config(plan)
-            self._prepare_objective()
-            self.objective.fast_paths = fast_paths
-            if self.encoder.fingerprint() != fingerprint:
-                self.train_dataset = self.encode(self.request.examples)[0]
+        if checkpoint == self.request.resumed:
+            return
+        before, fingerprint, asked = self.plan, self.encoder.fingerprint(), copy.copy(self.args)
+        for name in PLANNED - changes(self._args_as_planned, asked).keys():
+            setattr(asked, name, getattr(self._args_as_given, name))
+        request = replace(self.request, resumed=checkpoint)
+        self._adopt(plan_run(*self._initial, asked, request), before.config)
+        self.request = request
+        if (method := self.objective.method.name) != before.objective.method.name:
+            logger.warning("%s was started with latent_training=%r, and so goes on", checkpoint, method)
+        self._prepare_objective()
+        if self.encoder.fingerprint() != fingerprint:
+            self.train_dataset = self.encode(request.examples)[0]
+        self.objective.start(self.model, None, self.data_collator)
 
     @contextmanager
     def _training(self, checkpoint: str | None) -> Iterator[None]:
         model, self.latent_check = self.model, None
         self.forecast.seconds = 0.0 if checkpoint is None else read_results(checkpoint).get("training_seconds", 0.0)
         if checkpoint is not None:
-            self._resume_plan(checkpoint)
+            self._resume(Path(checkpoint))
         forget_calibration(model.config)
-        if model.config.exit_vocab_size and "exit_maps" in self.objective.trained and self.train_dataset is not None:
-            rank_tokens(model, self.train_dataset, self.data_collator)
-        with nullcontext() if self.objective.keeps_flash_attention() else training_attention(model):
-            yield
+        if added := self._outside_optimizer():
+            # The modules that a method adds did not exist when the user built an optimizer.
+            self.optimizer.param_groups[0]["params"].extend(added.values())
+        for part in self.objective.parts:
+            part.begin_training(model, self.objective.trained, self.train_dataset, self.data_collator)
+        if not self.objective.method.takes_flash_attention:
+            self._step_attention = in_place_of_flash(model.backbone)
+        yield
         if not self.was_preempted:
-            self.latent_check, self.latent_check_step = report_whether_latents_matter(self), self.state.global_step
+            self.latent_check, self.latent_check_step = self._check_latents(), self.state.global_step
+
+    def _check_latents(self) -> dict[str, Any] | None:
+        """Print and return the verdict on the first held-out set. A failure only warns: nothing is saved yet."""
+        rows, model = self.eval_dataset, self.model
+        if (
+            rows is None
+            or self.args.eval_generation_rows == 0
+            or model.thinker is None
+            or model.config.reasoning == "explicit"
+        ):
+            return None
+        try:
+            encoded = self.encode(next(iter(rows.values())) if isinstance(rows, dict) else rows)[0]
+            verdict = self.validation.judge_latents(sample_rows(encoded, CHECKED_ROWS))
+        except Exception as error:
+            logger.warning("could not test whether the latents matter: %s", error)
+            return None
+        if self.is_world_process_zero():
+            print(verdict["text"])
+        return verdict
+
+    @property
+    def validation(self) -> Validation:
+        return Validation(self.model, self.args, self.accelerator, self.encoder, self.compute_metrics)
 
     def create_accelerator_and_postprocess(self) -> None:
         # Only the latent step is compiled, so Accelerate must not compile the whole model.
@@ -278,7 +316,7 @@ class LatentTrainer(BaseTrainer):
             return {name: value for metrics in parts for name, value in metrics.items()}
         start, rows = time.time(), self.encode(rows)[0]
         rows = sample_rows(rows, REPORTED_ROWS)[:REPORTED_ROWS] if self.accuracy_reports.is_due else list(rows)
-        metrics = {f"{metric_key_prefix}_{name}": value for name, value in validate(self, rows).items()}
+        metrics = {f"{metric_key_prefix}_{name}": value for name, value in self.validation.metrics(rows).items()}
         metrics |= speed_metrics(metric_key_prefix, start, num_samples=len(rows))
         self.log(metrics)
         self.control = self.callback_handler.on_evaluate(self.args, self.state, self.control, metrics)
@@ -296,19 +334,29 @@ class LatentTrainer(BaseTrainer):
             The answers as text. If every row has a reference, also those as `label_ids`, and the metrics of `evaluate`.
         """
         start, rows = time.time(), list(as_prompts(test_dataset))
-        predictions = generate_answers(self, [{"prompt_ids": ids} for ids in self.encoder.prompt_ids(rows)])
+        predictions = self.validation.answers([{"prompt_ids": ids} for ids in self.encoder.prompt_ids(rows)])
         references, metrics = None, {}
         if all(row.get("completion") is not None for row in rows):
             references = [row["completion"] for row in rows]
-            scores = {"loss": held_out_loss(self, list(self.encode(test_dataset)[0]))}
-            scores |= answer_metrics(self, rows, predictions)
+            scores = {"loss": self.validation.loss(list(self.encode(test_dataset)[0]))}
+            scores |= self.validation.answer_metrics(rows, predictions)
             metrics = {f"{metric_key_prefix}_{name}": value for name, value in scores.items()}
         metrics |= speed_metrics(metric_key_prefix, start, num_samples=len(rows))
         self.control = self.callback_handler.on_predict(self.args, self.state, self.control, metrics)
         return PredictionOutput([prediction.answer for prediction in predictions], references, metrics)
 
     def describe_run(self) -> dict[str, Any]:
-        return describe_run(self)
+        args, state, verdict = self.args, self.state, self.latent_check
+        run = describe_model(self.model, self.pusher.repo_id, args.hub_token)
+        run["settings"] |= run_settings(args, self.objective.weights, state.global_step)
+        is_best_restored = args.load_best_model_at_end and state.best_model_checkpoint and not self.is_in_train
+        run["metrics"] |= run_metrics(state, is_best_restored)
+        if verdict is not None and self.latent_check_step == state.global_step:
+            run["metrics"] |= {f"controls/{name}": accuracy for name, accuracy in verdict["accuracy"].items()}
+            run["notes"], run["verdict"] = [verdict["text"]], verdict
+        if self.collapse is not None and self.collapse.is_collapsed:
+            run["notes"] = [*run.get("notes", []), COLLAPSED]
+        return run | {"data": self.data_summary, "training_seconds": self.forecast.seconds} | self.extra_results
 
     def _write_settings(self, checkpoint: Path) -> None:
         write_record(checkpoint, self.args)
@@ -324,7 +372,7 @@ class LatentTrainer(BaseTrainer):
 
     def create_optimizer(self, model: nn.Module | None = None) -> torch.optim.Optimizer:
         if self.args.use_muon and self.optimizer is None:
-            self.optimizer = self._muon(self.objective.adamw_weights(self.model))
+            self.optimizer = self._muon(self.objective.method.adamw_weights(self.model))
         return super().create_optimizer(model)
 
     def get_batch_samples(
@@ -339,14 +387,10 @@ class LatentTrainer(BaseTrainer):
         return batches, update
 
     def _plan_update(self, batches: list[Any]) -> Update:
-        update = self.objective.plan_update(batches, self.state.global_step, self.state.max_steps)
-        # The mean, because DDP and FSDP average the ranks' gradients.
-        update.counts = mean_over_ranks(update.counts, self.args.device)
-        return update
+        return self.objective.plan_update(batches, self.state.global_step, self.state.max_steps)
 
     def training_step(self, model: nn.Module, inputs: dict[str, Any], num_items_in_batch: Any = None) -> Tensor:
-        flash = self._autocast_attention if self.objective.keeps_flash_attention() else None
-        with using_attention(self.model.backbone, flash):
+        with using_attention(self.model.backbone, self._step_attention) if self._step_attention else nullcontext():
             return super().training_step(model, inputs, num_items_in_batch)
 
     def compute_loss(

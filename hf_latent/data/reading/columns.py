@@ -55,6 +55,7 @@ class Options:
     completion: str = "final"
     on_bad_rows: str = "error"
     answer_index: str = "auto"
+    encoding: str | None = None
     # Rows that a program hands over, under our own column names, need no account of how they were understood.
     is_load: bool = True
 
@@ -62,6 +63,10 @@ class Options:
         for name, choices in CHOICES.items():
             if getattr(self, name) not in choices:
                 raise ValueError(f"{name} is {getattr(self, name)!r}; choose {' or '.join(map(repr, choices))}")
+        try:
+            "".encode("utf-8" if self.encoding is None else self.encoding)
+        except (LookupError, TypeError):
+            raise ValueError(f"encoding is {self.encoding!r}; give a name that `open` takes, such as cp1252") from None
         if self.step_separator == "":
             raise ValueError("step_separator is empty; give the text between steps, or None to split on lines")
         if len(set(map(normalize_column_name, self.named))) < len(self.named):

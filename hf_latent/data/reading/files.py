@@ -38,7 +38,7 @@ def file_records(path: Path, options: Options, notes: Notes) -> Iterator[Record]
     if magic.startswith(MAGIC):
         yield from arrow_file_records(path, magic)
         return
-    with open_text(path, notes) as file:
+    with open_text(path, options.encoding) as file:
         if suffix in ARROW:
             raise ValueError(f"{path.name}: the file does not start as {suffix} files do; fetch or rename it")
         is_json = suffix in (".json", *JSON_LINES) or LOOKS_LIKE_JSON.match(file.read(4096))
@@ -61,7 +61,7 @@ def _line_records(
         return
     is_icot = options.needs_completion or any(_is_icot(line) for _, line in head)
     for number, line in lines:
-        if text := line.lstrip("\ufeff").strip():
+        if text := line.strip():
             where = f"{name}, line {number}"
             yield where, _icot(text) if is_icot else {"prompt": text}
 

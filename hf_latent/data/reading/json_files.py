@@ -10,9 +10,9 @@ from typing import Any, TextIO
 
 from .columns import Options, listing
 from .records import MAX_ROW_SIZE, SKIP_HINT, TOO_DEEP, TOO_LARGE, BadRow, Record
+from .text import JOINED
 
-# Files joined with `cat` keep their byte-order marks between rows.
-SPACE = re.compile(r"[ \t\n\r\ufeff]*")
+SPACE = re.compile(r"[ \t\n\r]*")
 
 
 class WrittenFloat(float):
@@ -102,6 +102,8 @@ class Cursor:
     def _syntax_error(self, error: json.JSONDecodeError) -> ValueError:
         line = self.line + self.text.count("\n", self.at, error.pos)
         near = self.text[error.pos : error.pos + 20].partition("\n")[0]
+        if near.startswith("\ufeff"):
+            return ValueError(f"{self.name}, line {line}: {JOINED}")
         start = f" in the row that starts on line {self.line}" if line > self.line else ""
         return ValueError(
             f"{self.name}, line {line}: not valid JSON{start} ({error.msg.removesuffix(' at')} at {near!r}); "

@@ -5,7 +5,6 @@ Rows are written a batch at a time. A kept column whose values have no common Ar
 
 import hashlib
 import json
-import uuid
 from collections.abc import Callable, Iterable, Iterator
 from functools import cache
 from itertools import islice
@@ -14,6 +13,7 @@ from typing import TYPE_CHECKING, Any
 
 import pyarrow as pa
 
+from ...atomic import replacing
 from .arrow import BATCH_SIZE
 from .chats import to_json
 from .columns import Options
@@ -68,19 +68,10 @@ def cached_dataset(records: Records, name: str, options: Options, identify: Call
     folder = Path(config.HF_DATASETS_CACHE).expanduser().resolve() / "hf_latent" / key
     rows_file, facts_file = folder / "rows.arrow", folder / "facts.json"
     if not (rows_file.exists() and facts_file.exists()):
-        # Written aside and renamed, so that ranks loading at once, or a killed run, leave no half of a file.
-        draft = folder.with_name(f"{uuid.uuid4().hex}.incomplete")
-        draft.parent.mkdir(parents=True, exist_ok=True)
-        try:
-            facts = _write(records, name, options, lambda: pa.OSFile(str(draft), "wb"))
+        with replacing(facts_file) as facts_draft, replacing(rows_file) as draft:
+            facts_draft.write_text(json.dumps(_write(records, name, options, lambda: pa.OSFile(str(draft), "wb"))))
             if identify() != identity:
                 raise OSError(f"{name} changed while it was being read; load it again once it is complete")
-            folder.mkdir(exist_ok=True)
-            draft.replace(rows_file)
-            draft.write_text(json.dumps(facts))
-            draft.replace(facts_file)
-        finally:
-            draft.unlink(missing_ok=True)
     return _dataset(MemoryMappedTable.from_file(str(rows_file)), json.loads(facts_file.read_text()), key)
 
 

@@ -66,7 +66,7 @@ def table_records(
     prompts = [i for i, column in enumerate(header.cells) if normalize_column_name(column) in options.prompt_names]
     where, last, width = "", [""], None
     for place, cells in _rows(lines, name, header):
-        if [cell.lstrip("\ufeff") for cell in cells] == header.cells:
+        if cells == header.cells:
             notes.add(place, "skipped, as it repeats the header")
         elif fault := _width_fault(cells, width or len(cells), header):
             yield place, BadRow(fault)

@@ -1,23 +1,23 @@
-"""Opens a text file, gzipped or not, in whichever of UTF-8, UTF-16, UTF-32 and Windows-1252 it was saved.
+"""Opens a text file, gzipped or not. It is in the encoding of its byte-order mark, or the one that was named, or UTF-8.
 
-Every kind of line end reads as "\\n". Bytes that do not fit the file's encoding are refused, never replaced.
+Every kind of line end reads as "\\n". Bytes that do not fit the encoding are refused, never replaced.
 """
 
 import gzip
 import io
-import math
+import json
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import IO, TextIO, cast
+from typing import TextIO
 
-from charset_normalizer import CharsetMatch, from_bytes
+from .records import MAX_ROW_SIZE, TOO_LARGE
 
-from .records import MAX_ROW_SIZE, TOO_LARGE, Notes
-
-ENCODINGS = ["utf_8", "utf_16", "utf_16_le", "utf_16_be", "utf_32", "cp1252"]
-BLOCK = 1 << 20
+# The codecs that read a byte-order mark.
+MARKED = ("utf-8-sig", "utf-16", "utf-32")
+REMEDY = "save it as UTF-8, or name its encoding, as in encoding='cp1252' or --encoding cp1252"
+JOINED = "a byte-order mark stands inside the file, as when files are joined; remove it, or load their folder"
 OTHER_FORMATS = {
     b"PK\x03\x04": "a zip archive or a workbook",
     b"\xd0\xcf\x11\xe0": "an Excel workbook",
@@ -32,53 +32,24 @@ OTHER_FORMATS = {
 }
 
 
-def _open_bytes(path: Path) -> IO[bytes]:
-    with path.open("rb") as file:
-        zipped = file.read(2) == b"\x1f\x8b"
-    return cast(IO[bytes], gzip.open(path)) if zipped else path.open("rb")
-
-
 @contextmanager
-def open_text(path: Path, notes: Notes) -> Iterator[TextIO]:
+def open_text(path: Path, encoding: str | None) -> Iterator[TextIO]:
     try:
-        matches = from_bytes(_sample(path), cp_isolation=ENCODINGS, threshold=math.inf, preemptive_behaviour=False)
-        found = min(matches, key=_preference, default=None)
-        if found is None:
-            raise ValueError(f"{path.name}: the file is not UTF-8, UTF-16, UTF-32 or Windows-1252; save it as UTF-8")
-        if found.encoding == "cp1252":
-            if not found.raw.decode(errors="ignore").isascii():
-                raise ValueError(
-                    f"{path.name}: the file is partly UTF-8 and partly not, or cut short; save it as UTF-8"
-                )
-            notes.add(path.name, "not UTF-8, so the file was read as Windows-1252")
-        with io.TextIOWrapper(_open_bytes(path), found.encoding.replace("utf_8", "utf_8_sig")) as file:
-            yield file
+        with path.open("rb") as raw, gzip.open(raw) if raw.peek().startswith(b"\x1f\x8b") else raw as binary:
+            head = binary.peek(4096)
+            for magic, what in OTHER_FORMATS.items():
+                if head.startswith(magic):
+                    raise ValueError(f"{path.name}: this is {what}; give the rows as JSON Lines, CSV or Parquet")
+            if (by_mark := json.detect_encoding(head)) in MARKED:
+                encoding = by_mark
+            if encoding is None and b"\0" in head:
+                raise ValueError(f"{path.name}: the file has zero bytes, as UTF-16 without its mark does; {REMEDY}")
+            yield io.TextIOWrapper(binary, encoding or "utf-8")
     except (EOFError, zlib.error, gzip.BadGzipFile) as error:
         raise ValueError(f"{path.name}: the gzip data is damaged or cut short ({error}); fetch it again") from None
-    except UnicodeDecodeError as error:
-        raise ValueError(f"{path.name}: not valid {error.encoding} ({error.reason}); save it as UTF-8") from None
-
-
-def _preference(match: CharsetMatch) -> tuple[bool, ...]:
-    """Not `best()`, which goes by how messy the text looks, and takes a short UTF-8 file of formulas for cp1252."""
-    return not match.bom, "\0" in str(match)[:2], match.encoding != "utf_8", match.encoding != "cp1252"
-
-
-def _sample(path: Path) -> bytes:
-    """A long file cannot be held whole, so its first block that is not plain ASCII stands for it."""
-    with _open_bytes(path) as file:
-        block = file.read(BLOCK)
-        for magic, what in OTHER_FORMATS.items():
-            if block.startswith(magic):
-                raise ValueError(f"{path.name}: this is {what}; give the rows as JSON Lines, CSV or Parquet")
-        while block.isascii() and b"\0" not in block and (following := file.read(BLOCK)):
-            block = following
-        # No character of several bytes may be cut, nor a pair of UTF-16's surrogates.
-        if b"\0" not in block:
-            return block + file.readline(4 * MAX_ROW_SIZE)
-        return (
-            block + file.read(2) if any(0xD8 <= byte <= 0xDB for byte in block[-2:]) and b"\0\0" not in block else block
-        )
+    except UnicodeError as error:
+        reason = getattr(error, "reason", error)
+        raise ValueError(f"{path.name}: the file is not valid {encoding or 'UTF-8'} ({reason}); {REMEDY}") from None
 
 
 def numbered_lines(file: TextIO, name: str) -> Iterator[tuple[int, str]]:
@@ -88,4 +59,6 @@ def numbered_lines(file: TextIO, name: str) -> Iterator[tuple[int, str]]:
         number += 1
         if len(line) > MAX_ROW_SIZE + 1:
             raise ValueError(f"{name}, line {number}: {TOO_LARGE}")
+        if line.startswith("\ufeff"):
+            raise ValueError(f"{name}, line {number}: {JOINED}")
         yield number, line

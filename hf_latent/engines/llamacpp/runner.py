@@ -1,4 +1,4 @@
-"""`LlamaCppEngine`: a GGUF export that answers one prompt at a time, by the layout and the step of `generate`."""
+"""`LlamaCppEngine`: a GGUF export that answers one prompt at a time, and thinks as `generate` does."""
 
 import operator
 import time
@@ -19,9 +19,9 @@ from ...evaluation.predicting import NEW_TOKENS, Prediction, as_rows, read_predi
 from ...hub.cards import hardware
 from ...model.checkpoint.weights import find_file
 from ...model.generation.prompts import plan_reply
-from ...model.latents.layout import ReplyLayout
+from ...model.latents.layout import END, LATENT, START, ReplyLayout
 from ...model.latents.options import ReasoningOptions
-from ...model.latents.step import LatentStep
+from ...model.latents.thinking import CHAIN, Thinking
 from ...model.text.tokenizer import eos_ids
 from ..base import Engine, kind_of
 from ..exported import ExportedLatents, read_record
@@ -137,36 +137,27 @@ class LlamaCppEngine(Engine):
 
     def _read_prompt(self, reply: Reply) -> None:
         """Feed all that comes before the first chosen token."""
-        layout, thinker, cached = reply.layout, self.modules.thinker, self.cached if self.reuses_prefix else []
+        layout, cached = reply.layout, self.cached if self.reuses_prefix else []
         if not layout.has_latents:
             self._feed_from_start([*reply.prompt, *layout.slots()], True, cached)
             return
-        assert thinker is not None
         self._feed_from_start(opening := [*reply.prompt, *layout.opener], False, cached)
-        pending = self._think(reply, thinker.start)
-        if reply.used_chain:
+        projector, halt_head, thinking = self.modules.thinker, self.modules.halt_head, Thinking(reply.options)
+        assert projector is not None and halt_head is not None
+        vectors: dict[int, Tensor] = {START: projector.start, END: projector.end}
+        pending, slot = [vectors[START]], LATENT
+        while slot == LATENT and thinking.needs_state:
+            self.context.feed([pending.pop()], "state")
+            state = self.context.state()[None]
+            if (slot := int(thinking.advance(halt_head(state).sigmoid()).next_slots)) == LATENT:
+                pending.append(reply.options.hooked(projector(state)[None], len(reply.latents))[0, 0])
+                reply.latents += pending
+        if reply.options.reasoning == "auto":
+            reply.used_chain, reply.confidence = slot == CHAIN, float(thinking.confidence)
+        if slot == CHAIN:
             self._feed_from_start(opening, True, opening)
         else:
-            self.context.feed([*pending, thinker.end, *layout.after_latents[1:]], "logits")
-
-    def _think(self, reply: Reply, start: Tensor) -> list[Tensor]:
-        """Take the latent steps. Returns the vector that is still to be fed, if nothing needs the state at it."""
-        options, step = reply.options, LatentStep(self.modules, reply.options)
-        is_auto, vector, highest = options.reasoning == "auto", start, 0.0
-        while True:
-            is_last = (count := len(reply.latents)) == options.num_latent_steps
-            if is_last and not is_auto:
-                return [vector]
-            self.context.feed([vector], "state")
-            state = self.context.state()
-            confidence = float(step.confidence(state)) if count else 0.0
-            highest = max(highest, confidence)
-            if is_last or (count and step.halts(confidence)):
-                break
-            reply.latents.append(vector := step.hooked(step(state)[None, None], count)[0, 0])
-        if is_auto:
-            reply.used_chain, reply.confidence = bool(step.falls_back(highest)), highest
-        return []
+            self.context.feed([*pending, *(vectors.get(slot, slot) for slot in layout.after_latents)], "logits")
 
     def default_sampling(self, **options: Any) -> Sampling:
         """From `generate`'s options for sampling, and else from the checkpoint's."""

@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
+from tokenizers.decoders import DecodeStream
 from transformers import PreTrainedTokenizerBase
 
 
@@ -35,20 +36,23 @@ class ReplyText:
     content: str = ""
     reasoning_tokens: int = 0
     has_stopped: bool = False
+    decoded: str = ""
+    stream: DecodeStream = field(default_factory=DecodeStream)
 
     def add(self, token: int) -> tuple[str, str]:
         """The new reasoning and the new content. Text that a later token could change is held back."""
         self.tokens.append(token)
+        self.decoded += self.stream.step(self.tokenizer.backend_tokenizer, token) or ""
         return self._update(is_final=False, has_ended=False)
 
     def finish(self, has_ended: bool) -> tuple[str, str]:
         """What was held back. `has_ended` is whether the model ended the reply itself."""
+        # The stream never gives up a character that was left unfinished.
+        self.decoded = self.tokenizer.decode(self.tokens, clean_up_tokenization_spaces=False)
         return self._update(is_final=True, has_ended=has_ended)
 
     def _update(self, is_final: bool, has_ended: bool) -> tuple[str, str]:
-        content, reasoning = self.tokenizer.decode(self.tokens, clean_up_tokenization_spaces=False), ""
-        # A character's bytes may span several tokens.
-        content = content if is_final else content.rstrip("\ufffd")
+        content, reasoning = self.decoded, ""
         if self.cue and self.cue_is_optional and has_ended and self.cue not in content:
             self.reasoning_tokens = 0
         elif self.cue:

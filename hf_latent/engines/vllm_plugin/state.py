@@ -9,9 +9,11 @@ import torch
 from torch import Tensor
 from vllm.v1.worker.gpu.model_states.default import DefaultModelState
 
-from ...model.latents.step import LatentStep
+from ...model.latents.layout import LATENT
+from ...model.latents.thinking import CHAIN
 from ..exported import ExportedLatents
 from .script import ENDED, hub_of, script_of
+from .thinking import RequestsThinking
 
 # The position of START in a request that has no latents.
 NEVER = 1 << 40
@@ -24,8 +26,6 @@ class LatentModelState(DefaultModelState):
         start_positions: Where START is.
         prompt_ends, first_new: The first position after the prompt, and the first that has not been sampled yet.
         latents: `[slots, N + 1, D]`. The last of each row takes the writes that must have no effect.
-        counts: How many latents the request takes: N, until it halts.
-        confidences, fell_back: The halting head's highest value, and whether "auto" has turned to the chain.
     """
 
     supports_prompt_embeds = False
@@ -34,25 +34,23 @@ class LatentModelState(DefaultModelState):
         super().__init__(*args, **kwargs)
         self.script = script_of(self.model_config)
         self.modules = ExportedLatents(self.model_config.model, hub_of(self.model_config)).to(self.device)
-        self.step, self.most = LatentStep(self.modules, self.script.options), self.script.options.num_latent_steps
-        layout, slots, size = self.script.config.reply_layout(), self.max_num_reqs, self.inputs_embeds_size
-        self.opener_length, self.closing_length = len(layout.opener), len(layout.after_latents)
+        assert self.modules.thinker is not None and self.modules.halt_head is not None
+        self.projector, self.halt_head = self.modules.thinker, self.modules.halt_head
+        self.most, slots, size = self.script.options.num_latent_steps, self.max_num_reqs, self.inputs_embeds_size
         with torch.device(self.device):
-            # The slots of a reply with one latent.
-            self.slots = torch.tensor(layout.slots(1))
+            self.thinking = RequestsThinking(self.script.options, self.script.config.reply_layout(), slots)
             # At one address, as CUDA graphs need.
             self.embeds = torch.zeros(self.max_num_tokens, size, dtype=self.dtype)
             self.latents = torch.zeros(slots, self.most + 1, size, dtype=self.dtype)
-            self.start_positions, self.counts = torch.full((slots,), NEVER), torch.zeros(slots, dtype=torch.long)
+            self.start_positions = torch.full((slots,), NEVER)
             self.prompt_ends, self.first_new = self.start_positions.clone(), self.start_positions.clone()
-            self.confidences, self.fell_back = torch.zeros(slots), torch.zeros(slots, dtype=torch.bool)
         self.slot_of: dict[str, int] = {}
         # A preempted request comes back with all its placeholders in one chunk, so its latents must be kept.
         self.preempted: dict[str, list[Tensor]] = {}
         self.sampled_states = self.embeds[:0]
 
     def _kept(self) -> list[Tensor]:
-        return [self.latents, self.counts, self.confidences, self.fell_back]
+        return [self.latents, self.thinking.counts, self.thinking.confidences, self.thinking.fell_back]
 
     def add_request(self, req_index: int, new_req_data: Any) -> None:
         super().add_request(req_index, new_req_data)
@@ -78,15 +76,12 @@ class LatentModelState(DefaultModelState):
         ids, ends = input_batch.input_ids[:count].long(), input_batch.query_start_loc[1 : requests + 1].contiguous()
         rows = torch.searchsorted(ends, torch.arange(count, device=self.device), right=True).clamp(max=requests - 1)
         slots = input_batch.idx_mapping[rows].long()
-        # 0 at START, i at latent i, and negative in the opener.
-        offsets, counts = input_batch.positions[:count] - self.start_positions[slots], self.counts[slots]
-        is_hidden, is_latent = ids == self.script.placeholder, (offsets > 0) & (offsets <= counts)
-        in_one_latent = offsets + self.opener_length - (offsets > counts) * (counts - 1)
-        meant = torch.where(is_hidden, self.slots[in_one_latent.clamp(0, len(self.slots) - 1)], ids)
+        offsets = input_batch.positions[:count] - self.start_positions[slots]
+        meant = torch.where(ids == self.script.placeholder, self.thinking.slots_at(slots, offsets), ids)
         embeds = self.model.embed_input_ids(meant.clamp(min=0))
-        embeds = torch.where(meant[:, None] < 0, self.step.projector.slot_vectors(meant).to(embeds), embeds)
+        embeds = torch.where(meant[:, None] < 0, self.projector.slot_vectors(meant).to(embeds), embeds)
         latents = self.latents[slots, (offsets - 1).clamp(0, self.most)]
-        self.embeds[:count] = torch.where((is_hidden & is_latent)[:, None], latents, embeds)
+        self.embeds[:count] = torch.where(meant[:, None] == LATENT, latents, embeds)
         return self.prepare_dummy_inputs(requests, input_batch.num_tokens_after_padding)
 
     def prepare_dummy_inputs(self, num_reqs: int, num_tokens: int) -> dict[str, Tensor | None]:
@@ -109,23 +104,13 @@ class LatentModelState(DefaultModelState):
             input_batch.idx_mapping[: len(states)].long(),
             input_batch.positions[input_batch.logits_indices],
         )
-        offsets, counts, fell_back = positions - self.start_positions[slots], self.counts[slots], self.fell_back[slots]
-        # A chunk that only feeds earlier tokens again must change nothing.
-        thinks = (positions + 1 >= self.first_new[slots]) & ~fell_back & (offsets >= 0) & (offsets <= counts)
-        confidence = self.step.confidence(states) * (at_latent := thinks & (offsets > 0))
-        self.counts[slots] = counts = torch.where(at_latent & self.step.halts(confidence), offsets, counts)
-        self.confidences[slots] = highest = torch.maximum(self.confidences[slots], confidence)
-        self.latents[slots, torch.where(thinks & (offsets < counts), offsets, self.most)] = self.step(states).to(
+        offsets, is_new = positions - self.start_positions[slots], positions + 1 >= self.first_new[slots]
+        following, is_hidden = self.thinking.advance(slots, offsets, is_new, self.halt_head(states).sigmoid())
+        self.latents[slots, torch.where(following == LATENT, offsets, self.most)] = self.projector(states).to(
             self.dtype
         )
-        last_hidden = torch.where(fell_back, -1, counts + self.closing_length)
-        is_forced = (positions + 1 >= self.prompt_ends[slots]) & (offsets < last_hidden)
-        tokens = sampled.masked_fill(is_forced, self.script.placeholder)
-        if self.script.options.reasoning != "auto":
-            return tokens
-        falls_back = thinks & (offsets == counts) & self.step.falls_back(highest)
-        self.fell_back[slots] = fell_back | falls_back
-        return tokens.masked_fill(falls_back, self.script.fall_back)
+        tokens = sampled.masked_fill(is_hidden & (positions + 1 >= self.prompt_ends[slots]), self.script.placeholder)
+        return tokens.masked_fill(following == CHAIN, self.script.fall_back)
 
 
 class ForcingSampler:

@@ -38,3 +38,8 @@ def attention_that_runs_here(backbone: PreTrainedModel) -> AbstractContextManage
     is_special = attention_of(backbone) not in ("eager", "sdpa")
     cannot_run = is_special and (input_device(backbone).type == "cpu" or backbone.dtype.itemsize > 2)
     return using_attention(backbone, "eager" if cannot_run else None)
+
+
+def in_place_of_flash(backbone: PreTrainedModel) -> str | None:
+    """SDPA, for a backbone with FlashAttention, which syncs with the device at each layer of a left-padded batch."""
+    return "sdpa" if "flash" in attention_of(backbone) and stock_attention(backbone) == "sdpa" else None

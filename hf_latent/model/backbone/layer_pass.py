@@ -43,6 +43,27 @@ class EarlyExit:
         return states
 
 
+class RowEarlyExit(EarlyExit):
+    """Exits for one position per row, decided on the host, so that layers can really be skipped."""
+
+    def __init__(self, maps: nn.ModuleDict, rows: int, full_depth: int) -> None:
+        super().__init__(maps)
+        self.full_depth, self.depths = full_depth, [full_depth] * rows
+
+    def rows_exiting(self, layer: int, states: Tensor) -> list[bool]:
+        """Which rows may exit after `layer`, whose outputs are `states` `[B, 1, D]`."""
+        raise NotImplementedError
+
+    def exiting(self, layer: int, states: Tensor) -> Tensor | None:
+        if not any(rows := self.rows_exiting(layer, states)):
+            return None
+        self.depths = [
+            min(depth, layer + 1) if exits else depth for depth, exits in zip(self.depths, rows, strict=True)
+        ]
+        self.all_exited = max(self.depths) < self.full_depth
+        return torch.tensor(rows, device=states.device)[:, None, None]
+
+
 @dataclass
 class LayerPass:
     """The options of one pass, and afterwards its results. Layer outputs are raw: the final norm has not been applied.

@@ -4,17 +4,13 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
-import torch
 from torch import Tensor, nn
-from torch.overrides import TorchFunctionMode
 from transformers.pytorch_utils import Conv1D
 
 from ..tensor_ops import first_true
 
 # Below this share of padding, gathering the real tokens costs more than it saves.
 MIN_PADDING = 0.1
-# Below this many query-key pairs per row, so does attending row by row.
-MIN_PAIRS = 64 * 64
 
 
 def _candidates(module: nn.Module, width: int, depth: int = 0) -> Iterator[nn.Module]:
@@ -63,45 +59,12 @@ class _Packer:
         return spread if isinstance(output, Tensor) else (spread, *output[1:])
 
 
-class _AttentionByRow(TorchFunctionMode):
-    """Runs masked SDPA on each row's real queries and the keys that they can see. For CPUs; GPUs prefer one call."""
-
-    def __init__(self, valid: Tensor) -> None:
-        super().__init__()
-        self.valid = valid
-
-    def __torch_function__(self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
-        mask = (
-            kwargs.get("attn_mask") if func is nn.functional.scaled_dot_product_attention and len(args) == 3 else None
-        )
-        if mask is None or mask.shape[2] != self.valid.shape[1] or mask[0, 0].numel() < MIN_PAIRS:
-            return func(*args, **kwargs)
-        mask = mask.expand(len(self.valid), -1, -1, -1)
-        rows = []
-        for query, key, value, allowed, valid in zip(*(x.split(1) for x in (*args, mask)), self.valid, strict=True):
-            queries = _span(valid)
-            visible = allowed if allowed.dtype == torch.bool else allowed > torch.finfo(allowed.dtype).min
-            keys = _span(visible[0, :, queries].flatten(0, 1).any(0))
-            options = kwargs | {"attn_mask": allowed[..., queries, keys]}
-            output = func(query[..., queries, :], key[..., keys, :], value[..., keys, :], **options)
-            rows.append(nn.functional.pad(output, (0, 0, queries.start, len(valid) - queries.stop)))
-        return torch.cat(rows)
-
-
-def _span(flags: Tensor) -> slice:
-    """From the first true flag to the last; one position if there is none."""
-    positions = flags.nonzero()[:, 0].tolist() or [0]
-    return slice(positions[0], positions[-1] + 1)
-
-
 class Padding:
     """The padding of one pass: `count` of the positions in `valid` `[B, T]`."""
 
-    def __init__(self, valid: Tensor, count: int, packs: bool, attends_by_row: bool) -> None:
+    def __init__(self, valid: Tensor, count: int) -> None:
         self.valid, is_worthwhile = valid, MIN_PADDING * valid.numel() < count < valid.numel()
-        self.real = first_true(valid, valid.numel() - count) if packs and is_worthwhile else None
-        self.attends_by_row = attends_by_row and is_worthwhile
+        self.real = first_true(valid, valid.numel() - count) if is_worthwhile else None
 
     @contextmanager
     def left_out(self, layer: nn.Module, width: int) -> Iterator[None]:
@@ -111,6 +74,4 @@ class Padding:
                 for module in _candidates(layer, width):
                     stack.enter_context(module.register_forward_pre_hook(packer.pack, with_kwargs=True))
                     stack.enter_context(module.register_forward_hook(packer.unpack, prepend=True))
-            if self.attends_by_row:
-                stack.enter_context(_AttentionByRow(self.valid))
             yield

@@ -16,7 +16,6 @@ from .caches import fork_layer
 from .hooks import (
     LayerCall,
     LayerHook,
-    LinearHook,
     LinearOverride,
     StopPass,
     hook_linears,
@@ -40,15 +39,6 @@ class BackboneRunner:
         for index, layer in enumerate(layers):
             if not isinstance(layer.forward, LayerHook):
                 layer.forward = LayerHook(layer, index)
-
-    def remove_hooks(self) -> None:
-        """Leave the backbone as it was found. This runner cannot be used afterwards."""
-        for module in self.backbone.modules():
-            if isinstance(hook := module.forward, LayerHook | LinearHook):
-                del module.forward
-                # Accelerate's offloading had replaced the layer's `forward` before this runner did.
-                if isinstance(hook, LayerHook) and hook.forward != module.forward:
-                    module.forward = hook.forward
 
     def embed(self, ids: Tensor) -> Tensor:
         return embed(self.backbone, ids)

@@ -6,7 +6,7 @@ reached such a boundary get their next latent.
 
 import copy
 import sys
-from typing import TYPE_CHECKING, Any, Self
+from typing import Any, Self
 
 import torch
 from torch import Tensor
@@ -18,12 +18,10 @@ from ..backbone.structure import embed, embedding_arguments
 from ..generation.plan import BATCHING_OPTIONS
 from ..latents.layout import LATENT
 from ..latents.options import REASONING_OPTIONS
+from ..modules import LatentModules
 from .attention import PER_REQUEST
 from .request import LatentRequest, RequestLatentState, plan_request, plan_requests
 from .steps import advance_parallel, advance_sequential
-
-if TYPE_CHECKING:
-    from ..modeling_latent import LatentForCausalLM
 
 SERVER_MODULE = "transformers.cli.serving.utils"
 PER_REQUEST_OPTIONS = ("max_new_tokens", "max_length", "eos_token_id", "continuous_batching_config")
@@ -80,7 +78,7 @@ class SlotBackbone:
         return output
 
 
-def _engine_state(model: "LatentForCausalLM", generation: GenerationConfig) -> tuple[object, ...]:
+def _engine_state(model: LatentModules, generation: GenerationConfig) -> tuple[object, ...]:
     """All that is built into a manager's logits processors and CUDA graphs."""
     sampling = {name: getattr(generation, name) for name in BATCHING_OPTIONS - {*PER_REQUEST_OPTIONS}}
     adapters_off = [getattr(module, "disable_adapters", None) is True for module in model.backbone.modules()]
@@ -93,7 +91,7 @@ class LatentBatchingManager(ContinuousBatchingManager):
     requested_config: ContinuousBatchingConfig | None = None
 
     def __init__(
-        self, model: "LatentForCausalLM", generation: GenerationConfig, config: ContinuousBatchingConfig, hints: Any
+        self, model: LatentModules, generation: GenerationConfig, config: ContinuousBatchingConfig, hints: Any
     ) -> None:
         self.latent_model = model.eval()
         self.built_for = _engine_state(model, generation)

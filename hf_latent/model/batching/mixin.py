@@ -9,15 +9,15 @@ from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
 import torch
-from transformers import GenerationConfig, PreTrainedModel
+from transformers import GenerationConfig
 
 from ..generation.mixin import merged_generation_config
 from ..latents.options import REASONING_OPTIONS
+from ..score import ScoreMixin
 
 if TYPE_CHECKING:
     from transformers import ContinuousBatchingConfig
 
-    from ..modeling_latent import LatentForCausalLM
     from .engine import LatentBatchingManager
 
 # The keyword arguments of `generate_batch` that are about the engine, and not about the tokens.
@@ -35,10 +35,10 @@ def _importing_the_engine() -> Iterator[None]:
         ) from error
 
 
-class BatchingMixin(PreTrainedModel):
+class BatchingMixin(ScoreMixin):
     @torch.no_grad()
     def init_continuous_batching(
-        self: "LatentForCausalLM",
+        self,
         generation_config: GenerationConfig | None = None,
         continuous_batching_config: "ContinuousBatchingConfig | None" = None,
         workload_hints: Any = None,
@@ -61,7 +61,7 @@ class BatchingMixin(PreTrainedModel):
         return open_manager(self, generation_config, continuous_batching_config, workload_hints)
 
     def generate_batch(
-        self: "LatentForCausalLM",
+        self,
         inputs: list[list[int]],
         generation_config: GenerationConfig | None = None,
         *args: Any,

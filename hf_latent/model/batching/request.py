@@ -16,6 +16,7 @@ from transformers.utils import logging
 from ..configuration_latent import LatentConfig
 from ..generation.plan import GenerationPlan, plan_generation
 from ..latents.options import options_in
+from ..latents.thinking import Thinking
 
 logger = logging.get_logger("transformers.hf_latent")
 
@@ -42,8 +43,10 @@ class RequestLatentState:
     # For parallel latents: the state at START and at each latent, by position.
     states: dict[int, Tensor] = field(default_factory=dict)
     iteration: int = 0
-    highest_confidence: float = 0.0
     used_chain: bool = False
+
+    def __post_init__(self) -> None:
+        self.thinking = Thinking(self.plan.options)
 
     @property
     def start_position(self) -> int:
@@ -80,7 +83,7 @@ class LatentRequest(RequestState):
             # The tags were not chosen, so they score 0 and come with the first token.
             output.logprobs = output.logprobs and [0.0] * len(tags) + output.logprobs
             output.timestamps = output.timestamps and output.timestamps[:1] * len(tags) + output.timestamps
-        confidence = state.highest_confidence if state.plan.options.reasoning == "auto" else None
+        confidence = float(state.thinking.confidence) if state.plan.options.reasoning == "auto" else None
         return LatentBatchOutput(
             **vars(output), latent_count=len(state.latents), used_chain=state.used_chain, confidence=confidence
         )

@@ -1,7 +1,7 @@
 """Opening a continuous batching manager. A backbone that the engine would run wrongly is refused by name."""
 
 import copy
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from transformers import ContinuousBatchingConfig, DynamicCache, GenerationConfig
@@ -10,11 +10,9 @@ from transformers.generation.continuous_batching.initialization import FALLBACK_
 from ..backbone.probe import tolerance
 from ..backbone.structure import has_only_attention
 from ..generation.mixin import merged_generation_config
+from ..score import ScoreMixin
 from .engine import LatentBatchingManager, scheduler_with_latents
 from .request import plan_request
-
-if TYPE_CHECKING:
-    from ..modeling_latent import LatentForCausalLM
 
 # Small pages share more of a system prompt, and small batches let the requests that are thinking go on.
 CPU_PAGE_SIZE, CPU_BATCH_TOKENS = 16, 512
@@ -25,7 +23,7 @@ TRIAL_WINDOW = 4
 
 
 def open_manager(
-    model: "LatentForCausalLM", generation: GenerationConfig | None, given: ContinuousBatchingConfig | None, hints: Any
+    model: ScoreMixin, generation: GenerationConfig | None, given: ContinuousBatchingConfig | None, hints: Any
 ) -> LatentBatchingManager:
     """The manager that the model has kept, if it still fits, or else a new one.
 
@@ -51,7 +49,7 @@ def open_manager(
     return manager
 
 
-def _fitted(model: "LatentForCausalLM", given: ContinuousBatchingConfig) -> ContinuousBatchingConfig:
+def _fitted(model: ScoreMixin, given: ContinuousBatchingConfig) -> ContinuousBatchingConfig:
     if given.use_async_batching:
         raise ValueError("use_async_batching prepares a batch before the latents that it needs exist; leave it out")
     config, on_cpu = copy.deepcopy(given), model.device.type == "cpu"
@@ -65,7 +63,7 @@ def _fitted(model: "LatentForCausalLM", given: ContinuousBatchingConfig) -> Cont
     return config
 
 
-def batching_fault(model: "LatentForCausalLM", config: ContinuousBatchingConfig | None = None) -> str | None:
+def batching_fault(model: ScoreMixin, config: ContinuousBatchingConfig | None = None) -> str | None:
     """Why the engine cannot run this model, if it cannot. Trial requests are compared with `score`."""
     text = model.config.get_text_config()
     if model.is_sharded or len(set(getattr(model, "hf_device_map", {}).values())) > 1:
@@ -89,7 +87,7 @@ def batching_fault(model: "LatentForCausalLM", config: ContinuousBatchingConfig 
     return model.batching_trials[kind]
 
 
-def _with_narrow_window(model: "LatentForCausalLM") -> "LatentForCausalLM":
+def _with_narrow_window(model: ScoreMixin) -> ScoreMixin:
     """A copy that shares the weights, since other threads may be using the model."""
     shared = [*model.parameters(), *model.buffers(), model.tokenizer]
     shared.append(vars(model).get("_cached_continuous_batching_manager"))
@@ -101,7 +99,7 @@ def _with_narrow_window(model: "LatentForCausalLM") -> "LatentForCausalLM":
 
 
 @torch.no_grad()
-def _try_requests(model: "LatentForCausalLM", config: ContinuousBatchingConfig, longest_prompt: int) -> str | None:
+def _try_requests(model: ScoreMixin, config: ContinuousBatchingConfig, longest_prompt: int) -> str | None:
     latent = {"reasoning": "latent", "num_latent_steps": min(2, model.config.num_latent_steps)}
     latent |= {"halt_threshold": None, "latent_exit_threshold": None}
     generation = GenerationConfig(do_sample=False, eos_token_id=-1, max_new_tokens=2)

@@ -1,7 +1,7 @@
 """The source files that ship inside a checkpoint, flattened into one folder.
 
-Transformers finds remote code only through `from .sibling import name`. So `latents/step.py` is saved as
-`latents_step.py`, and relative imports are rewritten to match. Code that is already flat is saved unchanged.
+Transformers finds remote code only through `from .sibling import name`. So `latents/layout.py` is saved as
+`latents_layout.py`, and relative imports are rewritten to match. Code that is already flat is saved unchanged.
 For this to work, a relative import must name a module, and not a package.
 """
 
@@ -28,7 +28,6 @@ def shipped_code() -> dict[str, str]:
             return f"{keyword}.{add(path.parents[len(dots) - 1].joinpath(*target.split('.')).with_suffix('.py'))}"
 
         if f"{module}.py" not in code:
-            code[f"{module}.py"] = ""  # Imports for type checking form cycles.
             code[f"{module}.py"] = RELATIVE_IMPORT.sub(flatten, path.read_text(encoding="utf-8"))
         return module
 

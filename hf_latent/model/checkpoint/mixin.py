@@ -3,23 +3,21 @@
 import copy
 import tempfile
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers import AutoModelForCausalLM, AutoTokenizer, GenerationConfig, PreTrainedModel
+from transformers import AutoModelForCausalLM, AutoTokenizer, GenerationConfig
 from transformers.integrations.accelerate import load_offloaded_parameter
 from transformers.utils import logging
 
 from ..configuration_latent import DEFAULT_CUE, LatentConfig
+from ..modules import LatentModules
 from .load import HUB_OPTIONS, load_backbone, load_base, pin_revision, pop_keys
 from .save import choose_form, write_checkpoint
 from .staging import readable_folder
 from .upload import CARD, upload
 from .weights import copy_weights, find_file, fingerprint, ordered_digest, read_weights, stored_name
-
-if TYPE_CHECKING:
-    from ..modeling_latent import LatentForCausalLM
 
 logger = logging.get_logger("transformers.hf_latent")
 
@@ -33,7 +31,7 @@ CALIBRATED_ON += ("exit_vocab_size", "exit_map", "latent_exits", "plain_replies"
 PASSED_ALONG = ("trust_remote_code", "adapter_kwargs", "code_revision", "name_or_path", "_from_auto", "_from_pipeline")
 
 
-class CheckpointMixin(PreTrainedModel):
+class CheckpointMixin(LatentModules):
     def stored_weights(
         self, state_dict: dict[str, Tensor] | None = None
     ) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
@@ -105,7 +103,7 @@ class CheckpointMixin(PreTrainedModel):
             return
         folder = Path(save_directory)
         base, added = self.stored_weights(state_dict)
-        includes_backbone = choose_form(self, base, include_backbone)
+        includes_backbone = choose_form(self, lambda: ordered_digest(base) != self.base_digest(), include_backbone)
         if str(folder.resolve()) == self.config.base_model_name_or_path:
             raise ValueError(f"{folder} holds this model's base, which saving would replace; choose another folder")
         weights = base | added if includes_backbone else added
@@ -152,7 +150,9 @@ class CheckpointMixin(PreTrainedModel):
             logger.warning("a save to %s was interrupted; loading the whole model that it left in %s", folder, saved)
             source, hub = str(saved), hub | {"subfolder": ""}
         pop_keys(options, PASSED_ALONG)
-        dtype = options.pop("dtype", None) or options.pop("torch_dtype", None) or "auto"
+        if "torch_dtype" in options:
+            raise TypeError("from_pretrained got torch_dtype, which Transformers has renamed; pass dtype")
+        dtype = options.pop("dtype", None) or "auto"
         generation_config, with_report = (
             options.pop("generation_config", None),
             options.pop("output_loading_info", False),
@@ -185,7 +185,7 @@ class CheckpointMixin(PreTrainedModel):
             if model.tokenizer is not None:
                 model.set_tokenizer(model.tokenizer)
         if card := find_file(source, CARD, hub):
-            model.model_card = Path(card).read_text(encoding="utf-8", errors="replace")
+            model.model_card = Path(card).read_bytes()
         # Any fault would have been an error.
         report: dict[str, Any] = {
             name: [] for name in ("missing_keys", "unexpected_keys", "mismatched_keys", "error_msgs")
@@ -249,7 +249,7 @@ def _optional_modules(config: LatentConfig) -> set[str]:
     return latent | {f"{name}.{layer}." for name in per_exit for layer in config.exit_layers or ()}
 
 
-def _fill(source: str, model: "LatentForCausalLM", stored: LatentConfig, weights: dict[str, Tensor]) -> None:
+def _fill(source: str, model: CheckpointMixin, stored: LatentConfig, weights: dict[str, Tensor]) -> None:
     """Load the added weights. Only a module that an override of the config has asked for may start afresh."""
     had, has = _optional_modules(stored), _optional_modules(model.config)
     if stored.exit_map != model.config.exit_map:
@@ -268,7 +268,7 @@ def _fill(source: str, model: "LatentForCausalLM", stored: LatentConfig, weights
     copy_weights(source, *kept)
 
 
-def _check_base(source: str, model: "LatentForCausalLM", stored: LatentConfig) -> None:
+def _check_base(source: str, model: CheckpointMixin, stored: LatentConfig) -> None:
     """A base on the Hub is pinned by its revision. A local one is known by its weights."""
     base = str(model.config.base_model_name_or_path)
     model.note_base(is_on_hub=not Path(base).is_dir())

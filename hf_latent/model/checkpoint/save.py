@@ -2,22 +2,20 @@
 
 import copy
 import shutil
+from collections.abc import Callable
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from huggingface_hub import save_torch_state_dict
 from torch import Tensor
 
+from ..configuration_latent import FORMAT_VERSION
+from ..modules import LatentModules
 from .code import shipped_code
 from .staging import staged
 from .upload import write_card
-from .weights import ordered_digest
-
-if TYPE_CHECKING:
-    from ..modeling_latent import LatentForCausalLM
 
 
-def choose_form(model: "LatentForCausalLM", base: dict[str, Tensor], include_backbone: bool | None) -> bool:
+def choose_form(model: LatentModules, base_has_changed: Callable[[], bool], include_backbone: bool | None) -> bool:
     """Whether to include the backbone. The small form is refused when it would lose something."""
     config = model.config
     if getattr(model.backbone, "is_quantized", False):
@@ -36,7 +34,7 @@ def choose_form(model: "LatentForCausalLM", base: dict[str, Tensor], include_bac
             "this backbone has no name or path to be loaded from again; pass include_backbone=True, or set "
             "config.base_model_name_or_path"
         )
-    changed = ordered_digest(base) != model.base_digest()
+    changed = base_has_changed()
     if changed and include_backbone is False:
         raise ValueError(
             f"the backbone's weights differ from those of {config.base_model_name_or_path}, and the small form "
@@ -46,7 +44,7 @@ def choose_form(model: "LatentForCausalLM", base: dict[str, Tensor], include_bac
 
 
 def write_checkpoint(
-    model: "LatentForCausalLM",
+    model: LatentModules,
     folder: Path,
     weights: dict[str, Tensor],
     includes_backbone: bool,
@@ -55,7 +53,7 @@ def write_checkpoint(
 ) -> None:
     model.config.check()
     config = copy.deepcopy(model.config)
-    config.includes_backbone, config.format_version = includes_backbone, config.oldest_format
+    config.includes_backbone, config.format_version = includes_backbone, FORMAT_VERSION
     # Training may have raised the weights to fp32 since they were loaded.
     config.dtype = config.text_config.dtype = model.backbone.dtype
     config.text_config.name_or_path = ""

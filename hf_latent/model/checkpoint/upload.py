@@ -13,7 +13,7 @@ from huggingface_hub.errors import EntryNotFoundError, HfHubHTTPError, RevisionN
 from .staging import REPLACED_FILES
 
 CARD = "README.md"
-STAMP = "\n<!-- Written by hf_latent; an edited card is never replaced. {} -->\n"
+STAMP = b"\n<!-- Written by hf_latent; an edited card is never replaced. %s -->\n"
 REMEDIES = {
     401: "log in with `hf auth login`, or pass a token",
     403: "use a token that may write to this repo",
@@ -22,27 +22,25 @@ REMEDIES = {
 }
 
 
-def _digest(text: str) -> str:
-    return hashlib.sha256(text.encode()).hexdigest()[:16]
+def stamp(card: bytes) -> bytes:
+    return card + STAMP % hashlib.sha256(card).hexdigest()[:16].encode()
 
 
-def stamp(card: str) -> str:
-    return card + STAMP.format(_digest(card))
-
-
-def is_as_written(card: str) -> bool:
-    return card == stamp(card.rpartition(STAMP.partition("{}")[0])[0])
+def is_as_written(card: bytes) -> bool:
+    """Git on Windows changes the line ends, which is no edit."""
+    card = card.replace(b"\r\n", b"\n")
+    return card == stamp(card.rpartition(STAMP.partition(b"%s")[0])[0])
 
 
 def is_edited(path: Path) -> bool:
     """Whether there is a card that is not exactly as this library wrote it."""
-    return path.exists() and not is_as_written(path.read_text(encoding="utf-8", errors="replace"))
+    return path.exists() and not is_as_written(path.read_bytes())
 
 
-def write_card(scratch: Path, folder: Path, card: str) -> None:
+def write_card(scratch: Path, folder: Path, card: bytes) -> None:
     """Put `card` among the files in `scratch`, unless it would replace an edited one in `folder`."""
     if not is_edited(folder / CARD):
-        (scratch / CARD).write_text(card, encoding="utf-8")
+        (scratch / CARD).write_bytes(card)
 
 
 @contextmanager

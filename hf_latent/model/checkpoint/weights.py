@@ -1,4 +1,4 @@
-"""Reading and checking weights. A missing, misshapen or truncated weight is an error that names it."""
+"""Reading and checking weights. A missing or misshapen weight, or a truncated file, is an error that names it."""
 
 import hashlib
 import json
@@ -69,20 +69,7 @@ def read_safetensors(path: str | Path) -> dict[str, Tensor]:
     try:
         return load_file(path)
     except SafetensorError as error:
-        raise OSError(f"{path} {_damage(Path(path))}; copy or download it again") from error
-
-
-def _damage(path: Path) -> str:
-    size = path.stat().st_size
-    with path.open("rb") as file:
-        header_size = int.from_bytes(file.read(8), "little")
-        try:
-            header = json.loads(file.read(min(header_size, size, 100_000_000)))
-            ends = {name: entry["data_offsets"][1] for name, entry in header.items() if name != "__metadata__"}
-        except (ValueError, LookupError, TypeError, AttributeError):
-            return "is truncated, or is not a safetensors file"
-    cut = [name for name, end in ends.items() if 8 + header_size + end > size]
-    return f"is truncated, and lacks {_some(cut)}" if cut else "is damaged"
+        raise OSError(f"{path} is truncated or damaged ({error}); copy or download it again") from error
 
 
 def check_weights(source: str, missing: Iterable[str], unexpected: Iterable[str], misshapen: Iterable[Any]) -> None:

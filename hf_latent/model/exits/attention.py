@@ -3,16 +3,12 @@
 It reads the exit layer's outputs at the prompt and at every token since, so it keeps keys and values of its own.
 """
 
-from typing import TYPE_CHECKING
-
 import torch
 from torch import Tensor, nn
 
 from ..backbone.layer_pass import LayerPass
-from .gates import rms_norm
-
-if TYPE_CHECKING:
-    from ..modeling_latent import LatentForCausalLM
+from ..backbone.runner import BackboneRunner
+from .gates import ExitGate, rms_norm
 
 HEAD_WIDTH, ROTARY_BASE = 64, 10_000.0
 # The memory grows by this many positions at a time.
@@ -86,16 +82,15 @@ def _rotated(x: Tensor, positions: Tensor) -> Tensor:
     return torch.cat([first * cos - second * sin, first * sin + second * cos], dim=-1)
 
 
-def draft_logit(model: "LatentForCausalLM", layer: int, mapped: Tensor, top_probability: Tensor) -> Tensor:
+def draft_logit(gate: ExitGate, mapped: Tensor, top_probability: Tensor) -> Tensor:
     """The log-odds that an attention map's top token is full depth's. The gate corrects the map's own probability."""
-    correction = model.exit_gate(layer).gate_proj(rms_norm(mapped.detach())).squeeze(-1)
+    correction = gate.gate_proj(rms_norm(mapped.detach())).squeeze(-1)
     return top_probability.logit(eps=1e-4) + correction.to(top_probability)
 
 
 @torch.no_grad()
-def exit_states(model: "LatentForCausalLM", ids: Tensor) -> dict[int, Tensor]:
+def exit_states(runner: BackboneRunner, layers: list[int], ids: Tensor) -> dict[int, Tensor]:
     """Each exit layer's raw outputs `[B, T, D]` for `ids` `[B, T]`, padded on the right. No later layer runs."""
-    layers = model.config.exit_layers or []
     layer_pass = LayerPass(record=True, stop_after=lambda layer, _: layer == layers[-1])
-    model.runner.run(model.embed(ids), {"use_cache": False}, layer_pass)
+    runner.run(runner.embed(ids), {"use_cache": False}, layer_pass)
     return {layer: layer_pass.hidden_states[layer + 1] for layer in layers}

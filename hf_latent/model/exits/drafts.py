@@ -1,16 +1,13 @@
 """The two sources of drafts for verified decoding: an exit's choice, and what followed the same tokens earlier."""
 
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
+from ..modules import LatentModules
 from .attention import MapMemory, draft_logit, exit_states
-from .head import ExitHead
-
-if TYPE_CHECKING:
-    from ..modeling_latent import LatentForCausalLM
 
 LONGEST_MATCH = 6
 # A guess at how often a match of 1, 2, ... tokens goes on as before. It counts as this many observations.
@@ -68,15 +65,15 @@ class PromptLookup:
 class ExitDrafter:
     """Drafts from the exits whose gates' confidence is above `threshold`."""
 
-    def __init__(self, model: "LatentForCausalLM", threshold: float, prompts: list[list[int]]) -> None:
-        self.model, self.threshold, self.head = model, threshold, ExitHead(model)
+    def __init__(self, model: LatentModules, threshold: float, prompts: list[list[int]]) -> None:
+        self.model, self.threshold, self.head = model, threshold, model.exit_head()
         self.memories: dict[int, MapMemory] = {}
         self.mapped: dict[int, Tensor] = {}
         # How many drafts were kept, and how many should have been by their chances.
         self.kept = self.promised = float(PRIOR_WEIGHT)
         if model.config.exit_map == "attention":
             ids = pad_sequence([torch.tensor(prompt) for prompt in prompts], batch_first=True).to(model.device)
-            for layer, states in exit_states(model, ids).items():
+            for layer, states in exit_states(model.runner, model.config.exit_layers or [], ids).items():
                 memory = self.memories[layer] = MapMemory(len(prompts))
                 self.observe(layer, states)
                 memory.lengths = list(map(len, prompts))
@@ -95,7 +92,7 @@ class ExitDrafter:
         """Each row's draft after the last of `states`. A linear map runs only if a row's gate reaches `needed`."""
         if layer in self.memories:
             probabilities = self.head(self.mapped[layer]).float().softmax(-1)
-            confidence = draft_logit(self.model, layer, self.mapped[layer], probabilities.amax(-1)).sigmoid()
+            confidence = draft_logit(self.model.exit_gate(layer), self.mapped[layer], probabilities.amax(-1)).sigmoid()
             chances = (confidence * min(1.0, self.kept / self.promised)).tolist()
             tokens = self.head.best(probabilities)
         else:

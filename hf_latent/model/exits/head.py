@@ -3,13 +3,10 @@
 A small model's head costs as much as several layers, and a token that is easy is nearly always a frequent one.
 """
 
-from typing import TYPE_CHECKING
-
 import torch
 from torch import Tensor, nn
 
-if TYPE_CHECKING:
-    from ..modeling_latent import LatentForCausalLM
+from ..backbone.runner import BackboneRunner
 
 
 class ExitVocab(nn.Module):
@@ -31,10 +28,10 @@ class ExitVocab(nn.Module):
 class ExitHead:
     """The head as exits see it. It keeps a copy of the rows that it needs, so make a new one when weights change."""
 
-    def __init__(self, model: "LatentForCausalLM") -> None:
-        self.runner, self.ids = model.runner, model.exit_vocab.ids(model.config.exit_vocab_size)
+    def __init__(self, runner: BackboneRunner, ids: Tensor | None) -> None:
+        self.runner, self.ids = runner, ids
         self.subset = None if self.ids is None else self.runner.head_subset(self.ids)
-        self.head = model.get_output_embeddings() if self.subset is None else self.subset.full_width_logits
+        self.head = runner.backbone.get_output_embeddings() if self.subset is None else self.subset.full_width_logits
         # Beside so short a head, `readout`'s walk through the backbone would double the time.
         self.norm: nn.Module | None = None
         self.seeks_norm = self.ids is not None and not torch.is_grad_enabled()

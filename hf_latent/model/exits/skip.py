@@ -1,45 +1,19 @@
 """`early_exit="skip"`: a token that exits is frozen, and later layers compute only its keys and values."""
 
-from typing import TYPE_CHECKING
-
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from ..backbone.decoder import IncrementalDecoder
-from ..backbone.layer_pass import EarlyExit, LayerPass
-from .head import ExitHead
-
-if TYPE_CHECKING:
-    from ..modeling_latent import LatentForCausalLM
-
-
-class RowEarlyExit(EarlyExit):
-    """Exits for one position per row, decided on the host, so that layers can really be skipped."""
-
-    def __init__(self, maps: nn.ModuleDict, rows: int, full_depth: int) -> None:
-        super().__init__(maps)
-        self.full_depth, self.depths = full_depth, [full_depth] * rows
-
-    def rows_exiting(self, layer: int, states: Tensor) -> list[bool]:
-        """Which rows may exit after `layer`, whose outputs are `states` `[B, 1, D]`."""
-        raise NotImplementedError
-
-    def exiting(self, layer: int, states: Tensor) -> Tensor | None:
-        if not any(rows := self.rows_exiting(layer, states)):
-            return None
-        self.depths = [
-            min(depth, layer + 1) if exits else depth for depth, exits in zip(self.depths, rows, strict=True)
-        ]
-        self.all_exited = max(self.depths) < self.full_depth
-        return torch.tensor(rows, device=states.device)[:, None, None]
+from ..backbone.layer_pass import LayerPass, RowEarlyExit
+from ..modules import LatentModules
 
 
 class Skipper:
     def __init__(
-        self, model: "LatentForCausalLM", decoder: IncrementalDecoder, threshold: float, min_probability: float
+        self, model: LatentModules, decoder: IncrementalDecoder, threshold: float, min_probability: float
     ) -> None:
         self.model, self.decoder, self.threshold, self.min_probability = model, decoder, threshold, min_probability
-        self.head = ExitHead(model)
+        self.head = model.exit_head()
 
     def step(self, tokens: Tensor) -> tuple[Tensor, list[int]]:
         """The logits after `tokens` `[B, 1]`, and each row's depth."""

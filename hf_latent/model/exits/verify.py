@@ -7,7 +7,7 @@ feeds every row the same number of tokens. Each row then keeps as many as were r
 from collections import deque
 from dataclasses import dataclass, field
 from statistics import fmean
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -15,10 +15,8 @@ from transformers import DynamicCache, GenerationConfig
 
 from ..backbone.decoder import IncrementalDecoder
 from ..backbone.layer_pass import LayerPass
+from ..modules import LatentModules
 from .drafts import Draft, ExitDrafter, PromptLookup, likelier
-
-if TYPE_CHECKING:
-    from ..modeling_latent import LatentForCausalLM
 
 # Each further draft delays the verified tokens before it.
 MAX_DRAFTS = 6
@@ -87,7 +85,7 @@ class Verifier:
 
     def __init__(
         self,
-        model: "LatentForCausalLM",
+        model: LatentModules,
         decoder: IncrementalDecoder,
         prompts: list[list[int]],
         options: GenerationConfig,

@@ -3,7 +3,7 @@
 import inspect
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -12,15 +12,13 @@ from transformers.utils import ModelOutput, logging
 
 from ..latents.options import REASONING_OPTIONS, options_in
 from ..latents.rollout import latent_outputs
+from ..modules import LatentModules
 from ..text.tokenizer import eos_ids
 from .limit import StopAtPositionLimit
 from .plan import GenerationPlan, plan_generation
 from .prefix import crop_to, is_plain_cache, mark_not_reusable, note_tokens, prompt_mask, read_prefix
 from .state import Decoding
 from .tags import TagStreamer, append_tags, insert_in_rows
-
-if TYPE_CHECKING:
-    from ..modeling_latent import LatentForCausalLM
 
 logger = logging.get_logger("transformers.hf_latent")
 
@@ -51,10 +49,10 @@ class LatentGenerateOutput(ModelOutput):
     latents: Tensor | None = None
 
 
-class LatentGenerationMixin(GenerationMixin):
+class LatentGenerationMixin(LatentModules, GenerationMixin):
     @torch.no_grad()
     def generate(
-        self: "LatentForCausalLM",
+        self,
         inputs: Tensor | None = None,
         generation_config: GenerationConfig | None = None,
         *args: Any,
@@ -91,7 +89,7 @@ class LatentGenerationMixin(GenerationMixin):
 
 
 def merged_generation_config(
-    model: "LatentForCausalLM", given: GenerationConfig | None, arguments: Mapping[str, Any]
+    model: LatentModules, given: GenerationConfig | None, arguments: Mapping[str, Any]
 ) -> GenerationConfig:
     """A call's stock options, from its `arguments`, the `given` config, the model's, and Transformers' defaults.
 
@@ -107,7 +105,7 @@ def merged_generation_config(
 
 
 def _generate_with_backbone(
-    model: "LatentForCausalLM",
+    model: LatentModules,
     plan: GenerationPlan,
     ids: Tensor | None,
     given_config: GenerationConfig | None,
@@ -145,7 +143,7 @@ def _note_contents(
 
 
 def _generate_with_latents(
-    model: "LatentForCausalLM",
+    model: LatentGenerationMixin,
     plan: GenerationPlan,
     prompts: Tensor | None,
     given_config: GenerationConfig | None,
@@ -175,7 +173,7 @@ def _generate_with_latents(
         kwargs |= {"cache_implementation": "dynamic", "disable_compile": True}
     # The drafts are made inside the step, so the stock loop must not make its own.
     kwargs["prompt_lookup_num_tokens"] = None
-    output = super(LatentGenerationMixin, model).generate(ids, given_config, decoding=decoding, **kwargs)
+    output = super(LatentGenerationMixin, model).generate(ids, given_config, decoding=decoding.step, **kwargs)
     sequences = output if isinstance(output, Tensor) else output.sequences
     if limit is not None:
         limit.warn_if_cut(sequences, end_ids)

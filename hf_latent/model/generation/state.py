@@ -1,6 +1,6 @@
 """State of one `generate` call: the latent pass on the first step, then the cache and each token's exit depth."""
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -13,12 +13,10 @@ from ..exits.drafts import Draft
 from ..exits.skip import Skipper
 from ..exits.verify import UnevenCache, Verifier
 from ..latents.rollout import LatentRollout, latent_outputs, read_prompt
+from ..modules import LatentModules
 from ..text.tokenizer import eos_ids
 from .plan import DEFAULT_NEW_TOKENS, GenerationPlan
 from .static import StaticDecoder
-
-if TYPE_CHECKING:
-    from ..modeling_latent import LatentForCausalLM
 
 
 class Decoding:
@@ -33,7 +31,7 @@ class Decoding:
 
     def __init__(
         self,
-        model: "LatentForCausalLM",
+        model: LatentModules,
         plan: GenerationPlan,
         generation: GenerationConfig,
         closer_length: int,
@@ -135,8 +133,8 @@ class Decoding:
 
     def _fall_back(self, rollout: LatentRollout, before_latents: IncrementalDecoder) -> None:
         """Put the rows that are not confident enough back to the end of their prompts."""
-        self.used_chain = rollout.step.falls_back(confidence := rollout.highest_confidence())
-        self.row_outputs |= {"used_chain": self.used_chain, "confidence": confidence}
+        self.used_chain = rollout.thinking.falls_back
+        self.row_outputs |= {"used_chain": self.used_chain, "confidence": rollout.thinking.confidence}
         self.some_used_chain = bool(self.used_chain.any())
         if self.some_used_chain:
             self.decoder.restore_rows(before_latents, self.used_chain)

@@ -3,7 +3,7 @@
 import copy
 import functools
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -13,9 +13,7 @@ from transformers.utils.generic import is_flash_attention_requested
 from ..backbone.decoder import IncrementalDecoder, MakeLatent, latent_forward
 from ..backbone.layer_pass import LayerPass
 from ..backbone.runner import BackboneRunner
-
-if TYPE_CHECKING:
-    from ..modeling_latent import LatentForCausalLM
+from ..modules import LatentModules
 
 # Lengths are rounded up to a power of two, from this one on, so that other prompts find their step compiled.
 SHORTEST_CACHE = 256
@@ -30,7 +28,7 @@ class StaticDecoder(IncrementalDecoder):
 
     is_static = True
 
-    def __init__(self, model: "LatentForCausalLM", generation: GenerationConfig, length: int) -> None:
+    def __init__(self, model: LatentModules, generation: GenerationConfig, length: int) -> None:
         self.capacity = max(SHORTEST_CACHE, 1 << (length - 1).bit_length(), generation.max_cache_len or 0)
         super().__init__(model.runner, Cache(layers=[StaticLayer(self.capacity) for _ in range(model.runner.depth)]))
         # Layers that share another's keys and values never fill their own.

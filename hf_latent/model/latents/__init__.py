@@ -1,1 +1,1 @@
-"""Latent reasoning: the layout of a reply, one latent step, and the rollout of all of them."""
+"""Latent reasoning: the layout of a reply, the state machine that thinks, and its rollout on a batch."""

@@ -5,21 +5,16 @@ Teacher-forced latents: the exit itself predicts the next latent. The later laye
 latents together in the next full pass, so the cache is exactly that of full depth.
 """
 
-from typing import TYPE_CHECKING, NamedTuple, cast
+from typing import NamedTuple, cast
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from ..backbone.layer_pass import LayerPass
+from ..backbone.layer_pass import LayerPass, RowEarlyExit
 from ..configuration_latent import LatentConfig
 from ..exits.gates import ExitGate, ExitMap, Float32Linear, closed_linear
-from ..exits.skip import RowEarlyExit
-from .modules import StateScaler
-
-if TYPE_CHECKING:
-    from ..modeling_latent import LatentForCausalLM
-
+from .modules import LatentProjector, StateScaler
 
 WIDTH, HEADS, HEAD_WIDTH = 256, 4, 32
 # A key says where its token stands in the prompt, modulo this.
@@ -102,6 +97,10 @@ class LatentExits(nn.Module):
         kind = NextLatentHead if self.predicts_latents else ExitMap
         self.maps = nn.ModuleDict({name: kind(hidden_size) for name in self.gates})
 
+    def fits(self, config: LatentConfig) -> bool:
+        """Whether these are of the kind that goes with the config's `latent_training`."""
+        return self.predicts_latents == (config.latent_training == "teacher_forced")
+
     def gate(self, layer: int) -> ExitGate:
         return cast(ExitGate, self.gates[str(layer)])
 
@@ -115,20 +114,12 @@ class LatentExits(nn.Module):
         return {layer: head.read(embeds, real) for layer, head in self.heads().items()}
 
 
-def fit_exits_to_training(model: "LatentForCausalLM") -> None:
-    """Give a model whose `latent_training` has changed new exits, of the kind that goes with it."""
-    exits, is_forced = model.latent_exits, model.config.latent_training == "teacher_forced"
-    if exits is not None and model.thinker is not None and exits.predicts_latents != is_forced:
-        model.latent_exits = LatentExits(len(model.thinker.start), model.config).to(model.device)
-
-
 class LatentEarlyExit(RowEarlyExit):
     """The exits of one pass over unrolled latents."""
 
-    def __init__(self, model: "LatentForCausalLM", rows: int, threshold: float) -> None:
-        assert model.latent_exits is not None
-        super().__init__(model.latent_exits.maps, rows, model.runner.depth)
-        self.gate, self.threshold = model.latent_exits.gate, threshold
+    def __init__(self, exits: LatentExits, rows: int, full_depth: int, threshold: float) -> None:
+        super().__init__(exits.maps, rows, full_depth)
+        self.gate, self.threshold = exits.gate, threshold
 
     def rows_exiting(self, layer: int, states: Tensor) -> list[bool]:
         return self.gate(layer).fires(states[:, -1], self.threshold).tolist()
@@ -137,12 +128,11 @@ class LatentEarlyExit(RowEarlyExit):
 class ExitGuesses:
     """The exits of one pass over teacher-forced latents. Each row takes the guess of the first gate that fires."""
 
-    def __init__(self, model: "LatentForCausalLM", memories: dict[int, PromptMemory], threshold: float) -> None:
-        assert model.latent_exits is not None and model.thinker is not None
-        self.memories, rows = memories, len(next(iter(memories.values())).mask)
-        self.exits, self.projector, self.threshold = model.latent_exits, model.thinker, threshold
-        self.full_depth = model.runner.depth
-        self.depths = [self.full_depth] * rows
+    def __init__(
+        self, exits: LatentExits, memories: dict[int, PromptMemory], full_depth: int, threshold: float
+    ) -> None:
+        self.exits, self.memories, self.full_depth, self.threshold = exits, memories, full_depth, threshold
+        self.depths = [full_depth] * len(next(iter(memories.values())).mask)
         self.taken: list[tuple[Tensor, Guess]] = []
 
     @property
@@ -165,11 +155,13 @@ class ExitGuesses:
         layer_pass.stop_after = observe
         return layer_pass
 
-    def results(self, at_full_depth: tuple[Tensor, Tensor] | None = None) -> tuple[Tensor, Tensor]:
+    def results(
+        self, projector: LatentProjector, at_full_depth: tuple[Tensor, Tensor] | None = None
+    ) -> tuple[Tensor, Tensor]:
         """The next latents `[B, 1, D]`, and the confidence `[B, 1]` in halting. A row that did not exit needs both."""
         found = at_full_depth
         for fires, guess in reversed(self.taken):
-            own = self.projector.latents_from_codes(guess.codes.to(self.projector.start)), guess.ready.sigmoid()
+            own = projector.latents_from_codes(guess.codes.to(projector.start)), guess.ready.sigmoid()
             fires, (latents, confidence) = fires.to(own[0].device), found or own
             found = (
                 own[0].where(fires[..., None], latents),

@@ -1,16 +1,13 @@
 """The trained modules that make latents and halt them, and the vectors that a layout's slots stand for."""
 
-from typing import TYPE_CHECKING, Protocol, cast
+from typing import cast
 
 import torch
 from torch import Tensor, nn
 
-from ..configuration_latent import LatentConfig
+from ..backbone.runner import BackboneRunner
 from ..exits.gates import Float32Linear, closed_linear, rms_norm
 from .layout import END, LATENT
-
-if TYPE_CHECKING:
-    from ..modeling_latent import LatentForCausalLM
 
 
 class StateScaler(nn.Module):
@@ -77,6 +74,15 @@ class LatentProjector(nn.Module):
             indices = torch.where(is_latent, is_latent.flatten().cumsum(0).view_as(slots) + 1, indices)
         return nn.functional.embedding(indices.to(table.device), table)
 
+    def embed_slots(self, runner: BackboneRunner, slots: Tensor, latents: Tensor | None = None) -> Tensor:
+        """The input vectors `[B, T, D]` of `slots` `[B, T]`. The LATENT slots get `latents` `[M, D]`, row by row."""
+        embeds = runner.embed(slots.clamp(min=0))
+        vectors = self.slot_vectors(slots, latents).to(embeds)
+        if vectors.shape[-1] < embeds.shape[-1]:
+            # Where tokens have per-layer embeddings, those of a latent are zero.
+            vectors = nn.functional.pad(vectors, (0, embeds.shape[-1] - vectors.shape[-1]))
+        return torch.where(slots[..., None] < 0, vectors, embeds)
+
 
 class HaltHead(nn.Module):
     """Latent states `[..., D]` to the logit `[...]` of "the answer is ready"."""
@@ -91,28 +97,7 @@ class HaltHead(nn.Module):
         return self.ready(nn.functional.gelu(self.hidden(rms_norm(self.scaler(states))))).squeeze(-1)
 
 
-class HasLatentModules(Protocol):
-    """A `LatentForCausalLM`, or only these parts of one, beside a backbone that another engine runs."""
-
-    config: LatentConfig
-    thinker: LatentProjector | None
-    halt_head: HaltHead | None
-
-
-def set_state_scalers(model: HasLatentModules, scales_states: bool) -> None:
+def set_state_scalers(projector: LatentProjector, halt_head: HaltHead, scales_states: bool) -> None:
     """Give the modules that read latent states new scalers, which change nothing until they are filled, or none."""
-    assert model.thinker is not None and model.halt_head is not None
-    model.config.scales_states, start = scales_states, model.thinker.start
-    for reader in (model.thinker, model.halt_head):
-        reader.scaler = StateScaler(len(start)).to(start.device) if scales_states else nn.Identity()
-
-
-def embed_slots(model: "LatentForCausalLM", slots: Tensor, latents: Tensor | None = None) -> Tensor:
-    """The input vectors `[B, T, D]` of `slots` `[B, T]`. The LATENT slots get `latents` `[M, D]`, row by row."""
-    assert model.thinker is not None
-    embeds = model.embed(slots.clamp(min=0))
-    vectors = model.thinker.slot_vectors(slots, latents).to(embeds)
-    if vectors.shape[-1] < embeds.shape[-1]:
-        # Where tokens have per-layer embeddings, those of a latent are zero.
-        vectors = nn.functional.pad(vectors, (0, embeds.shape[-1] - vectors.shape[-1]))
-    return torch.where(slots[..., None] < 0, vectors, embeds)
+    for reader in (projector, halt_head):
+        reader.scaler = StateScaler(len(projector.start)).to(projector.start.device) if scales_states else nn.Identity()

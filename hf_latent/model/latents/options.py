@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, fields
 from typing import Any
 
+import torch
 from torch import Tensor
 from transformers import GenerationConfig
 
@@ -48,6 +49,33 @@ class ReasoningOptions:
                 # latents are the exception: what they do past the end of a chain was never trained.
                 values["halt_threshold"] = max(values["halt_threshold"], values["min_confidence"])
         return cls(**values)
+
+    @property
+    def parallel_iterations(self) -> int:
+        """How often parallel latents are made; 0 for sequential ones. After N times, they equal sequential ones."""
+        return min(self.latent_iterations or 0, self.num_latent_steps)
+
+    def halts(self, confidence: Tensor) -> Tensor:
+        """Whether thinking ends at latents with this confidence, which is never above 1."""
+        return confidence > (1 if self.halt_threshold is None else self.halt_threshold)
+
+    def falls_back(self, highest_confidence: Tensor) -> Tensor:
+        """Whether, under "auto", rows write their chain. A sigmoid can round to 1, and 1 must always fall back."""
+        return (highest_confidence < self.min_confidence) | (self.min_confidence == 1)
+
+    def hooked(self, latents: Tensor, first_step: int) -> Tensor:
+        """`latents` `[B, n, D]` after the caller's `latent_hook`, if there is one."""
+        if self.latent_hook is None:
+            return latents
+        results = []
+        for step, latent in enumerate(latents.unbind(1), first_step):
+            replaced = self.latent_hook(step, latent)
+            if replaced is not None and replaced.shape != latent.shape:
+                raise ValueError(
+                    f"latent_hook returned shape {list(replaced.shape)}, but must keep {list(latent.shape)}"
+                )
+            results.append(latent if replaced is None else replaced.to(latent))
+        return torch.stack(results, dim=1)
 
 
 REASONING_OPTIONS = tuple(field.name for field in fields(ReasoningOptions))

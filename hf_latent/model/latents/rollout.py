@@ -1,26 +1,25 @@
 """`LatentRollout`: a batch's way from its prompts through the latents to the answer.
 
-`generate`, `score`, unrolled training and `inspect` all run this.
+It feeds what `Thinking` asks for. `generate`, `score`, unrolled training and `inspect` all run this.
 """
 
 import copy
 from collections.abc import Callable
-from typing import TYPE_CHECKING
+from functools import partial
 
 import torch
 from torch import Tensor, nn
 
 from ..backbone.decoder import IncrementalDecoder
 from ..backbone.layer_pass import LayerPass
+from ..modules import LatentModules
 from ..tensor_ops import join
-from .exits import ExitGuesses, LatentEarlyExit, PromptMemory
+from .exits import ExitGuesses, LatentEarlyExit, LatentExits
 from .layout import ReplyLayout
-from .modules import embed_slots
 from .options import ReasoningOptions
-from .step import LatentStep
+from .thinking import Thinking
 
-if TYPE_CHECKING:
-    from ..modeling_latent import LatentForCausalLM
+NewPass = Callable[[int], LayerPass | None]
 
 
 class LatentRollout:
@@ -29,19 +28,18 @@ class LatentRollout:
     Attributes:
         latents, states: `[B, N, D]`, the vectors that were fed, and the final hidden states at them. Both are zero
             after a row has halted.
-        counts: `[B]`, how many latents each row used.
+        thinking: Has the `counts` of latents that the rows used.
         start_state: `[B, 1, D]`, the final hidden state at START.
         passes: The `LayerPass` of the prompt, and of each latent that had a forward pass to itself.
     """
 
     def __init__(
-        self, model: "LatentForCausalLM", decoder: IncrementalDecoder, options: ReasoningOptions, layout: ReplyLayout
+        self, model: LatentModules, decoder: IncrementalDecoder, options: ReasoningOptions, layout: ReplyLayout
     ) -> None:
         self.model, self.decoder, self.options, self.layout = model, decoder, options, layout
-        self.step = LatentStep(model, options)
+        assert model.thinker is not None and model.halt_head is not None
+        self.projector, self.halt_head = model.thinker, model.halt_head
         self.passes: list[LayerPass | None] = []
-        # The last latents are fed together with END and the cue, which saves a pass.
-        self.num_pending = 0
         # For each latent that could exit, from the first, how many layers its rows ran.
         self.exit_depths: list[list[int]] = []
 
@@ -49,7 +47,7 @@ class LatentRollout:
         self,
         prompt: Tensor,
         mask: Tensor | None = None,
-        new_pass: Callable[[int], LayerPass | None] = lambda index: None,
+        new_pass: NewPass = lambda index: None,
         after_latent: Callable[[int], None] = lambda count: None,
         whole_prompt: tuple[Tensor, Tensor | None] | None = None,
     ) -> "LatentRollout":
@@ -62,107 +60,110 @@ class LatentRollout:
         padded = None if mask is None else nn.functional.pad(mask, (0, len(self.layout.before_latents)), value=1)
         self.passes = [new_pass(0)]
         self.start_state = self.decoder.feed(opening, padded, self.passes[0])[:, -1:]
-        self.counts = torch.full((len(prompt),), self.options.num_latent_steps, device=prompt.device)
+        self.thinking = Thinking(self.options, len(prompt), prompt.device)
         self.states = self.start_state[:, :0]
         self.latents = self.states.to(prompt)
-        if self.step.parallel_iterations:
-            self._think_in_parallel(new_pass)
-        elif self.options.latent_exit_threshold is not None and self.model.config.latent_training == "teacher_forced":
+        feed, confidence = self._feed_latent, None
+        if self.options.parallel_iterations:
+            feed = self._feed_all_latents
+        elif self.options.latent_exit_threshold is not None and self._exits.predicts_latents:
             if whole_prompt is not None:
                 prompt, mask = self.model.embed(whole_prompt[0]), whole_prompt[1]
-            assert self.model.latent_exits is not None
-            self._think_ahead(new_pass, self.model.latent_exits.read(prompt, mask), self.options.latent_exit_threshold)
-        else:
-            self._think_in_sequence(new_pass, after_latent)
+            self.memories, feed = self._exits.read(prompt, mask), self._feed_ahead
+        while any(going := self._advance(confidence)):
+            confidence = feed(self.thinking.step, all(going), new_pass)
+            after_latent(self.thinking.step)
+        # The last latents are fed together with END and the cue, which saves a pass.
         self.num_pending = self.latents.shape[1] - self.states.shape[1]
         return self
 
-    def _next_latents(self, states: Tensor, first_step: int) -> Tensor:
-        return self.step.hooked(self.step(states).to(self.latents), first_step)
+    def _advance(self, confidence: Tensor | None) -> list[bool]:
+        """Which rows take another latent, as far as the host may know."""
+        was_at_limit = self.thinking.is_at_limit
+        goes_on = self.thinking.advance(None if confidence is None else confidence[:, 0]).goes_on
+        if was_at_limit or confidence is None or self.options.halt_threshold is None:
+            return [not was_at_limit]
+        # Neither may branch on the answer, so both act as if some rows had halted and some had not.
+        return [True, False] if self.decoder.is_static or self.model.is_sharded else goes_on.tolist()
 
-    def _think_in_parallel(self, new_pass: Callable[[int], LayerPass | None]) -> None:
+    @property
+    def _exits(self) -> LatentExits:
+        assert self.model.latent_exits is not None
+        return self.model.latent_exits
+
+    def _add_latents(self, latents: Tensor) -> Tensor:
+        latents = self.options.hooked(latents.to(self.latents), self.latents.shape[1])
+        self.latents = torch.cat([self.latents, latents], dim=1)
+        return latents
+
+    def _feed_pending(self, layer_pass: LayerPass | None) -> None:
+        states = self.decoder.feed(self.latents[:, self.states.shape[1] :], layer_pass=layer_pass)
+        self.states = torch.cat([self.states, states], dim=1)
+
+    def _feed_latent(self, count: int, is_for_all: bool, new_pass: NewPass) -> Tensor | None:
+        """Make latent `count` and feed it, to all rows or to some. Return the confidence `[B, 1]`, if halting asks."""
+        options, is_last = self.options, self.thinking.is_at_limit
+        state = self.states[:, -1:] if count > 1 else self.start_state
+        if is_last and is_for_all:
+            self._add_latents(self.projector(state))
+            return None
+        before, layer_pass = None if is_for_all else self.decoder.fork(), new_pass(count)
+        if options.latent_exit_threshold is not None and not is_last:
+            layer_pass = layer_pass or LayerPass()
+            layer_pass.exits = LatentEarlyExit(
+                self._exits, len(state), self.model.runner.depth, options.latent_exit_threshold
+            )
+        self.passes.append(layer_pass)
+        if options.latent_hook is None:
+            latent, state = self.decoder.feed_latent(self.projector, state, layer_pass)
+            self.latents, self.states = torch.cat([self.latents, latent], 1), torch.cat([self.states, state], 1)
+        else:
+            self._add_latents(self.projector(state))
+            self._feed_pending(layer_pass)
+        if layer_pass is not None and isinstance(layer_pass.exits, LatentEarlyExit):
+            self.exit_depths.append(layer_pass.exits.depths)
+        if before is not None:
+            self.decoder.restore_rows(before, ~self.thinking.goes_on)
+        return None if options.halt_threshold is None else self.halt_head(self.states[:, -1:]).sigmoid()
+
+    def _feed_all_latents(self, count: int, is_for_all: bool, new_pass: NewPass) -> Tensor | None:
+        """Parallel latents never halt, so the first step makes them all."""
         states = None
-        for iteration in range(self.step.parallel_iterations):
+        for iteration in range(self.options.parallel_iterations if count == 1 else 0):
             if iteration:
                 states = self.decoder.fork().feed(self.latents, layer_pass=new_pass(iteration))
-            self.latents = self._next_latents(self.step.parallel_inputs(self.start_state, states), 0)
+            self.latents = self.latents[:, :0]
+            self._add_latents(self.projector(parallel_inputs(self.options, self.start_state, states)))
+        return None
 
-    def _think_in_sequence(
-        self, new_pass: Callable[[int], LayerPass | None], after_latent: Callable[[int], None]
-    ) -> None:
-        decoder, options, state = self.decoder, self.options, self.start_state
-        latents, states, halted = [self.latents], [self.states], [False]
-        for count in range(1, options.num_latent_steps + 1):
-            before, is_last = decoder.fork() if any(halted) else None, count == options.num_latent_steps
-            if is_last and before is None:
-                latents.append(self._next_latents(state, count - 1))
-                break
-            layer_pass, exits = new_pass(count), None
-            if options.latent_exit_threshold is not None and not is_last:
-                layer_pass = layer_pass or LayerPass()
-                layer_pass.exits = exits = LatentEarlyExit(self.model, len(state), options.latent_exit_threshold)
-            self.passes.append(layer_pass)
-            if options.latent_hook is None:
-                latent, state = decoder.feed_latent(self.step, state, layer_pass)
-            else:
-                state = decoder.feed(latent := self._next_latents(state, count - 1), layer_pass=layer_pass)
-            latents.append(latent)
-            states.append(state)
-            self.exit_depths += [] if exits is None else [exits.depths]
-            after_latent(count)
-            if before is not None:
-                decoder.restore_rows(before, self.counts < count)
-            if options.halt_threshold is not None and all(halted := self._halt(count, self.step.confidence(state))):
-                break
-        self.latents, self.states = torch.cat(latents, dim=1), torch.cat(states, dim=1)
-
-    def _think_ahead(
-        self, new_pass: Callable[[int], LayerPass | None], memories: dict[int, PromptMemory], threshold: float
-    ) -> None:
+    def _feed_ahead(self, count: int, is_for_all: bool, new_pass: NewPass) -> Tensor | None:
         """While every row exits, a fork runs only the first layers, and the latents wait to be fed together."""
-        decoder, total, halted = self.decoder, self.options.num_latent_steps, [False]
-        upcoming = self._next_latents(self.start_state, 0) if total else self.latents
-        ahead, reach = decoder.fork(), 0
-
-        def feed_pending(layer_pass: LayerPass | None) -> None:
-            states = decoder.feed(self.latents[:, self.states.shape[1] :], layer_pass=layer_pass)
-            self.states = torch.cat([self.states, states], dim=1)
-
-        for count in range(1, total + 1):
-            self.latents = torch.cat([self.latents, upcoming], dim=1)
-            if count == total and not any(halted):
-                break
-            guesses = ExitGuesses(self.model, memories, threshold)
-            if self.states.shape[1] == count - 1 and not any(halted):
-                ahead, reach = decoder.fork(), max(memories) + 1
-            if not any(halted):
-                # The fork's cache is complete only as deep as its last pass went.
-                ahead.feed(upcoming, layer_pass=(shallow := guesses.watching(new_pass(count), stop_by=reach)))
-                reach = shallow.depth
-            if guesses.all_exited:
-                upcoming, confidence = guesses.results()
-            else:
-                guesses, before = ExitGuesses(self.model, memories, threshold), decoder.fork()
-                feed_pending(guesses.watching(new_pass(count)) if count < total else new_pass(count))
-                if any(halted):
-                    decoder.restore_rows(before, self.counts < count)
-                state = self.states[:, -1:]
-                upcoming, confidence = guesses.results((self.step(state), self.step.confidence(state)))
-            self.exit_depths.append(guesses.depths)
-            if self.options.halt_threshold is not None and all(halted := self._halt(count, confidence)):
-                break
-            if any(halted) and self.states.shape[1] < count:
-                feed_pending(new_pass(count))
-            upcoming = self.step.hooked(upcoming.to(self.latents), count) if count < total else upcoming
-
-    def _halt(self, count: int, confidence: Tensor) -> list[bool]:
-        """Record who halts at latent `count`, by its `confidence` `[B, 1]`, and return which rows have so far."""
-        halts = self.step.halts(confidence[:, 0]).to(self.counts.device)
-        self.counts = self.counts.masked_fill(halts & (self.counts > count), count)
-        if self.decoder.is_static or self.model.is_sharded:
-            # Neither may branch on the answer, so both act as if some rows had halted and some had not.
-            return [True, False]
-        return (self.counts <= count).tolist()
+        if not is_for_all and self.states.shape[1] < count - 1:
+            self._feed_pending(new_pass(count - 1))
+        self.upcoming: Tensor = self.projector(self.start_state) if count == 1 else self.upcoming
+        latent, is_last = self._add_latents(self.upcoming), self.thinking.is_at_limit
+        if is_last and is_for_all:
+            return None
+        assert self.options.latent_exit_threshold is not None
+        new_guesses = partial(
+            ExitGuesses, self._exits, self.memories, self.model.runner.depth, self.options.latent_exit_threshold
+        )
+        guesses, at_full_depth = new_guesses(), None
+        if is_for_all:
+            if self.states.shape[1] == count - 1:
+                self.ahead, self.reach = self.decoder.fork(), max(self.memories) + 1
+            self.ahead.feed(latent, layer_pass=(shallow := guesses.watching(new_pass(count), stop_by=self.reach)))
+            # The fork's cache is complete only as deep as its last pass went.
+            self.reach = shallow.depth
+        if not guesses.all_exited:
+            guesses, before = new_guesses(), self.decoder.fork()
+            self._feed_pending(new_pass(count) if is_last else guesses.watching(new_pass(count)))
+            if not is_for_all:
+                self.decoder.restore_rows(before, ~self.thinking.goes_on)
+            at_full_depth = self.projector(self.states[:, -1:]), self.halt_head(self.states[:, -1:]).sigmoid()
+        self.exit_depths.append(guesses.depths)
+        self.upcoming, confidence = guesses.results(self.projector, at_full_depth)
+        return confidence
 
     def close(self, ids: Tensor, mask: Tensor | None = None, layer_pass: LayerPass | None = None) -> Tensor:
         """Feed the pending latents, END, the cue, and `ids` `[B, T]`, padded on the right. Return the final states."""
@@ -177,6 +178,8 @@ class LatentRollout:
                 nn.functional.pad(x, (0, 0, 0, missing)).to(self.counts.device) * self._used()[..., None]
                 for x in (self.latents, self.states)
             )
+        if self.options.reasoning == "auto":
+            self.thinking.reconsider(self.halt_head(self.states).sigmoid())
         return hidden
 
     def embed_closing(self, ids: Tensor) -> Tensor:
@@ -194,15 +197,16 @@ class LatentRollout:
         return fork
 
     def _embed(self, slots: list[int]) -> Tensor:
-        return embed_slots(self.model, torch.tensor([slots]).to(self.model.device, non_blocking=True))
+        return self.projector.embed_slots(
+            self.model.runner, torch.tensor([slots]).to(self.model.device, non_blocking=True)
+        )
+
+    @property
+    def counts(self) -> Tensor:
+        return self.thinking.counts
 
     def _used(self) -> Tensor:
         return torch.arange(self.options.num_latent_steps, device=self.counts.device) < self.counts[:, None]
-
-    def highest_confidence(self) -> Tensor:
-        """`[B]`, the halting head's highest value over each row's latents."""
-        confidence = self.step.confidence(self.states).to(self.counts.device)
-        return nn.functional.pad(confidence * self._used(), (1, 0)).amax(1)
 
     def depths(self) -> Tensor:
         """`[B, N]`, how many layers each latent ran; 0 after a row has halted."""
@@ -218,8 +222,18 @@ class LatentRollout:
         return torch.cat([*outputs, self.closing_pass.output[:, : self.num_pending]], dim=1)
 
 
+def parallel_inputs(options: ReasoningOptions, start_state: Tensor, latent_states: Tensor | None) -> Tensor:
+    """The states `[B, N, D]` from which a Jacobi iteration makes all latents.
+
+    `start_state` `[B, 1, D]` is the state at START, and `latent_states` are those of the previous iteration.
+    """
+    if latent_states is None:
+        return start_state.expand(-1, options.num_latent_steps, -1)
+    return torch.cat([start_state, latent_states[:, :-1]], dim=1)
+
+
 def read_prompt(
-    model: "LatentForCausalLM",
+    model: LatentModules,
     decoder: IncrementalDecoder,
     options: ReasoningOptions,
     layout: ReplyLayout,
@@ -249,7 +263,7 @@ def read_prompt(
     return None
 
 
-def latent_outputs(model: "LatentForCausalLM", rollout: LatentRollout | None, ids: Tensor) -> dict[str, Tensor]:
+def latent_outputs(model: LatentModules, rollout: LatentRollout | None, ids: Tensor) -> dict[str, Tensor]:
     """The fields that the outputs of `generate` and `score` share, for a batch of `ids`."""
     if rollout is None:
         nothing = model.get_input_embeddings()(ids[:, :0])

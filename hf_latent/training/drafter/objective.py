@@ -9,7 +9,6 @@ from torch.nn.utils.rnn import pad_sequence
 
 from ...model import LatentForCausalLM
 from ...model.exits.attention import draft_logit, exit_states
-from ...model.exits.head import ExitHead
 
 # Below 1, since a draft is kept only if it is the very token that is chosen.
 TARGET_TEMPERATURE = 0.5
@@ -42,7 +41,7 @@ class DraftObjective:
 
     def __init__(self, model: LatentForCausalLM) -> None:
         with torch.no_grad():
-            self.head = ExitHead(model)
+            self.head = model.exit_head()
             # The head finds its shortest way at its first call.
             self.head(model.embed(torch.arange(2, device=model.device)))
         assert self.head.ids is not None
@@ -58,13 +57,13 @@ class DraftObjective:
         columns, for_gate = self.columns[batch["top_ids"]], batch["for_gate"].float()
         targets = (batch["top_logprobs"] / TARGET_TEMPERATURE).softmax(-1) * (columns >= 0)
         losses = []
-        for layer, states in exit_states(model, batch["input_ids"]).items():
+        for layer, states in exit_states(model.runner, model.config.exit_layers or [], batch["input_ids"]).items():
             mapped = model.exit_maps[str(layer)](states).flatten(0, 1)[batch["positions"]]
             log_probs = self.head(mapped).log_softmax(-1, dtype=torch.float32)
             draft_cross_entropy = -(log_probs.gather(1, columns.clamp(min=0)) * targets).sum(1)
             top, choice = log_probs.detach().max(-1)
             is_right = (choice == columns[:, 0]).float()
-            logit = draft_logit(model, layer, mapped, top.exp())
+            logit = draft_logit(model.exit_gate(layer), mapped, top.exp())
             gate_bce = F.binary_cross_entropy_with_logits(logit, is_right, reduction="none")
             losses.append(torch.lerp(draft_cross_entropy, gate_bce, for_gate).mean())
             self.right_and_asked += torch.stack([(is_right * for_gate).sum(), for_gate.sum()])

@@ -15,6 +15,7 @@ from safetensors.torch import load_file, save_file
 from torch import Tensor
 from transformers.utils.logging import tqdm
 
+from ...atomic import replacing
 from ...model import LatentForCausalLM
 from ...model.checkpoint.weights import ordered_digest
 from ...model.text.tokenizer import eos_ids
@@ -38,13 +39,11 @@ def own_answers(
     options = model.generation_config.to_json_string()
     keys = (json.dumps([weights, options, max_new_tokens, batch]).encode() for batch in batches)
     paths = [folder / f"{hashlib.sha256(key).hexdigest()[:32]}.safetensors" for key in keys]
-    folder.mkdir(parents=True, exist_ok=True)
     share = list(zip(batches, paths, strict=True))[ranks.process_index :: ranks.num_processes]
     for batch, path in tqdm(share, desc="writing the model's answers", disable=not ranks.is_main_process):
         if not path.exists():
-            unfinished = path.with_suffix(f".{ranks.process_index}.tmp")
-            save_file(_write(model, batch, max_new_tokens), unfinished)
-            unfinished.replace(path)
+            with replacing(path) as draft:
+                save_file(_write(model, batch, max_new_tokens), draft)
     # Another node's cache is out of reach.
     written = dict(gather_object([(path.name, load_file(path)) for _, path in share]))
     eos = torch.tensor(eos_ids(model.generation_config))

@@ -32,6 +32,12 @@ def last_checkpoint(folder: str | Path) -> Path | None:
     return next(filter(is_complete, reversed(checkpoints_in(Path(folder)))), None)
 
 
+def checkpoint_to_resume(output_dir: str, resume: str | Path | bool | None) -> Path | None:
+    """The complete checkpoint that `resume_from_checkpoint` names, if it names one."""
+    checkpoint = last_checkpoint(output_dir) if resume is True else resume and Path(resume)
+    return checkpoint if checkpoint and is_complete(checkpoint) else None
+
+
 def put_in_place(new: Path, checkpoint: Path) -> None:
     """Rename `new` to `checkpoint`. One that is already there is deleted only afterwards."""
     aside = checkpoint.with_name(REPLACED + checkpoint.name)

@@ -11,10 +11,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
+from accelerate.utils import gather_object
 from transformers import Trainer, TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 from transformers.trainer_jit_checkpoint import CheckpointManager
-
-from .sharding import on_any_rank
 
 
 def outlive_sigterm(initialize: Any, worker_id: int) -> None:
@@ -44,7 +43,7 @@ class SaveOnSigterm(TrainerCallback):
         self.manager.is_checkpoint_requested = True
 
     def on_step_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any) -> None:
-        if on_any_rank(self.manager.is_checkpoint_requested, args.device):
+        if any(gather_object([self.manager.is_checkpoint_requested])):
             self.manager.execute_jit_checkpoint()
             self.has_saved = control.should_training_stop = True
             control.should_save = control.should_evaluate = False

@@ -8,15 +8,15 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
+from accelerate.utils import gather_object
 from transformers import Trainer, TrainingArguments
 from transformers.trainer import TRAINER_STATE_NAME
 
 from ...model.checkpoint.staging import link_or_copy
 from ...model.checkpoint.upload import upload
-from ..setup.defaults import RECORD
 from .checkpoint_folders import PUSHING
 from .checkpoints import EXTRA_LOSSES
-from .sharding import on_any_rank
+from .record import RECORD
 
 logger = logging.getLogger(__name__)
 
@@ -89,5 +89,5 @@ class HubPusher:
         """Every rank asks again and again, because one long wait at a barrier would time out."""
         # The thread comes to this only after the last push and its clean-up.
         pending = [] if self._last_push is None else [self._uploader.submit(int)]
-        while on_any_rank(bool(futures.wait(pending, POLL_SECONDS).not_done), self.args.device):
+        while any(gather_object([bool(futures.wait(pending, POLL_SECONDS).not_done)])):
             pass

@@ -9,7 +9,6 @@ import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.device_mesh import init_device_mesh
@@ -34,7 +33,7 @@ def wants_sharding(args: TrainingArguments) -> bool:
     refused = {
         "it needs more than one process; start it with accelerate launch": args.world_size < 2,
         "only version 2 is supported; set fsdp_version: 2": _setting(args, "version", "2") != "2",
-        "use_muon is not supported; use DDP": args.use_muon and not args.is_automatic("use_muon"),
+        "use_muon is not supported; use DDP": args.use_muon,
         "torch_compile is not supported; use DDP": args.torch_compile,
         "fp16 is not supported; use bf16": args.mixed_precision == "fp16",
         **{
@@ -119,17 +118,3 @@ def shaped_like(weights: dict[str, Tensor], targets: dict[str, Tensor]) -> dict[
         if name in weights and isinstance(target, DTensor) and weights[name].shape == target.shape
     }
     return weights | cut
-
-
-def on_any_rank(flag: bool, device: torch.device) -> bool:
-    """Every rank must call this."""
-    return bool(mean_over_ranks({"flag": torch.tensor(flag)}, device)["flag"])
-
-
-def mean_over_ranks(values: dict[str, Tensor], device: torch.device) -> dict[str, Tensor]:
-    if not dist.is_initialized() or not values:
-        return values
-    joined = torch.cat([value.to(device, torch.float32).flatten() for value in values.values()])
-    dist.all_reduce(joined)
-    means = (joined / dist.get_world_size()).split([value.numel() for value in values.values()])
-    return {name: mean.view(value.shape) for (name, value), mean in zip(values.items(), means, strict=True)}

@@ -1,141 +1,125 @@
 """Held-out loss and accuracy, split over the ranks so that each row counts once."""
 
-import logging
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from functools import partial
 from statistics import fmean
-from typing import TYPE_CHECKING, Any
+from typing import Any, TypeVar
 
 import torch
+from accelerate import Accelerator
 from accelerate.utils import gather_object
-from transformers import EvalPrediction, TrainingArguments
+from transformers import EvalPrediction
 
-from ...data.summary import sample_rows
+from ...data.encoding import Encoder
 from ...evaluation.predicting import Prediction, predict_ids
 from ...evaluation.scoring import is_correct
 from ...evaluation.verdict import judge_latents
 from ...model import LatentForCausalLM
 from ...model.text.tokenizer import eos_ids
-from ..step.collator import mask_of, pad
+from ..arguments import LatentTrainingArguments
+from ..step.sequences import Rows, mask_of, pad
 from .sharding import reshard
-
-if TYPE_CHECKING:
-    from ..trainer import LatentTrainer
-
-logger = logging.getLogger(__name__)
 
 # Enough to tell a drop of 10 points from chance, and quick beside the training.
 CHECKED_ROWS = 400
-Rows = list[dict[str, Any]]
+Result = TypeVar("Result")
 
 
-def _own_batches(rows: Rows, args: TrainingArguments) -> Iterator[tuple[Rows, bool]]:
-    """This rank's batches, and whether each counts: a sharded rank that has run out must still take part."""
-    size = args.per_device_eval_batch_size
-    for start in range(args.process_index * size, len(rows) + args.process_index * size, size * args.world_size):
-        yield (batch := rows[start : start + size]) or rows[:1], bool(batch)
+@dataclass
+class Validation:
+    """Its methods take encoded rows, and every rank must call them."""
 
+    model: LatentForCausalLM
+    args: LatentTrainingArguments
+    accelerator: Accelerator
+    encoder: Encoder
+    compute_metrics: Callable[[EvalPrediction], dict[str, float]] | None
 
-def _over_ranks(
-    trainer: "LatentTrainer", rows: Rows, work: Callable[[LatentForCausalLM, Rows], list[Any]]
-) -> list[Any]:
-    results: list[Any] = []
-    for batch, counts in _own_batches(rows, trainer.args):
-        if counts or trainer.model.is_sharded:
-            with trainer.accelerator.autocast():
-                result = trainer.model(objective=lambda model, _, batch=batch: work(model, batch))
-            results += result if counts else []
-    reshard(trainer.model)
-    return gather_object(results)
+    def metrics(self, rows: Rows) -> dict[str, float]:
+        metrics = {"loss": self.loss(rows)}
+        if asked := self._questions(rows)[: self.args.eval_generation_rows]:
+            metrics |= self.answer_metrics(asked, self.answers(asked))
+        return metrics
 
+    def loss(self, rows: Rows) -> float:
+        losses = self._over_ranks(rows, self._loss_and_tokens)
+        return sum(loss for loss, _ in losses) / max(1, sum(count for _, count in losses))
 
-def _answer_loss(trainer: "LatentTrainer", model: LatentForCausalLM, rows: Rows) -> list[tuple[float, int]]:
-    """The loss of the tokens that the model generates in its own way of reasoning, and how many there are."""
-    encoder, reasoning = trainer.encoder, model.config.reasoning
-    eos = eos_ids(model.generation_config)[0]
+    def answers(self, rows: Rows, donors: Rows | None = None, **options: Any) -> list[Prediction]:
+        """A prediction for each row's `prompt_ids`, in their order, with no exits, and halting only as trained."""
+        model = self.model
+        options.pop("progress", None)
+        options |= {
+            "early_exit": "off",
+            "synced_gpus": model.is_sharded,
+            "halt_threshold": model.config.trained_halt_threshold,
+        }
+        # The engine's thread would run outside the trainer's autocast.
+        options["continuous_batching"] = False
 
-    def before_answer(steps: list[list[int]]) -> list[int]:
-        if reasoning == "explicit":
-            return encoder.written_ids(steps)
-        if reasoning == "mixed":
-            replaced = model.config.num_latent_steps // trainer.args.coconut_latents_per_step
-            return [token for piece in encoder.chain_ids(steps)[replaced:] for token in piece] + encoder.cue_ids
-        return []
+        def answer(indices: Sequence[int]) -> list[tuple[int, Prediction]]:
+            prompts, given = (
+                [part[index]["prompt_ids"] for index in indices] if part else [] for part in (rows, donors)
+            )
+            return list(
+                zip(indices, predict_ids(model, self.encoder.tokenizer, prompts, given, **options), strict=True)
+            )
 
-    prompts = [row["prompt_ids"] for row in rows]
-    texts = [[*before_answer(row["step_ids"]), *row["answer_ids"], eos] for row in rows]
-    inputs = pad(prompts, eos, left=True), pad(texts, eos), mask_of(prompts, left=True), mask_of(texts)
-    halt_threshold = model.config.trained_halt_threshold
-    logprobs = model.score(*(tensor.to(model.device) for tensor in inputs), halt_threshold=halt_threshold).logprobs
-    assert logprobs is not None
-    return [(-float(logprobs.sum()), sum(map(len, texts)))]
+        found = dict(self._over_ranks(range(len(rows)), answer))
+        return [found[index] for index in range(len(rows))]
 
+    def answer_metrics(self, rows: Rows, predictions: list[Prediction]) -> dict[str, float]:
+        """The accuracy, and the user's own metrics."""
+        answers, references = [prediction.answer for prediction in predictions], [row["completion"] for row in rows]
+        metrics = {"accuracy": fmean(map(is_correct, answers, references)), "generated_rows": len(answers)}
+        if self.compute_metrics is not None:
+            inputs = [row["prompt"] for row in rows] if "inputs" in self.args.include_for_metrics else None
+            metrics |= self.compute_metrics(EvalPrediction(predictions=answers, label_ids=references, inputs=inputs))
+        return metrics
 
-def generate_answers(
-    trainer: "LatentTrainer", rows: Rows, donors: Rows | None = None, **options: Any
-) -> list[Prediction]:
-    """A prediction for each row's `prompt_ids`, in their order, with no exits, and halting only as it was trained."""
-    options.pop("progress", None)
-    options |= {"early_exit": "off", "synced_gpus": trainer.model.is_sharded}
-    options["halt_threshold"] = trainer.model.config.trained_halt_threshold
-    # The engine's thread would run outside the trainer's autocast.
-    options["continuous_batching"] = False
-
-    def answer(model: LatentForCausalLM, batch: Rows) -> list[tuple[int, Prediction]]:
-        indices = [entry["index"] for entry in batch]
-        prompts, given = ([part[index]["prompt_ids"] for index in indices] if part else [] for part in (rows, donors))
-        return list(zip(indices, predict_ids(model, trainer.processing_class, prompts, given, **options), strict=True))
-
-    trainer.model.eval()
-    with torch.no_grad():
-        found = dict(_over_ranks(trainer, [{"index": index} for index in range(len(rows))], answer))
-    return [found[index] for index in range(len(rows))]
-
-
-@torch.no_grad()
-def held_out_loss(trainer: "LatentTrainer", rows: Rows) -> float:
-    trainer.model.eval()
-    losses = _over_ranks(trainer, rows, partial(_answer_loss, trainer))
-    return sum(loss for loss, _ in losses) / max(1, sum(count for _, count in losses))
-
-
-def answer_metrics(trainer: "LatentTrainer", rows: Rows, predictions: list[Prediction]) -> dict[str, float]:
-    """The accuracy, and the user's own metrics."""
-    answers, references = [prediction.answer for prediction in predictions], [row["completion"] for row in rows]
-    metrics = {"accuracy": fmean(map(is_correct, answers, references)), "generated_rows": len(answers)}
-    if trainer.compute_metrics is not None:
-        inputs = [row["prompt"] for row in rows] if "inputs" in trainer.args.include_for_metrics else None
-        metrics |= trainer.compute_metrics(EvalPrediction(predictions=answers, label_ids=references, inputs=inputs))
-    return metrics
-
-
-def _questions(trainer: "LatentTrainer", rows: Rows) -> Rows:
-    """The rows that accuracy is measured on. Beside rows with steps, ordinary chats have no one right answer."""
-    return (trainer.encoder.plain_replies and [row for row in rows if row["step_ids"]]) or rows
-
-
-def validate(trainer: "LatentTrainer", rows: Rows) -> dict[str, float]:
-    metrics = {"loss": held_out_loss(trainer, rows)}
-    if asked := _questions(trainer, rows)[: trainer.args.eval_generation_rows]:
-        metrics |= answer_metrics(trainer, asked, generate_answers(trainer, asked))
-    return metrics
-
-
-def report_whether_latents_matter(trainer: "LatentTrainer") -> dict[str, Any] | None:
-    """Print and return the verdict on the first held-out set. A failure only warns: the weights may not be saved."""
-    rows, limit, model = trainer.eval_dataset, trainer.args.eval_generation_rows, trainer.model
-    if rows is None or limit == 0 or model.thinker is None or model.config.reasoning == "explicit":
-        return None
-    try:
-        encoded = trainer.encode(next(iter(rows.values())) if isinstance(rows, dict) else rows)[0]
-        asked = _questions(trainer, sample_rows(encoded, CHECKED_ROWS))[: min(limit or CHECKED_ROWS, CHECKED_ROWS)]
+    def judge_latents(self, rows: Rows) -> dict[str, Any]:
+        config = self.model.config
+        asked = self._questions(rows)[: min(self.args.eval_generation_rows or CHECKED_ROWS, CHECKED_ROWS)]
         # An untrained model may ramble, and an answer that is far longer than every reference is wrong anyway.
-        tokens = None if model.config.reasoning == "mixed" else 2 * max(len(row["answer_ids"]) for row in asked) + 8
-        answer = partial(generate_answers, trainer, max_new_tokens=tokens)
-        verdict = judge_latents(answer, model.config, asked, is_correct, trainer.args.seed)
-    except Exception as error:
-        logger.warning("could not test whether the latents matter: %s", error)
-        return None
-    if trainer.is_world_process_zero():
-        print(verdict["text"])
-    return verdict
+        tokens = None if config.reasoning == "mixed" else 2 * max(len(row["answer_ids"]) for row in asked) + 8
+        return judge_latents(partial(self.answers, max_new_tokens=tokens), config, asked, is_correct, self.args.seed)
+
+    def _questions(self, rows: Rows) -> Rows:
+        """The rows that accuracy is measured on. Beside rows with steps, ordinary chats have no one right answer."""
+        return (self.encoder.plain_replies and [row for row in rows if row["step_ids"]]) or rows
+
+    @torch.no_grad()
+    def _over_ranks(self, items: Sequence[object], work: Callable[[Any], list[Result]]) -> list[Result]:
+        """A sharded rank that has run out must still take part."""
+        size, rank, results = self.args.per_device_eval_batch_size, self.args.process_index, list[Result]()
+        self.model.eval()
+        for start in range(rank * size, len(items) + rank * size, size * self.args.world_size):
+            if (batch := items[start : start + size]) or self.model.is_sharded:
+                with self.accelerator.autocast():
+                    result = self.model(objective=lambda *_, batch=batch or items[:1]: work(batch))
+                results += result if batch else []
+        reshard(self.model)
+        return gather_object(results)
+
+    def _loss_and_tokens(self, rows: Rows) -> list[tuple[float, int]]:
+        """The loss of the tokens that the model generates in its own way of reasoning, and how many there are."""
+        model, encoder, eos = self.model, self.encoder, eos_ids(self.model.generation_config)[0]
+
+        def before_answer(row: dict[str, Any]) -> list[int]:
+            if model.config.reasoning == "mixed":
+                replaced = model.config.num_latent_steps // self.args.coconut_latents_per_step
+                return [
+                    token for piece in encoder.chain_ids(row["step_ids"])[replaced:] for token in piece
+                ] + encoder.cue_ids
+            return row["written_ids"] if model.config.reasoning == "explicit" else []
+
+        prompts, texts = (
+            [row["prompt_ids"] for row in rows],
+            [[*before_answer(row), *row["answer_ids"], eos] for row in rows],
+        )
+        inputs = pad(prompts, eos, "left"), pad(texts, eos), mask_of(prompts, "left"), mask_of(texts)
+        halt_threshold = model.config.trained_halt_threshold
+        logprobs = model.score(*(tensor.to(model.device) for tensor in inputs), halt_threshold=halt_threshold).logprobs
+        assert logprobs is not None
+        return [(-float(logprobs.sum()), sum(map(len, texts)))]

@@ -1,18 +1,17 @@
 """Opening the model of a training run, refusing one that cannot be trained, and its limit on new tokens."""
 
 import logging
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import torch
-from torch import nn
 from transformers import PreTrainedModel
 
 from ...data.tiny import TINY, tasks_for, tiny_backbone
 from ...model import LatentConfig, LatentForCausalLM
 from ...model.checkpoint.load import hub_options, is_latent_checkpoint
+from ...model.latents.exits import LatentExits
+from ...model.latents.modules import StateScaler, set_state_scalers
 
 logger = logging.getLogger(__name__)
 
@@ -62,32 +61,20 @@ def check_on_one_device(model: LatentForCausalLM) -> None:
         )
 
 
-def dropout_rates(backbone: nn.Module) -> dict[tuple[nn.Module, str], float]:
-    """The backbone's own rates, by the module and attribute that hold each. LoRA's are not among them."""
-    rates: dict[tuple[nn.Module, str], float] = {}
-    for name, module in backbone.named_modules():
-        if isinstance(module, nn.Dropout) and "lora_dropout" not in name:
-            rates[module, "p"] = module.p
-        # Attention often keeps its rate as a number.
-        rates |= {(module, k): v for k, v in vars(module).items() if k.endswith("dropout") and isinstance(v, float)}
-    return rates
-
-
-@contextmanager
-def without_dropout(model: LatentForCausalLM) -> Iterator[None]:
-    """Training mode, whose kernels may differ from those of evaluation, but with nothing left to chance."""
-    rates, was_training = dropout_rates(model.backbone), model.training
-    model.train()
-    for module in model.backbone.modules():
-        module.training = not isinstance(module, nn.Dropout)
-    for module, name in rates:
-        setattr(module, name, 0.0)
-    try:
-        yield
-    finally:
-        for (module, name), rate in rates.items():
-            setattr(module, name, rate)
-        model.train(was_training)
+def fit_latent_modules(model: LatentForCausalLM, initial_exits: LatentExits | None) -> None:
+    """Give a model the scalers and the kind of latent exits that its config has come to ask for."""
+    config, thinker, halt_head = model.config, model.thinker, model.halt_head
+    if thinker is None or halt_head is None:
+        return
+    if isinstance(thinker.scaler, StateScaler) != config.scales_states:
+        set_state_scalers(thinker, halt_head, config.scales_states)
+    if initial_exits is not None and model.latent_exits is not None and not model.latent_exits.fits(config):
+        if model.is_sharded:
+            raise ValueError(
+                "a sharded model cannot change its latent exits; give resume_from_checkpoint in the arguments"
+            )
+        exits = initial_exits if initial_exits.fits(config) else LatentExits(len(thinker.start), config)
+        model.latent_exits = exits.to(model.device)
 
 
 def forget_calibration(config: LatentConfig) -> None:

@@ -4,46 +4,25 @@ Planning changes none of its inputs and needs no weights, so `hf-latent data` sh
 """
 
 import copy
-from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass
 from typing import Any
 
 from transformers import GenerationConfig, PreTrainedTokenizerBase
 
 from ...data.encoding import Encoder
-from ...data.summary import latent_count_for, no_steps_notice, share_with_steps
+from ...data.summary import no_steps_notice, share_with_steps
 from ...model import LatentConfig
 from ...model.configuration_latent import DEFAULT_CUE
 from ...model.text.tokenizer import BARE_MARK, adopt_tokenizer
-from ..arguments import LatentTrainingArguments
-from ..step.objective import ExtraLosses, Objective
-from ..teacher_forcing.objective import TeacherForcedObjective
-from .defaults import LEGACY_DEFAULTS, choose_settings, read_record
-from .latent_training import choose_latent_training, fit_latents_to_chains
+from ..arguments import WEIGHTS, LatentTrainingArguments
+from ..runtime.record import restore_arguments
+from ..step.method import RunRequest
+from ..step.objective import Objective
+from .defaults import optimizer_defaults
+from .method_choice import BESIDE_EVERY_METHOD, choose_method
 
 TERMS_THAT_NEED_THE_CUE = ("codi_answer", "codi_distill", "coconut")
-TRAINED_HALT_THRESHOLD = 0.5
 CUE_FIELDS = ("cue", "cue_ids", "think_open_ids", "think_close_ids")
-
-
-@dataclass(frozen=True)
-class RunRequest:
-    """What a trainer was given, beside its config and arguments.
-
-    Attributes:
-        examples: The training rows, or None.
-        unset_fields: The fields of a new model's config that nobody has set, and that may be fitted to the rows.
-        has_own_collator, has_own_optimizer: Whether the user passed a collator, and a built optimizer.
-        can_use_muon: False under FSDP, or with an optimizer of the user's.
-    """
-
-    examples: Any
-    unset_fields: frozenset[str] = frozenset()
-    extra_losses: ExtraLosses = field(default_factory=dict)
-    uses_lora: bool = False
-    has_own_collator: bool = False
-    has_own_optimizer: bool = False
-    can_use_muon: bool = True
 
 
 @dataclass(frozen=True)
@@ -51,22 +30,17 @@ class RunPlan:
     """What the trainer will do.
 
     Attributes:
-        settings: A value for each argument that may be left to the trainer.
-        config_changes, generation_changes: For the model's `config` and `generation_config`.
+        args, config, generation: Copies of what was given, with every choice made.
         tokenizer: A copy that renders the run's prompts.
         notices: Warnings for the user.
     """
 
-    settings: Mapping[str, Any]
-    config_changes: Mapping[str, Any]
-    generation_changes: Mapping[str, Any]
+    args: LatentTrainingArguments
+    config: LatentConfig
+    generation: GenerationConfig
     tokenizer: PreTrainedTokenizerBase
-    notices: tuple[str, ...] = ()
-
-
-def build_objective(config: LatentConfig, args: LatentTrainingArguments, extra_losses: ExtraLosses) -> Objective:
-    is_forced = args.latent_training == "teacher_forced" and config.num_latent_steps > 0
-    return (TeacherForcedObjective if is_forced else Objective)(config, args, extra_losses)
+    objective: Objective
+    notices: tuple[str, ...]
 
 
 def plan_run(
@@ -76,67 +50,44 @@ def plan_run(
     args: LatentTrainingArguments,
     request: RunRequest,
 ) -> RunPlan:
-    planned, generation, args, examples = copy.copy(config), copy.copy(generation), copy.copy(args), request.examples
-    count_is_unset = "num_latent_steps" in request.unset_fields
-    if count_is_unset and config.latent_training is None:
-        planned.num_latent_steps = latent_count_for(examples) or planned.num_latent_steps
+    """An argument is what the user gave, or else what a resumed run recorded, or else its default."""
+    config, generation, args, examples = copy.copy(config), copy.copy(generation), copy.copy(args), request.examples
+    if request.resumed is not None:
+        restore_arguments(request.resumed, args)
     if examples is not None:
-        _fit_prompt_format(planned, args, examples)
-    latent_training = choose_latent_training(
-        planned, args, request.extra_losses, examples, request.has_own_collator, request.has_own_optimizer
-    )
-    args.choose(choose_settings(planned.hidden_size, args, request.uses_lora, request.can_use_muon, latent_training))
-    objective = build_objective(planned, args, request.extra_losses)
-    notices = [] if examples is None else _fit_to_rows(planned, objective, examples)
-    tokenizer = adopt_tokenizer(planned, generation, tokenizer, "cue" in request.unset_fields)
-    if planned.prompt_format == "chat" and BARE_MARK in tokenizer.chat_template:
+        _fit_prompt_format(config, args, examples)
+    method, notices = choose_method(config, args, request)
+    args.fill(optimizer_defaults(config.hidden_size, args, request) | method.defaults(config, args))
+    args.fill({**dict.fromkeys(WEIGHTS, 0.0), "eval_strategy": "no"})
+    args.fill({"latent_training": method.name if config.num_latent_steps else None})
+    objective = Objective(method, BESIDE_EVERY_METHOD, config, args, request)
+    notices += [] if examples is None else _fit_to_rows(config, objective, examples)
+    tokenizer = adopt_tokenizer(config, generation, tokenizer, "cue" in request.unset_fields)
+    if config.prompt_format == "chat" and BARE_MARK in tokenizer.chat_template:
         notices.append("the tokenizer has no chat template of its own, so messages are joined without their roles")
-    if latent_training == "teacher_forced":
-        notices += fit_latents_to_chains(planned, args, Encoder(tokenizer, planned), examples, count_is_unset)
-    elif examples is not None and count_is_unset and (needed := latent_count_for(examples)) > planned.num_latent_steps:
-        notices.append(
-            f"many of these rows have up to {needed} steps, which will share the {planned.num_latent_steps} latents of "
-            f"this checkpoint; pass num_latent_steps={needed} to give each its own"
-        )
-    if examples is not None:
-        _record_latent_training(planned, objective)
-    token_ids = {name: getattr(generation, name) for name in ("eos_token_id", "pad_token_id")}
-    return RunPlan(_settings(args), _changes(config, planned), token_ids, tokenizer, tuple(notices))
+    notices += objective.method.fit(Encoder(tokenizer, config), request)
+    if request.resumed is not None:
+        _keep_resumed_choices(config, LatentConfig.from_pretrained(request.resumed), request.unset_fields)
+    if examples is not None and objective.method.thinks:
+        config.latent_training, config.tokens_per_latent = args.latent_training, args.tokens_per_latent
+        # A threshold that the user has set, or a calibration, stays.
+        if config.calibration is None and config.halt_threshold == config.trained_halt_threshold:
+            config.halt_threshold = objective.method.halt_threshold
+        config.trained_halt_threshold = objective.method.halt_threshold
+    return RunPlan(args, config, generation, tokenizer, objective, tuple(notices))
 
 
-def plan_resume(
-    plan: RunPlan, config: LatentConfig, args: LatentTrainingArguments, request: RunRequest, checkpoint: str
-) -> RunPlan:
-    """The plan under which `checkpoint` was started, as changes to a `config` that `plan` has been applied to."""
-    planned, args = copy.copy(config), copy.copy(args)
-    stored, record = LatentConfig.from_pretrained(checkpoint), read_record(checkpoint)
-    args.choose(record)
-    planned.plain_replies = stored.plain_replies
-    if config.num_latent_steps:
-        planned.scales_states = stored.scales_states
-        for name in ("latent_training", "tokens_per_latent"):
-            if record[name] != getattr(args, name):
-                raise ValueError(
-                    f"{checkpoint} has {name}={record[name]!r}, but this run has {getattr(args, name)!r}; resume "
-                    "with the settings that it was started with"
-                )
-    for name in request.unset_fields:
+def changes(before: object, after: object) -> dict[str, Any]:
+    """The attributes in which a shallow copy has come to differ. Some backbones' configs cannot even be compared."""
+    assigned = {name: value for name, value in vars(after).items() if value is not vars(before).get(name)}
+    return {name: value for name, value in assigned.items() if value != vars(before).get(name)}
+
+
+def _keep_resumed_choices(config: LatentConfig, stored: LatentConfig, unset_fields: frozenset[str]) -> None:
+    config.plain_replies, config.scales_states = stored.plain_replies, stored.scales_states
+    for name in unset_fields:
         if getattr(stored, name) not in (0, None, getattr(config, name)):
-            planned.update({field: getattr(stored, field) for field in (CUE_FIELDS if name == "cue" else [name])})
-    if request.examples is not None:
-        _record_latent_training(planned, build_objective(planned, args, request.extra_losses))
-    changes = _changes(config, planned)
-    return replace(plan, settings=_settings(args), config_changes=changes, generation_changes={}, notices=())
-
-
-def _settings(args: LatentTrainingArguments) -> dict[str, Any]:
-    return {name: getattr(args, name) for name in LEGACY_DEFAULTS}
-
-
-def _changes(config: LatentConfig, planned: LatentConfig) -> dict[str, Any]:
-    # `planned` is a shallow copy. Some backbones' configs cannot be compared, even with themselves.
-    assigned = {name: value for name, value in vars(planned).items() if value is not vars(config).get(name)}
-    return {name: value for name, value in assigned.items() if value != vars(config).get(name)}
+            config.update({field: getattr(stored, field) for field in (CUE_FIELDS if name == "cue" else [name])})
 
 
 def _fit_prompt_format(config: LatentConfig, args: LatentTrainingArguments, examples: Any) -> None:
@@ -173,21 +124,9 @@ def _fit_to_rows(config: LatentConfig, objective: Objective, examples: Any) -> l
             notices.append("this run trains answers after latents, so config.reasoning is no longer 'explicit'")
         config.reasoning = "mixed" if "mixed" in answers else "latent"
     elif not has_steps and any(
-        term.needs != "exits" for name, term in objective.terms.items() if name not in objective.extras
+        "exits" not in term.passes for name, term in objective.terms.items() if name not in objective.extras
     ):
         raise ValueError("answer_weight is 0 and no row has steps, so there is nothing to learn from")
     if config.num_latent_steps and not has_steps:
         notices.append(no_steps_notice(first))
     return notices
-
-
-def _record_latent_training(config: LatentConfig, objective: Objective) -> None:
-    """Note how the latents are trained. Teacher forcing turns halting on, unless the user has set a threshold."""
-    if not objective.thinks:
-        return
-    config.latent_training, config.tokens_per_latent = objective.args.latent_training, objective.args.tokens_per_latent
-    halts = config.latent_training == "teacher_forced" and "halt" in objective.terms
-    threshold = TRAINED_HALT_THRESHOLD if halts else None
-    if config.calibration is None and config.halt_threshold == config.trained_halt_threshold:
-        config.halt_threshold = threshold
-    config.trained_halt_threshold = threshold

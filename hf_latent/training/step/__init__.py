@@ -1,1 +1,1 @@
-"""One training step: from encoded rows to a batch, through the model, to the weighted loss."""
+"""What every way of training shares: its interface, the loss terms' interface, and the objective that joins them."""

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from ...model.backbone.runner import BackboneRunner
 from ...model.backbone.structure import decoder_layers
 from ...model.tensor_ops import first_true, pick
-from .collator import IGNORED
+from .sequences import IGNORED
 
 CHUNK_LOGITS = {"cpu": 2**24, "other": 2**27}
 # Log-probabilities `[n, ..., V]` of the tokens in a slice, to their summed loss and its gradient by the logits.

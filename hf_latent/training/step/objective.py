@@ -1,160 +1,109 @@
-"""The training objective: the active terms, the passes and modules that they need, and their weighted total."""
+"""The training objective: a method's pass, the terms that read it, and their weighted total."""
 
-import random
+from collections.abc import Sequence
 from itertools import islice
 from typing import Any
 
 import torch
+from accelerate.utils import reduce
 from torch import Tensor, nn
 
 from ...data.encoding import Encoder
 from ...model import LatentConfig, LatentForCausalLM
-from ...model.backbone.structure import supports_exits
 from ..arguments import LatentTrainingArguments
-from ..fast_paths.compiled import compile_step
-from ..fast_paths.options import FastPathOptions
-from ..terms import TERMS, LossTerm
-from ..terms.base import ModuleTerm
-from .collator import Collator
-from .passes import count_padding, run_passes
+from .fast_paths import can_leave_out_padding
+from .method import Method, Part, RunRequest
+from .sequences import Collator
 from .states import LatentStates, Update
+from .terms import LossTerm, ModuleTerm
 
-# The key under which a planned batch holds its own counts as numbers: its padding's, and each term's.
+# The key under which a planned batch holds its own counts as numbers: each term's, and each mask's padding.
 COUNTS = "counts_on_host"
-ExtraLosses = dict[str, tuple[nn.Module, float]]
+PADDED = ("prompt", "answer", "teacher")
 
 
 class Objective:
-    """The objective of an unrolled run, and of a model without latents. `TeacherForcedObjective` changes its passes."""
+    """That of one run. It has the terms of its method, of the `others` beside it, and of the user."""
 
-    built_in_terms = TERMS
-
-    def __init__(self, config: LatentConfig, args: LatentTrainingArguments, extra_losses: ExtraLosses) -> None:
-        self.config, self.args, self.weights = config, args, args.term_weights(config)
-        self.terms: dict[str, LossTerm] = {name: self.built_in_terms[name]() for name in self.weights}
-        self.extras: dict[str, nn.Module] = {}
-        for name, entry in extra_losses.items():
-            if name in self.terms or not (isinstance(entry, tuple | list) and isinstance(entry[0], nn.Module)):
-                raise ValueError(
-                    f"extra_losses[{name!r}] must be (an nn.Module, a weight), under a name that no active term has"
-                )
-            module, weight = entry
-            if weight:
-                self.extras[name], self.weights[name] = module, weight
-                self.terms[name] = module if isinstance(module, LossTerm) else ModuleTerm(module)
-        if not self.terms:
+    def __init__(
+        self,
+        method: type[Method],
+        others: Sequence[type[Part]],
+        config: LatentConfig,
+        args: LatentTrainingArguments,
+        request: RunRequest,
+    ) -> None:
+        self.config, self.args, self.parts, self.extras = config, args, (method, *others), list(request.extra_terms)
+        weighted = {name: entry for part in self.parts for name, entry in part.terms_for(config, args).items()}
+        if taken := sorted(weighted.keys() & request.extra_terms.keys()):
+            raise ValueError(f"extra_losses[{taken[0]!r}] has the name of an active term; give it another")
+        if not (weighted := weighted | dict(request.extra_terms)):
             raise ValueError("every loss term that applies to this model has weight 0, so there is nothing to train")
+        self.terms: dict[str, LossTerm] = {name: term for name, (term, _) in weighted.items()}
+        self.weights = {name: weight for name, (_, weight) in weighted.items()}
         for term in self.terms.values():
             term.args = args
-        self.passes = {name for term in self.terms.values() for name in term.passes}
         self.trained = {name for term in self.terms.values() for name in term.trains}
         self.taught = {term.teaches for term in self.terms.values()}
-        if "skip" in self.passes and not supports_exits(config):
-            raise ValueError(f"{config.text_config.model_type} cannot skip layers; set skip_weight to 0")
-        self.teacher = "teacher" in self.passes
-        # Exits that are trained alone learn from the answer.
-        self.student = "student" in self.passes or (not self.teacher and "exits" in self.passes)
-        self.thinks = config.num_latent_steps > 0 and (self.student or "prompt" in self.passes)
-        self.fast_paths = FastPathOptions()
-        self.compiled_step = (
-            compile_step(args.torch_compile_backend, args.torch_compile_mode) if args.torch_compile else None
-        )
+        self.method, self.leaves_out_padding = method(config, args, request, self.terms), False
 
     def prepare(self, model: LatentForCausalLM) -> None:
         """Freeze the modules that no term trains, and keep the rest in fp32, where small updates are not lost."""
-        branches = [name for name, runs in (("answer", self.student), ("teacher", self.teacher)) if runs]
-        for term in self.terms.values():
-            term.branches = branches
+        modules = self.method.prepare(model)
+        for name, term in self.terms.items():
             term.prepare(model)
-        model.extra_losses = nn.ModuleDict(self._training_modules(model))
+            if term.state_dict() or name in self.extras:
+                modules[name] = term.module if isinstance(term, ModuleTerm) else term
+        model.extra_losses = nn.ModuleDict(modules)
         for layer, gate in enumerate(model.exit_gates):
             gate.requires_grad_(layer in (self.config.exit_layers or ()) and "exit_gates" in self.trained)
-        model.exit_maps.requires_grad_("exit_maps" in self.trained)
-        if model.latent_exits is not None:
-            model.latent_exits.requires_grad_("latent_exits" in self.trained)
+        for name in ("exit_maps", "latent_exits", "halt_head", "pmps"):
+            if (module := getattr(model, name)) is not None:
+                module.requires_grad_(name in self.trained)
         moves_backbone = any(term.moves_backbone for term in self.terms.values())
-        if model.thinker is not None and model.halt_head is not None and model.pmps is not None:
-            model.thinker.requires_grad_(self.thinks and moves_backbone)
-            model.halt_head.requires_grad_("halt_head" in self.trained)
-            model.pmps.requires_grad_("pmps" in self.trained)
-            if model.pmps.projector is not None:
-                # BatchNorm cancels this bias. Its gradient is only rounding, which Adam would turn into drift.
-                model.pmps.projector[0].bias.requires_grad_(False)
+        if model.thinker is not None:
+            model.thinker.requires_grad_(self.method.thinks and moves_backbone)
+        if model.pmps is not None and model.pmps.projector is not None:
+            # BatchNorm cancels this bias. Its gradient is only rounding, which Adam would turn into drift.
+            model.pmps.projector[0].bias.requires_grad_(False)
         unmoved = set() if moves_backbone else set(model.backbone.parameters())
         for weight in model.parameters():
             if weight.requires_grad and weight not in unmoved and weight.dtype in (torch.float16, torch.bfloat16):
                 weight.data = weight.data.float()
 
-    @property
-    def shortcuts(self) -> FastPathOptions:
-        """The earlier name of `fast_paths`."""
-        return self.fast_paths
-
-    def keeps_flash_attention(self) -> bool:
-        """Branches share a pass under a mask, which FlashAttention does not take."""
-        return False
-
-    def _training_modules(self, model: LatentForCausalLM) -> dict[str, nn.Module]:
-        """The modules that are trained and resumed, and never published."""
-        return {name: term for name, term in self.terms.items() if term.state_dict()} | self.extras
-
     def collator(self, encoder: Encoder, eos_id: int) -> Collator:
-        terms, drop_last_step = self.terms.values(), self.args.drop_last_step
-        drop_last_step = any(term.drops_last_step for term in terms) if drop_last_step is None else drop_last_step
-        return Collator(
-            encoder,
-            eos_id,
-            self.config.num_latent_steps,
-            writes_chains=self.teacher,
-            # A model that answers only by writing its chain needs the whole of it.
-            drop_last_step=self.student and self.config.num_latent_steps > 0 and drop_last_step,
-            additions=[term.collate for term in terms],
-        )
+        makers = [self.method.collate, *(term.collate for term in self.terms.values())]
+        return Collator(encoder, eos_id, self.config.num_latent_steps, makers)
 
-    def adamw_weights(self, model: LatentForCausalLM) -> set[Tensor]:
-        """The weights that Muon leaves to AdamW, besides embeddings, LM heads and vectors."""
-        return set()
+    def start(self, model: LatentForCausalLM, rows: Any, collator: Collator) -> None:
+        """The set-up that runs the backbone."""
+        self.leaves_out_padding = can_leave_out_padding(model)
+        self.method.start(model, rows, collator)
 
-    def fed_mask(self, batch: dict[str, Tensor], step: int) -> Tensor:
-        """The tokens that are fed: the prompt once, the teacher's text, and the answer after the latents."""
-        has_latents = self.config.num_latent_steps > 0
-        fed = {"prompt": True, "teacher": self.teacher or not has_latents, "answer": self.student and has_latents}
-        return torch.cat([batch[f"{name}_mask"] for name, is_fed in fed.items() if is_fed], dim=1)
-
-    def _new_update(self, step: int, total_steps: int, micro_batches: int) -> Update:
-        update, latents = Update(step, total_steps, micro_batches), self.config.num_latent_steps
-        if "early" in self.passes and latents > 1:
-            update.early = random.Random(f"{self.args.seed}/{step}").randrange(1, latents)
+    def new_update(self, step: int, total_steps: int = 1, micro_batches: int = 1) -> Update:
+        update = Update(step, total_steps, step / total_steps, micro_batches, list(self.terms))
+        self.method.plan_update(update)
         return update
 
-    def _terms_of(self, update: Update) -> dict[str, LossTerm]:
-        return self.terms
-
-    def _count_padding(self, batch: dict[str, Tensor], update: Update) -> Tensor:
-        return count_padding(batch)
-
-    def _run(self, model: LatentForCausalLM, batch: dict[str, Tensor], update: Update, padding: Any) -> LatentStates:
-        """`padding` is `_count_padding`'s result, as numbers."""
-        passes = {"student": self.student, "teacher": self.teacher}
-        passes |= {name: name in self.passes for name in ("skip", "latent_exits")}
-        compiled_step = self.compiled_step if torch.is_grad_enabled() else None
-        return run_passes(model, batch, update, self.fast_paths, **passes, padding=padding, compiled_step=compiled_step)
+    def fed_mask(self, batch: dict[str, Tensor], step: int) -> Tensor:
+        """The tokens that update `step` feeds. A prompt that the branches share counts once."""
+        names = (f"{name}_mask" for name in ("prompt", *self.new_update(step).branches))
+        return torch.cat([batch[name] for name in names if name in batch], dim=1)
 
     def plan_update(self, batches: list[dict[str, Any]], step: int = 0, total_steps: int = 1) -> Update:
         """Count the whole update. The counts are read back here, together, so that no pass has to sync for one."""
-        update = self._new_update(step, max(total_steps, 1), len(batches))
-        terms = self._terms_of(update)
+        update, device = self.new_update(step, max(total_steps, 1), len(batches)), self.args.device
         counts = [
-            {name: count for name, term in terms.items() if (count := term.count(batch, update)) is not None}
+            {name: count for name in update.terms if (count := self.terms[name].count(batch, update)) is not None}
             for batch in batches
         ]
-        for name in terms:
-            if parts := [own[name] for own in counts if name in own]:
-                update.counts[name] = torch.stack(parts).sum(0).float()
-        counts = [
-            own | {COUNTS: self._count_padding(batch, update)} for own, batch in zip(counts, batches, strict=True)
-        ]
-        device = batches[0]["teacher_ids"].device
+        if totals := {name: torch.stack([own[name] for own in counts]).sum(0).to(device) for name in counts[0]}:
+            # The mean, because DDP and FSDP average the ranks' gradients.
+            means = reduce(torch.cat([x.flatten().float() for x in totals.values()]), "mean")
+            for (name, x), mean in zip(totals.items(), means.split([x.numel() for x in totals.values()]), strict=True):
+                update.counts[name] = mean.view(x.shape)
+        for batch, own in zip(batches, counts, strict=True):
+            own |= {key: (batch[key] == 0).sum() for name in PADDED if (key := f"{name}_mask") in batch}
         numbers = iter(torch.cat([x.flatten().to(device, torch.long) for own in counts for x in own.values()]).tolist())
         for batch, own in zip(batches, counts, strict=True):
             batch[COUNTS] = {
@@ -162,16 +111,20 @@ class Objective:
             }
         return update
 
+    def run(self, model: LatentForCausalLM, batch: dict[str, Any], update: Update) -> LatentStates:
+        """The method's pass over a batch that `plan_update` has counted."""
+        tensors = {name: value for name, value in batch.items() if name != COUNTS}
+        padding = {name: batch[COUNTS].get(f"{name}_mask", 0) for name in PADDED}
+        return self.method.run(LatentStates(tensors, update.progress, model, update, padding, self.leaves_out_padding))
+
     def __call__(
         self, model: LatentForCausalLM, batch: dict[str, Any], update: Update
     ) -> tuple[Tensor, dict[str, Tensor]]:
         """This micro-batch's share of the update's loss, and of each logged term and statistic."""
-        counts, batch = batch[COUNTS], {name: value for name, value in batch.items() if name != COUNTS}
-        states = self._run(model, batch, update, counts[COUNTS])
-        losses, statistics = {}, {}
-        for name, term in self._terms_of(update).items():
-            states.count, count = counts.get(name), update.counts.get(name)
-            result, shape = term(states), () if count is None else count.shape
+        states, losses, statistics = self.run(model, batch, update), {}, {}
+        for name in update.terms:
+            states.count, count = batch[COUNTS].get(name), update.counts.get(name)
+            result, shape = self.terms[name](states), () if count is None else count.shape
             if not (isinstance(result, tuple) and len(result) == 2 and getattr(result[0], "shape", None) == shape):
                 raise ValueError(f"extra_losses[{name!r}] must return (a scalar tensor, a dict of statistics)")
             # A count of 0 comes with a sum of 0.

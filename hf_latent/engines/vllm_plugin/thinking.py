@@ -1,0 +1,47 @@
+"""`Thinking` for requests that are each at another step, and whose steps may run again. It needs no vLLM."""
+
+import torch
+from torch import Tensor
+
+from ...model.latents.layout import END, LATENT, ReplyLayout
+from ...model.latents.options import ReasoningOptions
+from ...model.latents.thinking import CHAIN
+
+
+class RequestsThinking:
+    """A row for each request. A position is an offset: 0 at START, i at latent i, and negative before START.
+
+    Attributes:
+        counts: How many latents the request takes: N, until it halts.
+        confidences, fell_back: The halting head's highest value, and whether "auto" has turned to the chain.
+    """
+
+    def __init__(self, options: ReasoningOptions, layout: ReplyLayout, requests: int) -> None:
+        self.options, self.layout, self.with_one_latent = options, layout, torch.tensor(layout.slots(1))
+        self.counts = torch.full((requests,), options.num_latent_steps)
+        self.confidences, self.fell_back = torch.zeros(requests), torch.zeros(requests, dtype=torch.bool)
+
+    def slots_at(self, rows: Tensor, offsets: Tensor) -> Tensor:
+        """The slots `[T]` that the placeholders of `rows` `[T]` stand for at `offsets` `[T]`."""
+        counts = self.counts[rows]
+        among_slots = torch.where(offsets > counts, offsets - counts + 1, offsets.clamp(max=1)) + len(
+            self.layout.opener
+        )
+        return self.with_one_latent[among_slots.clamp(0, len(self.with_one_latent) - 1)]
+
+    def advance(self, rows: Tensor, offsets: Tensor, is_new: Tensor, confidence: Tensor) -> tuple[Tensor, Tensor]:
+        """Take the `confidence` of `rows` at `offsets`, all `[R]`. A step that only runs again changes nothing.
+
+        Returns what each has just decided on, LATENT or CHAIN, or else END; and whether a placeholder comes next.
+        """
+        counts, fell_back = self.counts[rows], self.fell_back[rows]
+        thinks = is_new & ~fell_back & (offsets >= 0) & (offsets <= counts)
+        confidence = confidence * (at_latent := thinks & (offsets > 0))
+        self.counts[rows] = counts = torch.where(at_latent & self.options.halts(confidence), offsets, counts)
+        self.confidences[rows] = highest = torch.maximum(self.confidences[rows], confidence)
+        falls_back = (
+            thinks & (offsets == counts) & self.options.falls_back(highest) & (self.options.reasoning == "auto")
+        )
+        self.fell_back[rows] = fell_back | falls_back
+        following = torch.where(thinks & (offsets < counts), LATENT, torch.where(falls_back, CHAIN, END))
+        return following, offsets < torch.where(fell_back, -1, counts + len(self.layout.after_latents))
