@@ -1,5 +1,6 @@
 """The entry of `hf-latent`. It stands outside the package, which imports torch, so that its help comes at once."""
 
+import difflib
 import sys
 from importlib import import_module, metadata
 
@@ -26,15 +27,19 @@ USAGE = "\n".join(
 )
 
 
-def about(argv: list[str]) -> str | None:
-    """The help or the version, if `argv` asks for one."""
-    if argv[:1] == ["--version"]:
-        return metadata.version("hf-latent")
-    return USAGE if not argv or argv[0] in ("-h", "--help") else None
+def answer_without_a_verb(argv: list[str]) -> int | None:
+    """Print the help, the version, or that there is no such verb, and return the exit status. None for a verb."""
+    word = argv[0] if argv else "--help"
+    if word in VERBS:
+        return None
+    if word in ("-h", "--help", "--version"):
+        print(metadata.version("hf-latent") if word == "--version" else USAGE)
+        return 0
+    hint = "".join(f" (did you mean {close}?)" for close in difflib.get_close_matches(word, VERBS, n=1))
+    print(f"hf-latent: error: there is no verb {word!r}{hint}; choose from {', '.join(VERBS)}", file=sys.stderr)
+    return 1
 
 
 def main() -> int:
-    if text := about(sys.argv[1:]):
-        print(text)
-        return 0
-    return import_module("hf_latent.cli").main()
+    status = answer_without_a_verb(sys.argv[1:])
+    return import_module("hf_latent.cli").main() if status is None else status

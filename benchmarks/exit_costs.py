@@ -17,7 +17,6 @@ from hf_latent.model.backbone.decoder import IncrementalDecoder
 from hf_latent.model.backbone.layer_pass import LayerPass
 from hf_latent.model.exits.attention import exit_states
 from hf_latent.model.exits.drafts import ExitDrafter
-from hf_latent.model.exits.head import ExitHead
 from hf_latent.model.exits.skip import Skipper
 
 Work = Callable[[Any], Any]
@@ -53,7 +52,7 @@ def main() -> None:
 
         return run
 
-    head, state = ExitHead(model), model.embed(ids[:, :1])
+    head, state = model.exit_head(), model.embed(ids[:, :1])
     contenders = {
         "1 token": full(1),
         "whole head": lambda _: model.readout(state),
@@ -66,7 +65,7 @@ def main() -> None:
         layer, drafter = model.config.exit_layers[0], ExitDrafter(model, 0.0, ids.tolist())
 
         def draft(_: Any) -> None:
-            drafter.observe(layer, exit_states(model, ids[:, :1])[layer])
+            drafter.observe(layer, exit_states(model.runner, model.config.exit_layers, ids[:, :1])[layer])
             drafter.drafts(layer, state, 0.0)
             drafter.memories[layer].drop_last([1])
 

@@ -9,7 +9,6 @@ and the model's own dropout. Every contender gets whole chains. Memory is the pr
 allocator's peak on a GPU. The counts leave the optimizer out, and are of the step as a GPU takes it.
 """
 
-import dataclasses
 import json
 import os
 import resource
@@ -56,15 +55,14 @@ def _settings(args: Any) -> dict[str, Any]:
 
 
 def _ours(
-    args: Any, model: LatentForCausalLM, rows: list[dict[str, Any]], options: dict[str, Any], **fast_paths: bool
+    args: Any, model: LatentForCausalLM, rows: list[dict[str, Any]], options: dict[str, Any], packs: bool = True
 ) -> Step:
     fixed = {"drop_last_step": False, "max_length": 8192, "disable_dropout": False}
     options = {"latent_training": "unrolled"} | options
     trainer = LatentTrainer(
         model, LatentTrainingArguments(**_settings(args), **fixed, **options), None, rows, peft_config=_lora()
     )
-    fast_paths |= {"attend_by_row": False} if args.count_only else {}
-    trainer.objective.fast_paths = dataclasses.replace(trainer.objective.fast_paths, **fast_paths)
+    trainer.objective.leaves_out_padding &= packs
     batch = trainer._prepare_inputs(trainer.data_collator(list(trainer.train_dataset)))
     return model, model.backbone, lambda: trainer.update_log.read_back(trainer.training_step(model, batch), 1, False)
 
@@ -103,10 +101,7 @@ CONTENDERS: dict[str, Callable[[Any], Step]] = {
     "ours, default": lambda args: _ours(args, _model(args), _rows(args), {}),
     "teacher-forced": lambda args: _ours(args, _model(args), _rows(args), {"latent_training": "teacher_forced"}),
     "ours, compiled": lambda args: _ours(args, _model(args), _rows(args), _compiling(args)),
-    "ours, padding in linear layers": lambda args: _ours(
-        args, _model(args), _rows(args), FOUR_TERMS, leave_out_padding=False
-    ),
-    "ours, padding in attention": lambda args: _ours(args, _model(args), _rows(args), FOUR_TERMS, attend_by_row=False),
+    "ours, padding in linear layers": lambda args: _ours(args, _model(args), _rows(args), FOUR_TERMS, packs=False),
     "ours, every term": lambda args: _ours(args, _model(args), _rows(args), EVERY_TERM),
     "ours, 24 latents": lambda args: _ours(args, _model(args, 24), _rows(args), FOUR_TERMS),
     "CODI's schedule": _codi,
@@ -122,7 +117,6 @@ RATIOS = [
     ("CODI's schedule", "ours, compiled"),
     ("stock LoRA", "ours, compiled"),
     ("ours, padding in linear layers", "ours"),
-    ("ours, padding in attention", "ours"),
     ("ours, 24 latents", "ours"),
     ("4,000-token chain", "400-token chain"),
 ]

@@ -31,7 +31,7 @@ from hf_latent import LatentForCausalLM, LatentTrainer, LatentTrainingArguments
 from hf_latent.data.tasks import generate_rows
 from hf_latent.data.tiny import tiny_backbone
 from hf_latent.model.backbone.structure import decoder_layers
-from hf_latent.training.setup.model import dropout_rates
+from hf_latent.training.step.dropout import dropout_rates
 from hf_latent.training.step.head_loss import CHUNK_LOGITS
 
 ROUND = LatentTrainingArguments.written_chain_interval

@@ -9,6 +9,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections import Counter
 from contextlib import contextmanager, suppress
 
 import torch
@@ -163,7 +164,7 @@ def uncached_logits(model, question, tokens=6, steps=None):
     return torch.stack(logits)
 
 
-def uneven_rows(count=8):
+def uneven_rows(count=12):
     """Rows that differ in prompt, chain and answer length. One has no steps, and one has a single step."""
     rows = generate_rows("chain", size=count)
     for index, row in enumerate(rows):
@@ -187,9 +188,6 @@ def arguments(output_dir=None, **options):
 
 
 def trainer_for(model, output_dir=None, rows=None, peft_config=None, extra_losses=None, eval_rows=None, **options):
-    """On the default rows it is unrolled, unless `options` say otherwise."""
-    if rows is None:
-        options = {"latent_training": "unrolled"} | options
     return LatentTrainer(
         model,
         args=arguments(output_dir, **options),
@@ -200,25 +198,34 @@ def trainer_for(model, output_dir=None, rows=None, peft_config=None, extra_losse
     )
 
 
+def unrolled_trainer(model, *args, **options):
+    return trainer_for(model, *args, latent_training="unrolled", **options)
+
+
 def decoded_labels(trainer, branch):
     """What the first row teaches the model to write in the `branch` "teacher" or "answer"."""
     labels = trainer.data_collator([trainer.train_dataset[0]])[f"{branch}_labels"]
     return trainer.processing_class.decode(labels[labels >= 0])
 
 
-def loss_and_gradients(trainer, batches=1):
-    """The logged terms and the gradients of one update over all the rows, in their order."""
-    rows = list(trainer.train_dataset)
+def loss_and_gradients(trainer, batches=1, step=0, total_steps=1):
+    """The logged terms and the gradients of update `step`, over all the rows in their order."""
+    rows, model, logs = list(trainer.train_dataset), trainer.model.train(), Counter()
     size = len(rows) // batches
     collated = [trainer.data_collator(rows[start : start + size]) for start in range(0, len(rows), size)]
-    collated, update = trainer.get_batch_samples(iter(collated), batches, torch.device("cpu"))
-    trainer.model.zero_grad()
-    trainer.update_log.pending.clear()
+    update = trainer.objective.plan_update(collated, step, total_steps)
+    model.zero_grad()
     for batch in collated:
-        trainer.training_step(trainer.model, batch, update)
-    return {name: value.item() for name, value in trainer.update_log.pending.items()}, {
-        name: w.grad.clone() for name, w in trainer.model.named_parameters() if w.requires_grad
-    }
+        loss, values = trainer.compute_loss(model, batch, return_outputs=True, num_items_in_batch=update)
+        loss.backward()
+        logs.update({name: value.item() for name, value in values.items()})
+    return dict(logs), {name: w.grad.clone() for name, w in model.named_parameters() if w.requires_grad}
+
+
+def states_of(trainer, rows=None):
+    """What the terms would read in the first update, on the encoded `rows` or on all."""
+    batch = trainer.data_collator(rows or list(trainer.train_dataset))
+    return trainer.objective.run(trainer.model, batch, trainer.objective.plan_update([batch]))
 
 
 def assert_close(actual, expected, tolerance=1e-4):

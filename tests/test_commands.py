@@ -16,10 +16,11 @@ from pathlib import Path
 import pytest
 import torch
 
-from hf_latent.cli import VERBS, main
+from hf_latent.cli import main
 from hf_latent.cli.parser import read_recipe
 from hf_latent.data import tasks
 from hf_latent.evaluation.calibration import thresholds
+from hf_latent_command import VERBS
 
 from .engines.models import LLAMA_CPP
 from .helpers import backbone, free_port, latent_model, listening, serving, tokenizer, trainer_for

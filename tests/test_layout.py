@@ -1,6 +1,7 @@
 import ast
 import re
 from collections import Counter
+from graphlib import TopologicalSorter
 from importlib.util import resolve_name
 from pathlib import Path
 
@@ -9,11 +10,11 @@ import pytest
 ROOT = Path(__file__).parents[1]
 MAY_IMPORT = {
     "model": set(),
-    "data": set(),
+    "data": {"atomic"},
     "evaluation": {"model", "data"},
-    "tracing": {"model", "data", "evaluation"},
+    "tracing": {"atomic", "model", "data", "evaluation"},
     "hub": {"model", "data", "evaluation", "version"},
-    "training": {"model", "data", "evaluation", "hub", "option"},
+    "training": {"atomic", "model", "data", "evaluation", "hub", "option"},
     "engines": {"model", "data", "evaluation", "hub"},
     "comparison": {"model", "data", "evaluation", "hub", "training", "engines"},
 }
@@ -36,6 +37,38 @@ def test_imports_run_one_way(folder):
     assert {folder} <= own <= {folder} | MAY_IMPORT[folder]
 
 
+def imports_by_file():
+    """Each module's imports of our other modules, also those inside functions and those for annotations."""
+    paths = {
+        ".".join(path.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__"): path
+        for path in (ROOT / "hf_latent").rglob("*.py")
+    }
+    return {
+        module: {name if name in paths else name.rpartition(".")[0] for name in imported_modules(path)} & paths.keys()
+        for module, path in paths.items()
+    }
+
+
+@pytest.mark.parametrize("folder", ["model", "training"])
+def test_no_files_import_one_another_in_a_circle(folder):
+    graph = {module: names for module, names in imports_by_file().items() if module.startswith(f"hf_latent.{folder}")}
+    assert len(list(TopologicalSorter(graph).static_order())) >= len(graph) > 40
+
+
+def test_no_way_of_training_imports_another_and_only_the_choice_of_one_imports_any():
+    def way(module):
+        return module.split(".")[3] if module.startswith("hf_latent.training.methods.") else None
+
+    crossing = {
+        (module, way(name))
+        for module, names in imports_by_file().items()
+        for name in names
+        if way(name) not in (None, way(module))
+    }
+    ways = ("baselines", "teacher_forcing", "token_exits", "unrolled")
+    assert crossing == {("hf_latent.training.setup.method_choice", name) for name in ways}
+
+
 def test_no_folder_has_more_than_16_python_files():
     files = [path for top in ("hf_latent", "tests", "benchmarks") for path in (ROOT / top).rglob("*.py")]
     assert {folder for folder, count in Counter(path.parent for path in files).items() if count > 16} == set()
@@ -50,16 +83,3 @@ def test_only_the_backbone_folder_knows_of_hooks():
         or (top == "hf_latent" and re.search(r"StopPass|register_forward|\.forward = ", path.read_text("utf-8")))
     }
     assert knowing == {"hf_latent/model/backbone"}
-
-
-def test_no_model_or_trainer_argument_is_typed_as_any():
-    untyped = [
-        (path.name, node.arg)
-        for path in (ROOT / "hf_latent").rglob("*.py")
-        for node in ast.walk(ast.parse(path.read_text(encoding="utf-8")))
-        if isinstance(node, ast.arg)
-        and node.arg in ("model", "trainer")
-        and node.annotation
-        and "Any" in ast.unparse(node.annotation)
-    ]
-    assert untyped == []

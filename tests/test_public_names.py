@@ -42,12 +42,9 @@ PRIVATE_NAMES = {
     f"{ENGINE}.requests.RequestState": "_eos_token_ids _true_initial_tokens",
     "accelerate.hooks": "_hf_hook",
     "datasets.Dataset": "_fingerprint",
-    "datasets.arrow_dataset": "_data_files",
     "argparse": "_actions _format_args _get_values",
     "torch.nn.Module": "_modules",
-    "torch.optim.adam": "_foreach_add_ _foreach_lerp_ _foreach_mul_",
-    "torch._inductor.lowering": "_foreach_copy_",
-    "torch.compiler": "_dynamo",
+    "torch": "_foreach_add_ _foreach_lerp_ _foreach_mul_ _dynamo",
 }
 # Those of vLLM, by file. `tests/engines/` checks them, where it is installed.
 VLLM_NAMES = {
@@ -55,9 +52,9 @@ VLLM_NAMES = {
     "v1/request.py": "_all_token_ids _output_token_ids",
     "v1/core/sched/scheduler.py": "_preempt_request _refresh_queued_workload",
 }
-# These have an underscore, and are public; or they are the ends of names.
+# These have an underscore, and are public; or they are the ends of names, or a key in a file.
 NOT_PRIVATE = "_asdict _exit _replace _column _confidence _config _generated_rows _ids _per_second _preparation_time "
-NOT_PRIVATE += "_probability _checkpoint _runtime _threshold _weight"
+NOT_PRIVATE += "_mask _data_files _probability _checkpoint _runtime _threshold _weight"
 
 
 @pytest.mark.parametrize("public", PUBLIC, ids=lambda public: public.__qualname__)
@@ -99,7 +96,22 @@ def test_every_private_name_of_another_library_that_the_source_uses_is_listed():
     assert private_names_in_the_source() - set(NOT_PRIVATE.split()) == listed
 
 
+def defined_names(owner):
+    """Those that its code binds: as a function, an argument, a variable or an attribute, or by popping a keyword."""
+    for node in ast.walk(ast.parse(inspect.getsource(owner))):
+        match node:
+            case (
+                ast.FunctionDef(name=name)
+                | ast.arg(arg=name)
+                | ast.Name(id=name, ctx=ast.Store())
+                | ast.Attribute(attr=name, ctx=ast.Store())
+            ):
+                yield name
+            case ast.Call(func=ast.Attribute(attr="pop"), args=[ast.Constant(value=name), *_]):
+                yield name
+
+
 @pytest.mark.parametrize("owner", PRIVATE_NAMES)
-def test_the_private_names_that_we_use_still_exist_upstream(owner):
-    words = set(re.findall(r"\w+", inspect.getsource(pkgutil.resolve_name(owner))))
-    assert set(PRIVATE_NAMES[owner].split()) - words == set()
+def test_the_private_names_that_we_use_are_still_defined_upstream(owner):
+    found = pkgutil.resolve_name(owner)
+    assert set(PRIVATE_NAMES[owner].split()) - {*defined_names(found), *dir(found)} == set()

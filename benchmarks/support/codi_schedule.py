@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from hf_latent.training.step.collator import IGNORED, mask_of, pad
+from hf_latent.training.step.sequences import IGNORED, mask_of, pad
 
 
 def written_batch(rows: list[dict[str, list[int]]], device: str) -> dict[str, Tensor]:
@@ -37,7 +37,7 @@ def codi_loss(lm: Any, thinker: nn.Module, latents: int, rows: list[dict[str, li
         return vector.to(embed.weight.dtype).expand(len(rows), 1, -1)
 
     prompts = [row["prompt"] for row in rows]
-    mask, cache = mask_of(prompts, left=True).to(device), None
+    mask, cache = mask_of(prompts, "left").to(device), None
 
     def feed(embeds: Tensor, added: int) -> Any:
         nonlocal mask, cache
@@ -54,7 +54,7 @@ def codi_loss(lm: Any, thinker: nn.Module, latents: int, rows: list[dict[str, li
         cache = output.cache
         return output
 
-    output = feed(torch.cat([embed(pad(prompts, 0, left=True).to(device)), marker(thinker.start)], dim=1), 1)
+    output = feed(torch.cat([embed(pad(prompts, 0, "left").to(device)), marker(thinker.start)], dim=1), 1)
     for _ in range(latents):
         output = feed(thinker(output.hidden_states[-1][:, -1:]).to(embed.weight.dtype), 1)
     tail = torch.cat(

@@ -1,25 +1,21 @@
 """The `hf-latent` command. Each verb parses its options, calls the library and prints."""
 
-import difflib
 import logging
 import os
 import sys
 from importlib import import_module
 
-from hf_latent_command import VERBS, about
+from hf_latent_command import answer_without_a_verb
 
 from .terminal import as_plain_text
 
 
 def main(argv: list[str] | None = None) -> int:
-    if text := about(argv := sys.argv[1:] if argv is None else argv):
-        print(text)
-        return 0
+    argv = sys.argv[1:] if argv is None else argv
+    if (status := answer_without_a_verb(argv)) is not None:
+        return status
     verb, *options = argv
     try:
-        if verb not in VERBS:
-            hint = "".join(f" (did you mean {close}?)" for close in difflib.get_close_matches(verb, VERBS, n=1))
-            raise ValueError(f"there is no verb {verb!r}{hint}; choose from {', '.join(VERBS)}")
         logging.basicConfig(format="%(message)s")
         import_module(f".{verb.replace('-', '_')}", __name__).run(options)
     except KeyboardInterrupt:

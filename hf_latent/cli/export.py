@@ -92,7 +92,7 @@ def run(argv: list[str]) -> None:
         check_is_free(folder)
         model = import_codi(given_args.checkpoint, options.base, **options_set(options, "dtype"))
         model = model if options.keep_adapters else model.merge_adapters()
-        model.model_card = render_card(describe_model(model, folder.name))
+        model.model_card = render_card(describe_model(model, folder.name)).encode()
         model.save_pretrained(folder, include_backbone=True)
         say("Its exit gates, halting head and prototypes are untrained.")
     if options.form == "backbone":

@@ -96,7 +96,7 @@ def write_results(folder: Path, run: dict[str, Any]) -> None:
     """Write `results.json`, and the card unless someone has edited it."""
     with staged(folder) as scratch:
         (scratch / RESULTS).write_text(render_results(run))
-        write_card(scratch, folder, render_card(run))
+        write_card(scratch, folder, render_card(run).encode())
 
 
 def store_calibration(folder: Path, calibration: Any) -> None:
@@ -135,7 +135,7 @@ def _template() -> Template:
     return environment.from_string(Path(__file__).with_name("card.md.jinja").read_text(encoding="utf-8"))
 
 
-def render_card(run: dict[str, Any]) -> bytes:
+def render_card(run: dict[str, Any]) -> str:
     accuracy, held_out = run["metrics"].get("eval_accuracy"), run["data"].get("held_out") or UNNAMED_ROWS
     metadata = ModelCardData(
         library_name="transformers",
@@ -149,4 +149,6 @@ def render_card(run: dict[str, Any]) -> bytes:
         if accuracy is None
         else [EvalResult("text-generation", _dataset_id(held_out), held_out, "accuracy", accuracy)],
     )
-    return stamp(_template().render(metadata=metadata.to_yaml(), **{"notes": [], "holds_code": True} | run).encode())
+    return stamp(
+        _template().render(metadata=metadata.to_yaml(), **{"notes": [], "holds_code": True} | run).encode()
+    ).decode()

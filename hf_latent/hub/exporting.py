@@ -51,5 +51,5 @@ def export(
     if trained := read_results(checkpoint, hub_options(options)):
         run = trained | {"name": folder.name, "settings": trained["settings"] | run["settings"]}
     if model.model_card is None or is_as_written(model.model_card):
-        model.model_card = render_card(run)
+        model.model_card = render_card(run).encode()
     model.save_pretrained(folder, include_backbone=True, extra_files={RESULTS: render_results(run)})

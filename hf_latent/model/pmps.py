@@ -198,9 +198,8 @@ class PMPSLatentSupervisor(nn.Module):
             scores = self.scores(latent_hidden, latent_mask)
             cot_codes = self.codes(self.fixed_scores(mark_places(embeds, owners), cot_mask), cot_mask)
             distance = (owners[..., None] - torch.arange(latent_mask.shape[1], device=owners.device)).square()
-            to_latent, _ = self._biased_match(
-                self.codes(scores, latent_mask), cot_codes, latent_mask, cot_mask, strength * distance
-            )
+            match = cot_codes @ self.codes(scores, latent_mask).mT / self.match_temperature - strength * distance
+            to_latent = match.masked_fill(~latent_mask[:, None, :], MASKED).softmax(2)
             loss = self._mean(self._cross_entropy(cot_codes, to_latent, scores), cot_mask)
             return loss, {"code_entropy_cot": self._mean(torch.special.entr(cot_codes).sum(-1), cot_mask)}
 
@@ -248,11 +247,6 @@ class PMPSLatentSupervisor(nn.Module):
         """Weights `[B, Nc, Nl]`: each chain token's over the latents, and each latent's over the chain tokens."""
         distance = (_unit_ranks(cot_mask)[:, :, None] - _unit_ranks(latent_mask)[:, None, :]).square()
         bias = strength * distance * (cot_mask.sum(1) > 1)[:, None, None]
-        return self._biased_match(latent_codes, cot_codes, latent_mask, cot_mask, bias)
-
-    def _biased_match(
-        self, latent_codes: Tensor, cot_codes: Tensor, latent_mask: Tensor, cot_mask: Tensor, bias: Tensor
-    ) -> tuple[Tensor, Tensor]:
         match = cot_codes @ latent_codes.mT / self.match_temperature - bias
         return (
             match.masked_fill(~latent_mask[:, None, :], MASKED).softmax(2),

@@ -120,7 +120,7 @@ class BaseTrainer(Trainer):
         checkpoints.check_finite(model)
         state = gathered(model.state_dict(), keep=self.args.should_save) if model.is_sharded else None
         if self.args.should_save:
-            model.model_card = render_card(run := self.describe_run())
+            model.model_card = render_card(run := self.describe_run()).encode()
             model.save_pretrained(folder, state_dict=state, extra_files={RESULTS: render_results(run)})
             if folder.resolve() == self.output_directory.path.resolve():
                 self.output_directory.discard_outdated(folder)

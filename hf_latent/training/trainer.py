@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from peft import LoraConfig
 from torch import Tensor, nn
-from transformers import PreTrainedModel, PreTrainedTokenizerBase, TrainingArguments, set_seed
+from transformers import PreTrainedModel, PreTrainedTokenizerBase, set_seed
 from transformers.trainer_utils import PredictionOutput, TrainOutput, speed_metrics
 
 from ..data import as_examples
@@ -21,9 +21,8 @@ from ..data.encoding import Encoder, encode_examples
 from ..data.loading import as_prompts
 from ..data.summary import sample_rows
 from ..hub.cards import describe_model, read_results
-from ..model import LatentConfig, LatentForCausalLM
+from ..model import LatentConfig
 from ..model.backbone.attention import attention_of, in_place_of_flash, set_attention, stock_attention, using_attention
-from ..model.backbone.dropout import dropout_rates
 from ..model.text.tokenizer import eos_ids
 from .arguments import PLANNED, WEIGHTS, LatentTrainingArguments
 from .base_trainer import BaseTrainer, check_trainable
@@ -34,9 +33,18 @@ from .runtime.report import COLLAPSED, run_metrics, run_settings
 from .runtime.sharding import hidden_from_accelerate, shard, wants_sharding
 from .runtime.update_log import CollapseMonitor
 from .runtime.validation import CHECKED_ROWS, Validation
-from .setup.model import as_latent_model, fit_latent_modules, fitting_new_tokens, forget_calibration
+from .setup.model import (
+    as_latent_model,
+    check_given,
+    fit_latent_modules,
+    fitting_new_tokens,
+    forget_calibration,
+    refuse_stock_hooks,
+    take_unset_fields,
+)
 from .setup.run_plan import RunPlan, changes, plan_run
 from .setup.untrained_tokens import drop_trainable_tokens, with_untrained_tokens
+from .step.dropout import dropout_rates
 from .step.fast_paths import can_cache
 from .step.method import RunRequest
 from .step.states import Update
@@ -80,16 +88,17 @@ class LatentTrainer(BaseTrainer):
         extra_losses: dict[str, tuple[nn.Module, float]] | None = None,
         **kwargs: Any,
     ) -> None:
-        _refuse_stock_hooks(kwargs)
+        refuse_stock_hooks(kwargs)
         args = args or LatentTrainingArguments()
         examples = None if train_dataset is None else as_examples(train_dataset)
         set_seed(args.seed)
         model = self.model = as_latent_model(model, examples)
-        _check_given(model, args, processing_class, peft_config)
+        check_trainable(model, args, LatentTrainingArguments)
+        check_given(model, processing_class, peft_config)
         self._shards, optimizer = wants_sharding(args), kwargs.get("optimizers", (None,))[0]
         self.request = RunRequest(
             examples,
-            unset_fields=frozenset() if examples is None else _take_unset_fields(model),
+            unset_fields=frozenset() if examples is None else take_unset_fields(model),
             extra_terms=as_terms(extra_losses or {}),
             uses_lora=peft_config is not None or model.config.adapter_config is not None,
             has_own_collator=data_collator is not None,
@@ -411,32 +420,3 @@ class LatentTrainer(BaseTrainer):
         if "loss" in logs:
             logs |= self.update_log.pop_means()
         super().log(logs, start_time)
-
-
-def _refuse_stock_hooks(kwargs: dict[str, Any]) -> None:
-    for name, remedy in (
-        ("compute_loss_func", "add a term with extra_losses"),
-        ("model_init", "pass the model"),
-        ("preprocess_logits_for_metrics", "compute_metrics gets the generated answers as text"),
-    ):
-        if kwargs.get(name) is not None:
-            raise ValueError(f"{name} is not supported by LatentTrainer; {remedy}")
-
-
-def _check_given(
-    model: LatentForCausalLM,
-    args: TrainingArguments,
-    tokenizer: PreTrainedTokenizerBase | None,
-    peft_config: LoraConfig | None,
-) -> None:
-    check_trainable(model, args, LatentTrainingArguments)
-    if tokenizer is None and model.tokenizer is None:
-        raise ValueError("there is no tokenizer; pass processing_class, or give one to from_backbone")
-    if peft_config is None and getattr(model.backbone, "is_quantized", False) and model.config.adapter_config is None:
-        raise ValueError("a quantized base cannot be trained itself; pass peft_config")
-
-
-def _take_unset_fields(model: LatentForCausalLM) -> frozenset[str]:
-    """The config fields that nobody has set since loading. Only the model's first trainer may fit them to the rows."""
-    defaults, model.unset_fields = model.unset_fields, {}
-    return frozenset(name for name, default in defaults.items() if getattr(model.config, name) == default)

@@ -1,6 +1,7 @@
 # Coconut's curriculum, with one latent per step. One arm of benchmarks/ablation.py. Run on 1 CPU core; global batch 64.
 model_name_or_path: tiny
 num_latent_steps: 4
+latent_training: unrolled
 latent_projection: false
 cue: "=>"
 dataset_name: task:chain

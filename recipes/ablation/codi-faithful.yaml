@@ -1,6 +1,7 @@
 # CODI as its authors compute it. One arm of benchmarks/ablation.py. Run on 1 CPU core; global batch 64.
 model_name_or_path: tiny
 num_latent_steps: 6
+latent_training: unrolled
 step_joiner: space
 projection_gain: 1
 cue: "=>"

@@ -1,6 +1,7 @@
 # CODI with PMPS, without its position bias. One arm of benchmarks/ablation.py. Run on 1 CPU core; global batch 64.
 model_name_or_path: tiny
 num_latent_steps: 6
+latent_training: unrolled
 cue: "=>"
 pmps_options: {num_prototypes: 96}
 dataset_name: task:chain

@@ -1,6 +1,7 @@
 # CODI with SIM-CoT's step decoder. One arm of benchmarks/ablation.py. Run on 1 CPU core; global batch 64.
 model_name_or_path: tiny
 num_latent_steps: 6
+latent_training: unrolled
 cue: "=>"
 dataset_name: task:chain
 

@@ -1,20 +1,17 @@
 """Every recipe parses, and runs two steps with a tiny model and local rows in place of the real ones."""
 
 import json
-import re
 from pathlib import Path
 
 import pytest
 from accelerate.commands.config.config_args import load_config_from_file
 
-from hf_latent import LatentTrainingArguments
 from hf_latent.cli import main, train_exits
 from hf_latent.cli.parser import read_recipe
 from hf_latent.cli.train import build_trainer, parse
-from hf_latent.training.setup.defaults import choose_settings
-from hf_latent.training.terms import TERMS
+from hf_latent.training.arguments import WEIGHTS
 
-from ..helpers import latent_model
+from ..helpers import latent_model, unrolled_trainer
 
 RECIPES = Path(__file__).parents[2] / "recipes"
 TRAINING = sorted(path for path in RECIPES.rglob("*.yaml") if path.parent.name not in ("accelerate", "eval", "frozen"))
@@ -22,14 +19,6 @@ TRAINING = sorted(path for path in RECIPES.rglob("*.yaml") if path.parent.name n
 
 def name_of(path):
     return str(path.relative_to(RECIPES))
-
-
-@pytest.mark.parametrize("path", TRAINING, ids=name_of)
-def test_the_global_batch_that_a_recipe_states_is_its_own(path):
-    recipe, header = read_recipe(path), path.read_text().partition("model_name_or_path")[0]
-    devices = re.search(r"(\d+) GPUs", header)
-    batch = recipe.get("per_device_train_batch_size", 8) * recipe.get("gradient_accumulation_steps", 1)
-    assert int(re.search(r"lobal batch (\d+)", header)[1]) == batch * (int(devices[1]) if devices else 1)
 
 
 @pytest.mark.slow
@@ -55,6 +44,8 @@ def test_a_training_recipe_runs_two_steps(path, tmp_path):
     parse(["--config", str(path), "--use_cpu"])
     trainer = build_trainer(["--config", str(tmp_path / "recipe.yaml")])
     assert trainer.train().global_step == 2
+    if trainer.model.config.num_latent_steps:
+        assert trainer.args.latent_training == recipe.get("latent_training", "teacher_forced")
     if path.parent.name == "published":
         assert (
             not trainer.args.use_muon
@@ -63,10 +54,10 @@ def test_a_training_recipe_runs_two_steps(path, tmp_path):
         )
         assert "pmps" not in trainer.objective.weights or trainer.args.pmps_target == "shared"
     if path.stem == "teacher-forced":
-        assert trainer.args.latent_training == "teacher_forced" and not any(key.endswith("_weight") for key in recipe)
+        assert not any(key.endswith("_weight") for key in recipe)
     elif path.parent.name in ("published", "ablation"):
         assert {
-            term: recipe[f"{term}_weight"] for term in TERMS if recipe.get(f"{term}_weight")
+            name.removesuffix("_weight"): recipe[name] for name in WEIGHTS if recipe.get(name)
         } == trainer.objective.weights
 
 
@@ -79,11 +70,10 @@ def test_a_recipe_for_a_frozen_model_runs_two_steps(path, tmp_path):
 
 
 def test_the_ablations_full_arm_has_the_defaults_of_unrolled_training():
-    recipe, args = read_recipe(RECIPES / "ablation/everything.yaml"), LatentTrainingArguments(use_cpu=True)
-    config = latent_model().config
-    args.choose(choose_settings(config.hidden_size, args, uses_lora=False, can_use_muon=True))
-    assert args.term_weights(config).keys() == {term for term in TERMS if recipe.get(f"{term}_weight")}
-    defaults = {f"{term}_weight": weight for term, weight in args.term_weights(config).items()}
+    recipe, trainer = read_recipe(RECIPES / "ablation/everything.yaml"), unrolled_trainer(latent_model())
+    args, config = trainer.args, trainer.model.config
+    defaults = {f"{term}_weight": weight for term, weight in trainer.objective.weights.items()}
+    assert defaults.keys() == {name for name in WEIGHTS if recipe.get(name)}
     defaults |= {
         name: getattr(args, name)
         for name in ("position_bias_start", "position_bias_ratio", "step_decay", "pmps_target")

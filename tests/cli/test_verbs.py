@@ -13,10 +13,11 @@ import torch
 from transformers import AutoModel
 
 from hf_latent import LatentForCausalLM, LatentTrainingArguments
-from hf_latent.cli import VERBS, main
+from hf_latent.cli import main
 from hf_latent.cli.parser import Parser
 from hf_latent.cli.train import DataOptions, ModelOptions, build_trainer, parse
 from hf_latent.data.tasks import generate_rows
+from hf_latent_command import VERBS
 
 from ..helpers import backbone, decoded_labels, fine_tuned, tokenizer
 
@@ -147,13 +148,11 @@ def test_the_help_shows_what_each_flag_takes(capsys):
 
 
 @pytest.mark.parametrize("word", ["--help", "--version", "trian"])
-@pytest.mark.parametrize(
-    "command", [[Path(sys.executable).with_name("hf-latent")], ["-m", "hf_latent"]], ids=["script", "-m"]
-)
-def test_the_command_does_not_import_torch_until_a_verb_needs_it(command, word):
-    done = subprocess.run([sys.executable, "-X", "importtime", *command, word], capture_output=True, text=True)
+def test_the_command_does_not_import_torch_until_a_verb_needs_it(word):
+    script = Path(sys.executable).with_name("hf-latent")
+    done = subprocess.run([sys.executable, "-X", "importtime", script, word], capture_output=True, text=True)
     imported = {line.split("|")[-1].strip() for line in done.stderr.splitlines()}
-    assert done.returncode == (word == "trian") and "hf_latent.version" in imported
+    assert done.returncode == (word == "trian") and "hf_latent_command" in imported
     assert imported.isdisjoint(["torch", "transformers"]) and ("did you mean train?" in done.stderr) == (
         word == "trian"
     )

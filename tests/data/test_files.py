@@ -4,6 +4,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
+from hf_latent.cli import main
 from hf_latent.data import load_examples, load_prompts
 from hf_latent.data.reading import json_files
 from hf_latent.data.reading.records import MAX_ROW_SIZE
@@ -20,7 +21,8 @@ def pairs(dataset):
 @pytest.mark.parametrize(
     ("name", "content"),
     [
-        *(("a.csv", CSV.encode(code)) for code in ("utf-8-sig", "utf-16", "utf-16-be", "utf-32", "cp1252")),
+        *(("a.csv", CSV.encode(code)) for code in ("utf-8-sig", "utf-16", "utf-32")),
+        *(("a.csv", f"\ufeff{CSV}".encode(code)) for code in ("utf-16-be", "utf-32-be")),
         ("a.csv", CSV.replace("\n", "\r\n")),
         ("a.csv", CSV.replace("\n", "\r")),
         ("a.CSV.gz", gzip.compress(CSV.encode("utf-16"), mtime=0)),
@@ -28,7 +30,7 @@ def pairs(dataset):
         ("a.csv", CSV.replace("And", "question,answer\nAnd")),
         ("a.txt", "question\tanswer\nCafé, how much?\t007\nAnd tea?\t1,000".encode("utf-16")),
         ("a.txt", "Café, how much?|| #### 007\r\n\r\nAnd tea?||#### 1,000"),
-        ("a.json", f"{FIRST}\n\n\ufeff{SECOND}"),
+        ("a.json", f"{FIRST}\n\n{SECOND}"),
         ("a.jsonl", f"[{FIRST},\n{SECOND}]"),
         ("a", f"{FIRST}\n{SECOND}"),
         ("a.json", f'{{"version": 1, "data": [{FIRST}, {SECOND}]}}'),
@@ -66,7 +68,10 @@ def test_stored_numbers_read_as_their_plain_digits(save, tmp_path):
         ("a.csv", "question,answer\n", "no rows"),
         ("a.csv", "", "no rows"),
         ("a.csv", b"question,answer\n\x81\x8d,1\n", "save it as UTF-8"),
-        ("a.csv", "question,answer\né,1\n".encode() + "é,2".encode("cp1252"), "partly UTF-8"),
+        ("a.csv", "question,answer\né,1\n".encode() + "é,2".encode("cp1252"), "not valid UTF-8"),
+        ("a.csv", f"\ufeff{CSV}" * 2, "line 4: a byte-order mark"),
+        ("a.jsonl", f"\ufeff{FIRST}\n" * 2, "line 2: a byte-order mark"),
+        ("a.txt", "\ufeffq||s #### 1\n" * 2, "line 2: a byte-order mark"),
         ("a.csv.gz", gzip.compress(CSV.encode(), mtime=0)[:-9], "cut short"),
         ("a.xlsx", b"PK\x03\x04", "workbook"),
         ("a.parquet", b"PAR1 and no more", "damaged"),
@@ -86,9 +91,57 @@ def test_a_bad_file_is_refused_in_one_line_with_its_place(save, name, content, m
     assert "\n" not in str(error.value)
 
 
-def test_bytes_that_are_not_utf_8_are_never_read_in_silence(save, caplog):
-    load_examples(save("a.csv", "question,answer\nСколько?,1".encode("cp1251")))
-    assert "read as Windows-1252" in caplog.text
+@pytest.mark.parametrize(
+    ("encoding", "question"),
+    [
+        ("cp1251", "Сколько?"),
+        ("cp1252", "Tür „weiß“?"),
+        ("shift_jis", "二たす二"),
+        ("utf-16-be", "Two?"),
+        ("utf-16-le", "Два?"),
+    ],
+)
+@pytest.mark.parametrize(
+    ("name", "head", "form"),
+    [
+        ("a.csv", "question,answer\n", "%s,1\n"),
+        ("a.jsonl", "", '{"question": "%s", "answer": 1}\n'),
+        ("a.txt", "", "%s|| #### 1\n"),
+    ],
+)
+def test_text_that_is_neither_utf_8_nor_marked_loads_only_under_its_name(save, encoding, question, name, head, form):
+    # Far into the file, where a look at its start would not find it.
+    path = save(name, (head + form % ("x" * 20_000) + form % question).encode(encoding))
+    assert (
+        pairs(load_examples(path, encoding=encoding))[1]
+        == pairs(load_prompts(path, encoding=encoding))[1]
+        == (question, "1")
+    )
+    with pytest.raises(ValueError, match=f"^{name}.*encoding="):
+        load_examples(path)
+
+
+@pytest.mark.parametrize("saved", ["utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("named", ["utf-8", "cp1251"])
+def test_a_byte_order_mark_outranks_the_named_encoding(save, saved, named):
+    assert pairs(load_examples(save("a.csv", CSV.encode(saved)), encoding=named)) == ROWS
+
+
+@pytest.mark.parametrize("encoding", ["russian", "", "hex", 8, "utf-16", "ascii"])
+def test_an_encoding_that_is_none_or_does_not_fit_is_refused_by_the_options_name(save, encoding):
+    with pytest.raises(ValueError, match="encoding"):
+        load_examples(save("a.csv", CSV), encoding=encoding)
+
+
+def test_the_command_takes_an_encoding(save, capsys):
+    command = [
+        "data",
+        str(save("a.csv", "question,answer\nСколько?,1".encode("cp1251"))),
+        "--model_name_or_path",
+        "tiny",
+    ]
+    assert main(command) == 1 and "--encoding" in capsys.readouterr().err
+    assert main([*command, "--encoding", "cp1251"]) == 0 and "Сколько?" in capsys.readouterr().out
 
 
 def test_bars_in_an_icot_question_do_not_split_it(save):

@@ -7,7 +7,7 @@ import pytest
 from datasets import Dataset
 
 from hf_latent.data import as_examples, chat_inputs, load_examples, load_prompts
-from hf_latent.data.reading import json_files, text
+from hf_latent.data.reading import json_files
 
 Q, TRACE = "How many legs have 3 hens and a cat?", ["Hens give 6.", "The cat adds 4."]
 SOLUTION = ["Three hens have 6 legs.", "With the cat that is $\\boxed{10}$."]
@@ -229,36 +229,14 @@ def test_alpaca_rows_load_in_any_order_when_only_some_have_a_history():
     assert as_examples(rows[::-1])[:]["prompt"] == ["c", "a\n\n1\n\nb"]
 
 
-@pytest.mark.parametrize("encoding", ["utf-16", "utf-16-be", "utf-32"])
-def test_the_sample_for_the_encoding_cuts_no_emoji(encoding, save, monkeypatch):
-    monkeypatch.setattr(text, "BLOCK", 48)
-    for prompt in ("q" * length + "😀" * 9 for length in range(1, 5)):
-        assert (
-            load_examples(save(f"{len(prompt)}.csv", f"question,answer\n{prompt},1".encode(encoding)))[0]["prompt"]
-            == prompt
-        )
-
-
 def test_a_last_row_that_starts_with_sum_and_prompts_with_commas_are_rows(save):
     assert len(load_examples(save("a.csv", "kind,question,answer\nproduct,2*3?,6\nsum,2+3?,5\n"))) == 2
     prompts = ["Name a bird", "Given this sentence of mine, question, or claim, say why", "Count to 1,000"]
     assert load_prompts(save("a.txt", "\n".join(prompts)))[:]["prompt"] == prompts
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "cp1252"])
-def test_an_accent_far_into_a_file_still_decides_its_encoding(encoding, save, monkeypatch):
-    for size in range(60, 70):
-        monkeypatch.setattr(text, "BLOCK", size)
-        path = save(
-            f"{size}.csv",
-            ("question,answer\n" + "q,1\n" * 40 + f"Café crème {size} à côté de l'été?,2\n").encode(encoding),
-        )
-        assert load_examples(path)[-1]["prompt"] == f"Café crème {size} à côté de l'été?"
-
-
 def test_memory_does_not_grow_with_a_json_lines_files_length(save, monkeypatch):
     monkeypatch.setattr(json_files, "MAX_ROW_SIZE", 10_000)
-    monkeypatch.setattr(text, "BLOCK", 10_000)
     peaks = []
     for rows in (10, 4000, 16000):
         path = save(f"{rows}.jsonl", lines(*[{"question": "é" + "x" * 500, "answer": "1"}] * rows))

@@ -39,7 +39,7 @@ def answer(model, **options):
 def train(folder, way, attention="sdpa", use_cpu=True, resume=None):
     model = latent_model(base={"num_hidden_layers": 2})
     model.backbone.config._attn_implementation = attention
-    options = {"max_steps": 2, "save_strategy": "steps", "save_steps": 1, "written_chain_interval": 2, "optim": "sgd"}
+    options = {"max_steps": 2, "save_strategy": "steps", "save_steps": 1, "optim": "sgd"}
     options |= {"use_cpu": use_cpu, "dataloader_pin_memory": False, "latent_training": way}
     trainer_for(model, folder, peft_config=lora(), **options).train(resume)
     return model
@@ -66,6 +66,6 @@ if __name__ == "__main__":
     out = Path(sys.argv[1])
     save_file({name: value.contiguous() for name, value in journey(out, use_cpu=False).items()}, out / "found")
     with mock.patch(
-        "hf_latent.training.teacher_forcing.passes.gaussian_noise", lambda _, width, step: torch.ones(width)
+        "hf_latent.training.methods.teacher_forcing.passes.gaussian_noise", lambda _, width, step: torch.ones(width)
     ):
         train(out / "planted", "teacher_forced", use_cpu=False)

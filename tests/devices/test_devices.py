@@ -12,8 +12,9 @@ from transformers import CompileConfig
 from transformers.models.lfm2 import modeling_lfm2
 
 from hf_latent import ExitTrainingArguments, LatentTrainingArguments
-from hf_latent.training.fast_paths import options as fast_paths
-from hf_latent.training.fast_paths.options import FastPathOptions, choose_fast_paths
+from hf_latent.model.backbone.decoder import UncachedDecoder
+from hf_latent.training.step import fast_paths
+from hf_latent.training.step.fast_paths import cached_decoder, can_cache
 
 from ..helpers import assert_close, encode, latent_model, lora, trainer_for
 from .flash import StandIn
@@ -55,11 +56,28 @@ def test_flash_attention_keeps_a_sliding_window(flash, options):
     assert flash.calls
 
 
+@pytest.mark.parametrize(
+    ("latents", "options", "keeps"),
+    [(3, {}, True), (0, {}, True), (0, {"teacher_weight": 0}, True), (3, {"latent_training": "unrolled"}, False)],
+    ids=["teacher-forced", "chain only", "answer only", "unrolled"],
+)
+def test_every_method_but_the_unrolled_one_trains_with_flash_attention(flash, latents, options, keeps):
+    runs = []
+    for attention in ("sdpa", FLASH):
+        model = latent_model(num_latent_steps=latents)
+        model.backbone.config._attn_implementation = attention
+        trainer, before = trainer_for(model, optim="sgd", **options), flash.calls
+        trainer.train()
+        runs.append(model.state_dict())
+    assert (flash.calls > before) == keeps
+    assert_close(*runs, 1e-3)
+
+
 @pytest.mark.parametrize("bf16", [True, False])
 def test_a_model_that_training_raised_to_fp32_uses_flash_attention_only_under_autocast(flash, bf16):
     flash.takes_fp32, model = False, latent_model()
     model.backbone.bfloat16().config._attn_implementation = FLASH
-    trainer_for(model, bf16=bf16, max_steps=1, latent_training="teacher_forced").train()
+    trainer_for(model, bf16=bf16, max_steps=1).train()
     assert bool(flash.calls) == bf16 and answer(model).isfinite().all()
 
 
@@ -76,8 +94,8 @@ def test_a_kernel_without_a_backward_pass_is_not_trained_through(dtype, when, mo
 
     monkeypatch.setattr(modeling_lfm2, "causal_conv1d_update", kernel)
     trainer = trainer_for(model, peft_config=lora(), latent_training="unrolled")
-    assert trainer.objective.fast_paths.cache == (when == "never")
-    assert not choose_fast_paths(model, torch.device("meta")).cache
+    assert trainer.objective.method.caches == (when == "never")
+    assert not can_cache(model, torch.device("meta"))
 
 
 @pytest.mark.parametrize("precision", ["tf32", "ieee"])
@@ -86,7 +104,7 @@ def test_the_trial_allows_for_tf32_only_where_it_is_on(precision, monkeypatch):
     monkeypatch.setattr(torch.backends.cuda, "matmul", SimpleNamespace(fp32_precision=precision))
     for layer in model.backbone.model.layers:
         layer.mlp.register_forward_hook(rounded_by_shape(2e-3))
-    assert (choose_fast_paths(model, model.device) == FastPathOptions()) == (precision == "tf32")
+    assert can_cache(model, model.device) == (precision == "tf32")
 
 
 def rounded_by_shape(error):
@@ -99,9 +117,9 @@ def test_a_model_that_magnifies_rounding_keeps_its_fast_paths():
     for layer in model.backbone.model.layers:
         layer.input_layernorm.register_forward_hook(rounded_by_shape(1e-7))
     model.backbone.model.layers[0].input_layernorm.register_forward_hook(lambda _, inputs, x: x + (4e4 * x).sin() / 4e4)
-    exact, fast = (fast_paths._trial(model, paths)[1] for paths in (fast_paths.NO_FAST_PATHS, FastPathOptions()))
+    exact, fast = (fast_paths._trial(model, one)[1] for one in (UncachedDecoder(model.runner), cached_decoder(model)))
     assert (exact - fast).norm() > fast_paths.EXACT_TOLERANCE * exact.norm()
-    assert choose_fast_paths(model, model.device) == FastPathOptions()
+    assert can_cache(model, model.device)
 
 
 @pytest.mark.parametrize("options", [{}, {"halt_threshold": 0.1}, {"reasoning": "explicit"}], ids=str)

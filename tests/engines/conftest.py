@@ -22,7 +22,7 @@ def with_fallback_on_one_row(trainer):
     return trainer.args.output_dir
 
 
-OPTIONS = {"max_steps": 100, "latent_training": "unrolled", "drop_last_step": False, "halt_weight": 0, "gate_weight": 0}
+OPTIONS = {"max_steps": 200, "written_chain_interval": 2, "halt_weight": 0, "gate_weight": 0}
 
 
 @pytest.fixture(scope="session")

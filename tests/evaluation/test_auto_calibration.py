@@ -35,12 +35,7 @@ def test_the_cheapest_setting_that_keeps_the_chains_answers_is_stored(monkeypatc
     assert (AutoSetting(0.6), 0.25) in [(one.setting, one.changed) for one in result.trials if not one.holds]
     store_calibration(tmp_path, result)
     config = (loaded := AutoModel.from_pretrained(tmp_path)).config
-    assert (config.reasoning, config.min_confidence, config.early_exit, config.format_version) == (
-        "auto",
-        0.9,
-        "off",
-        2,
-    )
+    assert (config.reasoning, config.min_confidence, config.early_exit) == ("auto", 0.9, "off")
     with pytest.raises(ValueError, match="use calibrate_auto"):
         calibrate(loaded, range(400))
     assert AutoModel.from_pretrained(tmp_path, min_confidence=0.1).config.calibration is None

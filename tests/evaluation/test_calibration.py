@@ -6,7 +6,8 @@ from scipy.stats import binomtest
 from transformers import AutoModel
 
 from hf_latent.evaluation import calibrate
-from hf_latent.evaluation.calibration import ThresholdChoice, thresholds
+from hf_latent.evaluation.calibration import thresholds
+from hf_latent.evaluation.calibration.budgeted_answers import ThresholdChoice
 from hf_latent.evaluation.risk import learn_then_test, p_value, rows_needed
 
 from ..helpers import latent_model, with_random_halting

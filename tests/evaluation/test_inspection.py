@@ -10,15 +10,17 @@ from ..helpers import (
     encode,
     generate,
     latent_model,
-    trainer_for,
     uncached_thought,
     uneven_rows,
+    unrolled_trainer,
+    with_random_halting,
 )
 
 
 @pytest.fixture
 def model():
-    trainer = trainer_for(latent_model(), max_new_tokens=4, learning_rate=1e-4)
+    """Unrolled, since only such latents have a match with the chain to show."""
+    trainer = unrolled_trainer(latent_model(), max_new_tokens=4, learning_rate=1e-4)
     trainer.train()
     return trainer.model
 
@@ -45,6 +47,16 @@ def test_the_page_shows_the_halt_keeps_text_as_text_and_loads_nothing(model):
     page = inspect(model, [hostile], halt_threshold=0.0).to_html("<script>")
     assert "&lt;script&gt;alert(1)" in page and f"z1 · {len(model.exit_gates)} layers · halted here" in page
     assert not any(text in page for text in ("<script", "<img", "</code><b>", "src=", "href=", "url("))
+
+
+def test_fewer_latents_halves_each_rows_own_count():
+    model = with_random_halting(num_latent_steps=8, halt_threshold=0.5, trained_halt_threshold=0.5)
+    rows = [{"prompt": question} for question in QUESTIONS]
+    counts = [one.latents for one in predict(model, rows, max_new_tokens=3)]
+    fewer = predict_controls(model, rows, max_new_tokens=3)["fewer_latents"]
+    assert min(counts) <= 4 < max(counts) and [one.latents for one in fewer] == [count // 2 for count in counts]
+    for row, count, found in zip(rows, counts, fewer, strict=True):
+        assert found.token_ids == predict(model, [row], max_new_tokens=3, num_latent_steps=count // 2)[0].token_ids
 
 
 def test_the_controls_change_the_latents_as_they_say(model):

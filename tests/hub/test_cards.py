@@ -7,7 +7,6 @@ from huggingface_hub import ModelCard
 
 from hf_latent.evaluation import predict
 from hf_latent.hub.cards import describe_model, render_card
-from hf_latent.training.runtime.report import describe_run
 
 from ..helpers import latent_model, trainer_for, uneven_rows
 from .stand_in import card_errors
@@ -43,7 +42,7 @@ def test_results_of_earlier_weights_are_not_reported():
     )
     trainer.train()
     trainer.state.log_history = [entry for entry in trainer.state.log_history if entry["step"] < 3]
-    assert any("eval_loss" in entry for entry in trainer.state.log_history) and describe_run(trainer)["metrics"] == {}
+    assert any("eval_loss" in entry for entry in trainer.state.log_history) and trainer.describe_run()["metrics"] == {}
 
 
 def test_a_card_is_refreshed_until_someone_edits_it(tmp_path):
@@ -60,7 +59,7 @@ def test_a_card_is_refreshed_until_someone_edits_it(tmp_path):
 
 def test_users_text_stays_text():
     hostile = "<script>x</script> | [a](b) ```\n# {{ 7 * 7 }} \x1b[2J"
-    run = describe_run(trainer_for(latent_model(cue=hostile)))
+    run = trainer_for(latent_model(cue=hostile)).describe_run()
     card = ModelCard(render_card(run | {"name": hostile, "data": {"name": hostile}}))
     prose, snippets = re.subn(r"```python\n.*?```", "", card.text, flags=re.DOTALL)
     assert snippets == 1 and not re.search(r"<script|\[a\]|```|\x1b|\n# \{", prose)

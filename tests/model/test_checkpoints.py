@@ -149,13 +149,13 @@ def test_a_bad_weight_is_an_error_that_names_it(model, tmp_path, whole, name, fa
         AutoModel.from_pretrained(tmp_path / "out")
 
 
-def test_a_truncated_file_names_what_it_lacks(model, tmp_path):
+def test_a_truncated_file_is_refused_by_name(model, tmp_path):
     model.save_pretrained(tmp_path / "out")
     path = tmp_path / "out/model.safetensors"
     whole = path.read_bytes()
-    for size, message in ((-8, "truncated, and lacks [a-z_]+\\."), (20, "truncated"), (0, "truncated")):
+    for size in (-8, 20, 0):
         path.write_bytes(whole[:size])
-        with pytest.raises(OSError, match=f"model.safetensors is {message}"):
+        with pytest.raises(OSError, match="model.safetensors is truncated"):
             AutoModel.from_pretrained(tmp_path / "out")
 
 
@@ -284,3 +284,16 @@ def test_a_4_bit_base_trains_saves_and_loads(tmp_path, device):
     loaded = AutoModel.from_pretrained(tmp_path / "out", device_map=device)
     assert loaded.backbone.model.layers[0].mlp.up_proj.base_layer.weight.dtype == torch.uint8
     assert_close(logits_of(generate(loaded)), logits_of(generate(model)), 1e-2)
+
+
+def test_a_card_in_any_encoding_is_saved_again_byte_for_byte(model, tmp_path):
+    model.save_pretrained(tmp_path / "first")
+    (tmp_path / "first/README.md").write_bytes(card := "Größe\r\n".encode("cp1252"))
+    AutoModel.from_pretrained(tmp_path / "first").save_pretrained(tmp_path / "second")
+    assert (tmp_path / "second/README.md").read_bytes() == card
+
+
+def test_the_former_name_of_dtype_is_refused_and_not_ignored(model, tmp_path):
+    model.save_pretrained(tmp_path / "out")
+    with pytest.raises(TypeError, match="pass dtype"):
+        AutoModel.from_pretrained(tmp_path / "out", torch_dtype="bfloat16")

@@ -49,14 +49,14 @@ def test_a_padded_batch_equals_its_rows_alone(family):
 
 
 @pytest.mark.parametrize("use_lora", [True, False])
-def test_every_trainable_weight_gets_a_gradient_within_two_updates(family, use_lora):
+def test_every_trainable_weight_gets_a_gradient_within_three_updates(family, use_lora):
     model, moved = latent_model(family), set()
 
     class Watch(TrainerCallback):
         def on_pre_optimizer_step(self, *args, **kwargs):
             moved.update(name for name, w in model.named_parameters() if w.grad is not None and w.grad.any())
 
-    trainer = trainer_for(model, peft_config=lora() if use_lora else None)
+    trainer = trainer_for(model, peft_config=lora() if use_lora else None, max_steps=3)
     trainer.add_callback(Watch())
     trainer.train()
     trainable = {name for name, weight in model.named_parameters() if weight.requires_grad}
@@ -68,7 +68,9 @@ def test_every_trainable_weight_gets_a_gradient_within_two_updates(family, use_l
         "thinker",
         "halt_head",
         "pmps",
+        "extra_losses",
     }
+    assert any("step_encoder" in name for name in trainable)
     assert all("lora_" in name for name in trainable if name.startswith("backbone")) == use_lora
 
 

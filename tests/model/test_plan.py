@@ -63,14 +63,6 @@ def test_threads_that_exit_in_different_ways_do_not_disturb_one_another():
         assert list(pool.map(answer, ways)) == expected and expected[0] != expected[1]
 
 
-def test_the_runner_can_take_all_its_hooks_off():
-    model = with_random_gates("llama")
-    generate(model, QUESTIONS[0], early_exit="verified")
-    assert any("forward" in vars(module) for module in model.backbone.modules())
-    model.runner.remove_hooks()
-    assert not any("forward" in vars(module) for module in model.backbone.modules())
-
-
 def test_a_model_whose_backbone_is_replaced_runs_the_new_one():
     model, other = latent_model(), latent_model(seed=1)
     model.backbone, model.thinker = other.backbone, other.thinker

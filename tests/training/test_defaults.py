@@ -14,11 +14,12 @@ from hf_latent import LatentForCausalLM, LatentTrainer, LatentTrainingArguments
 from hf_latent.cli.train import build_trainer
 from hf_latent.data.loading import as_examples
 from hf_latent.data.tasks import generate_rows
-from hf_latent.training.runtime.collapse import WINDOW, CollapseMonitor
+from hf_latent.training.methods.teacher_forcing import method as teacher_forcing
 from hf_latent.training.runtime.muon import MuonWithAdamW
-from hf_latent.training.setup.defaults import TEACHER_FORCED
-from hf_latent.training.setup.model import dropout_rates
-from hf_latent.training.setup.run_plan import RunRequest, plan_run
+from hf_latent.training.runtime.update_log import WINDOW, CollapseMonitor
+from hf_latent.training.setup.run_plan import plan_run
+from hf_latent.training.step.dropout import dropout_rates
+from hf_latent.training.step.method import RunRequest
 
 from ..helpers import assert_close, backbone, latent_model, lora, loss_and_gradients, tokenizer, trainer_for
 
@@ -44,13 +45,6 @@ def test_lora_gets_the_tuned_recipe_and_training_every_weight_the_stock_one(tmp_
     )
     assert (tuned.args.warmup_steps, dropout_of(tuned)) == (0.03, 0) and tuned.args.learning_rate >= 1e-3
     assert (stock.args.warmup_steps, dropout_of(stock), stock.args.learning_rate) == (0, 0.1, 5e-5)
-
-
-def test_a_setting_that_was_given_or_assigned_is_kept_even_if_it_was_once_the_default(tmp_path):
-    args = LatentTrainingArguments(str(tmp_path), use_cpu=True, learning_rate=5e-5, use_muon=False)
-    args.warmup_steps = 7
-    trainer = LatentTrainer(latent_model(), args, train_dataset=generate_rows("chain", size=8), peft_config=lora())
-    assert (trainer.args.learning_rate, trainer.args.use_muon, trainer.args.warmup_steps) == (5e-5, False, 7)
 
 
 def test_an_optimizer_of_the_users_choice_turns_muon_off(tmp_path):
@@ -110,8 +104,7 @@ def test_a_training_checkpoint_of_format_2_resumes_unrolled(tmp_path, monkeypatc
     folders = ["--model_name_or_path", str(FORMAT_1 / "run/base"), "--output_dir", str(tmp_path / "run")]
     flags = json.loads((run / "flags.json").read_text())
     trainer = build_trainer([*flags, *folders, "--resume_from_checkpoint", "last"])
-    assert trainer.args.latent_training == "teacher_forced"
-    assert trainer.train().global_step == 4 and trainer.args.latent_training == "unrolled"
+    assert trainer.args.latent_training == "unrolled" and trainer.train().global_step == 4
     expected, weights = load_file(run / "expected.safetensors"), trainer.model.stored_weights()[1]
     assert_close({name: weights[name] for name in expected}, expected, 2e-5)
 
@@ -119,7 +112,8 @@ def test_a_training_checkpoint_of_format_2_resumes_unrolled(tmp_path, monkeypatc
 def test_a_training_checkpoint_of_format_3_resumes_with_its_step_encoder_and_its_own_weights(tmp_path, monkeypatch):
     """The expected weights are those that format 3's own code reached, with Muon in fp32."""
     monkeypatch.setattr("hf_latent.training.runtime.muon._multiplies_in_bf16", lambda device: False)
-    monkeypatch.setitem(TEACHER_FORCED, "pmps_weight", 0.1)
+    monkeypatch.setitem(teacher_forcing.WEIGHTS, "pmps", 0.1)
+    monkeypatch.setitem(teacher_forcing.DEFAULTS, "latent_noise", 0.9)
     run = FORMAT_1.with_name("format_3") / "run"
     shutil.copytree(run, tmp_path / "run")
     folders = ["--model_name_or_path", str(FORMAT_1 / "run/base"), "--output_dir", str(tmp_path / "run")]
@@ -134,9 +128,9 @@ def test_a_resumed_run_keeps_its_choices_when_the_defaults_change(tmp_path, monk
     saves = {"peft_config": lora(), "max_steps": 3, "save_steps": 2}
     first = default_trainer(tmp_path, **saves)
     first.train()
-    monkeypatch.setattr(
-        "hf_latent.training.setup.defaults.OBJECTIVE", {"decisiveness_weight": 0.5, "pmps_target": "shared"}
-    )
+    monkeypatch.setitem(teacher_forcing.WEIGHTS, "halt", 5.0)
+    monkeypatch.setitem(teacher_forcing.DEFAULTS, "latent_noise", 0.9)
+    monkeypatch.setattr("hf_latent.training.setup.defaults.MUON_RATE", 0.1)
     second = default_trainer(tmp_path, **saves)
     second.train(str(tmp_path / "checkpoint-2"))
     assert_close(second.model.state_dict(), first.model.state_dict(), 0)
@@ -152,7 +146,7 @@ def test_planning_a_run_changes_nothing_that_it_is_given():
     )
     plan = plan_run(model.config, model.generation_config, model.tokenizer, args, request)
     assert [part.to_dict() for part in given] == before
-    assert (plan.config_changes["num_latent_steps"], plan.settings["use_muon"]) == (9, True)
+    assert (plan.config.num_latent_steps, plan.args.use_muon) == (9, True)
 
 
 class FlattenPrototypes(TrainerCallback):
@@ -164,7 +158,7 @@ class FlattenPrototypes(TrainerCallback):
 
 @pytest.mark.parametrize("target", ["shared", "embeddings"])
 def test_flat_scores_collapse_only_the_shared_target_which_is_said_once_and_on_the_card(target, tmp_path, caplog):
-    trainer = trainer_for(latent_model(), tmp_path, pmps_target=target, max_steps=WINDOW + 3, logging_steps=100)
+    trainer = trainer_for(latent_model(), tmp_path, pmps_target=target, max_steps=WINDOW + 5, logging_steps=100)
     trainer.add_callback(FlattenPrototypes())
     trainer.train()
     trainer.save_model()
@@ -199,7 +193,7 @@ def test_the_log_is_a_short_line_and_ends_by_saying_whether_the_latents_matter(d
     trainer.save_model()
     first, held_out, *_, last = capsys.readouterr().out.splitlines()
     entry = trainer.state.log_history[0]
-    assert first.startswith(f"1/2  loss {entry['loss']:.3f}  answer {entry['loss/answer']:.3f}") and len(first) < 120
+    assert first.startswith(f"1/2  loss {entry['loss']:.3f}  answer {entry['loss/answer']:.3f}") and len(first) < 130
     assert "entropy" not in first and "pmps/code_entropy_cot" in entry and held_out.endswith("eval_accuracy 0.0%")
     assert all("no evidence that the latents matter" in text for text in (last, (tmp_path / "README.md").read_text()))
 

@@ -61,7 +61,7 @@ def test_it_changes_only_maps_and_gates_whose_drafts_are_then_kept_and_no_token_
     first, *_, last = (entry["draft_accuracy"] for entry in trainer.state.log_history if "loss" in entry)
     assert last > first + 0.1
     loaded = AutoModel.from_pretrained(tmp_path / "out")
-    assert (loaded.config.early_exit, loaded.config.exit_layers, loaded.config.format_version) == ("verified", [0], 2)
+    assert (loaded.config.early_exit, loaded.config.exit_layers) == ("verified", [0])
     assert_close(logits_of(generate(loaded, **EXPLICIT)), logits_of(off), 1e-3)
     assert generate(loaded).sequences.tolist() == latent.sequences.tolist()
     depths = [generate(loaded, question, **EXPLICIT).exit_depths[0].tolist() for question in QUESTIONS]

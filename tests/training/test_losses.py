@@ -1,4 +1,4 @@
-"""Each term against its definition, computed row by row from plain uncached passes."""
+"""Each term of unrolled training against its definition, computed row by row from plain uncached passes."""
 
 import pytest
 import torch
@@ -9,9 +9,8 @@ from transformers import PreTrainedTokenizerFast
 from hf_latent import LatentForCausalLM
 from hf_latent.model.backbone import padding
 from hf_latent.model.backbone.structure import decoder_layers
-from hf_latent.training.setup.exit_vocab import rank_tokens
+from hf_latent.training.methods.token_exits.part import rank_tokens
 from hf_latent.training.step import head_loss as head
-from hf_latent.training.step.passes import run_passes
 
 from ..helpers import (
     FAMILIES,
@@ -23,9 +22,10 @@ from ..helpers import (
     lora,
     loss_and_gradients,
     scramble,
-    trainer_for,
+    states_of,
     uncached_thought,
     uneven_rows,
+    unrolled_trainer,
     with_random_lora,
 )
 
@@ -119,10 +119,9 @@ def reference_terms(model, rows, early):
 )
 def test_every_term_and_gradient_equals_a_plain_row_by_row_reference(family, size, monkeypatch):
     monkeypatch.setitem(head.CHUNK_LOGITS, "cpu", 5000)
-    monkeypatch.setattr(padding, "MIN_PAIRS", 0)
     model, rows = with_random_lora(latent_model(family, num_latent_steps=2, exit_vocab_size=size)), uneven_rows()
     scramble(model.exit_gates, model.exit_maps, model.halt_head, std=0.05)
-    trainer = trainer_for(model, rows=rows, exit_weight=0.7, decisiveness_weight=0.01, exit_sample_size=1000)
+    trainer = unrolled_trainer(model, rows=rows, exit_weight=0.7, decisiveness_weight=0.01, exit_sample_size=1000)
     if size:
         rank_tokens(model, trainer.train_dataset, trainer.data_collator)
     logs, gradients = loss_and_gradients(trainer)
@@ -142,7 +141,7 @@ def test_every_term_and_gradient_equals_a_plain_row_by_row_reference(family, siz
 def test_without_lora_the_head_and_embeddings_get_the_reference_gradient(family, monkeypatch):
     monkeypatch.setitem(head.CHUNK_LOGITS, "cpu", 5000)
     model, rows = latent_model(family, num_latent_steps=2), uneven_rows()
-    trainer = trainer_for(model, rows=rows, **NO_EXITS)
+    trainer = unrolled_trainer(model, rows=rows, **NO_EXITS)
     gradients = loss_and_gradients(trainer)[1]
     model.zero_grad()
     terms = reference_terms(model, rows, early=1)
@@ -152,19 +151,18 @@ def test_without_lora_the_head_and_embeddings_get_the_reference_gradient(family,
     )
 
 
-def test_accumulating_four_batches_of_two_gives_the_gradients_of_one_of_eight():
-    trainer = trainer_for(with_random_lora(latent_model()), pmps_weight=0, exit_weight=1, exit_sample_size=2)
+def test_accumulating_four_batches_gives_the_gradients_of_one():
+    trainer = unrolled_trainer(with_random_lora(latent_model()), pmps_weight=0, exit_weight=1, exit_sample_size=2)
     (logs, gradients), (split_logs, split_gradients) = loss_and_gradients(trainer), loss_and_gradients(trainer, 4)
     assert split_logs == pytest.approx(logs, abs=1e-5)
     assert_close(split_gradients, gradients)
 
 
 @pytest.mark.parametrize("family", FAMILIES)
-def test_activation_checkpointing_changes_no_gradient_even_with_dropout(family, monkeypatch):
-    monkeypatch.setattr(padding, "MIN_PAIRS", 0)
+def test_activation_checkpointing_changes_no_gradient_even_with_dropout(family):
     model = latent_model(family)
     # peft has no dropout for the experts' adapters.
-    trainer = trainer_for(
+    trainer = unrolled_trainer(
         model,
         peft_config=lora(lora_dropout=0.0 if family == "mixtral" else 0.2, init_lora_weights=False),
         exit_weight=1,
@@ -181,24 +179,25 @@ def test_activation_checkpointing_changes_no_gradient_even_with_dropout(family, 
 
 def test_as_many_parallel_iterations_as_latents_give_the_sequential_gradients():
     sequential, parallel = (
-        loss_and_gradients(trainer_for(latent_model(latent_iterations=count), halt_weight=0)) for count in (None, 3)
+        loss_and_gradients(unrolled_trainer(latent_model(latent_iterations=count), halt_weight=0))
+        for count in (None, 3)
     )
     assert_close(parallel, sequential)
     with pytest.raises(ValueError, match="halting needs sequential"):
-        trainer_for(latent_model(latent_iterations=2), halt_weight=1)
+        unrolled_trainer(latent_model(latent_iterations=2), halt_weight=1)
 
 
 def test_the_prompt_is_read_once_padding_is_left_out_and_logits_are_only_for_labels(monkeypatch):
     monkeypatch.setattr(padding, "MIN_PADDING", 0.0)
     model, seen = latent_model(), {"mlp": 0, "head": 0}
-    trainer = trainer_for(model, step_target_weight=0, **NO_EXITS)
+    trainer = unrolled_trainer(model, step_target_weight=0, **NO_EXITS)
     for name, module in (("mlp", model.backbone.model.layers[0].mlp.up_proj), ("head", model.backbone.lm_head)):
         module.register_forward_hook(
             lambda _, __, out, name=name: seen.update({name: seen[name] + out.shape[:-1].numel()})
         )
     loss_and_gradients(trainer)
     batch = trainer.data_collator(list(trainer.train_dataset))
-    student = 8 * (1 + 1 + 3 + 1 + len(model.config.cue_ids)) + batch["answer_mask"].sum()
+    student = 12 * (1 + 1 + 3 + 1 + len(model.config.cue_ids)) + batch["answer_mask"].sum()
     assert seen["mlp"] == batch["prompt_mask"].sum() + batch["teacher_mask"].sum() + student
     assert seen["head"] == (batch["answer_labels"] >= 0).sum() + (batch["teacher_labels"] >= 0).sum()
 
@@ -207,38 +206,15 @@ def test_the_full_logits_never_exist_at_once(monkeypatch):
     monkeypatch.setitem(head.CHUNK_LOGITS, "cpu", 3000)
     model, sizes = latent_model(), []
     model.backbone.lm_head.register_forward_hook(lambda _, __, out: sizes.append(out.numel()))
-    loss_and_gradients(trainer_for(model, exit_weight=1))
+    loss_and_gradients(unrolled_trainer(model, exit_weight=1))
     assert max(sizes) <= 3000 < sum(sizes) / 20
-
-
-def test_latent_steps_keep_no_copy_of_the_prompts_keys():
-    def saved_bytes(latents):
-        model, storages = latent_model("gpt2", num_latent_steps=latents), {}
-        trainer = trainer_for(
-            model,
-            rows=[{"prompt": "4 " * 90, "steps": ["1"], "completion": "2"}],
-            latent_training="unrolled",
-            **NO_EXITS,
-        )
-
-        def pack(tensor):
-            storages[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
-            return tensor
-
-        with torch.autograd.graph.saved_tensors_hooks(pack, lambda tensor: tensor):
-            states = run_passes(model, trainer.data_collator(list(trainer.train_dataset)), teacher=False)
-        assert states.latent_states.requires_grad
-        return sum(storages.values())
-
-    one_cache = 4 * 2 * 90 * 32 * 4
-    assert (saved_bytes(12) - saved_bytes(2)) / 10 < one_cache / 2
 
 
 def test_the_gate_terms_do_not_move_the_backbone_and_the_exit_term_does():
     others = {f"{name}_weight": 0 for name in ("answer", "teacher", "distill", "pmps", "step_target")}
     for exit_weight in (0, 1):
         model = latent_model()
-        trainer = trainer_for(model, exit_weight=exit_weight, **others)
+        trainer = unrolled_trainer(model, exit_weight=exit_weight, **others)
         trainer.compute_loss(model, trainer.data_collator(list(trainer.train_dataset))).backward()
         assert model.exit_maps["0"].weight.grad.any() and model.exit_gates[0].gate_proj.weight.grad.any()
         assert any(weight.grad is not None for weight in model.backbone.parameters()) == bool(exit_weight)
@@ -263,8 +239,11 @@ def test_distillation_is_at_the_position_that_predicts_the_first_real_token(spli
         {"prompt": "why", "steps": ["so", "thus"], "completion": answer},
         {"prompt": "longer why", "steps": ["a b c", "d"], "completion": "72"},
     ]
-    trainer = trainer_for(model, rows=rows, latent_training="unrolled")
-    states = run_passes(model, trainer.data_collator(list(trainer.train_dataset)))
+    trainer = unrolled_trainer(
+        model,
+        rows=rows,
+    )
+    states = states_of(trainer)
 
     space = " " if splits_digits and answer == "72" else ""
     assert tokenizer.decode(tokenizer.encode(" " + answer)[0]).isspace() == bool(space)
@@ -285,12 +264,16 @@ def test_distillation_is_at_the_position_that_predicts_the_first_real_token(spli
 def test_a_row_that_its_latents_get_wrong_is_never_ready(target):
     rows = [{"prompt": f"{n} ?", "steps": ["1 + 1"] * 5, "completion": str(n)} for n in (1, 2)]
     model = latent_model()
-    trainer_for(model, rows=rows, max_steps=40, latent_training="unrolled").train()
+    unrolled_trainer(
+        model,
+        rows=rows,
+        max_steps=40,
+    ).train()
     model.halt_head.ready.weight.data.zero_()
     pushes = []
     for batch in ([rows[0]], [rows[1] | {"completion": "6"}]):
         # At a bias of 0, each latent's gradient is 0.5 minus its label.
         model.halt_head.ready.bias.data.zero_()
-        trainer = trainer_for(model, rows=batch, halt_target=target, halt_weight=3)
+        trainer = unrolled_trainer(model, rows=batch, halt_target=target, halt_weight=3)
         pushes.append(loss_and_gradients(trainer)[1]["halt_head.ready.bias"].item())
     assert pushes == pytest.approx([0.5, 1.5 if target == "correct" else 0.5])

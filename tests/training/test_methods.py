@@ -7,11 +7,9 @@ from torch.nn import functional as F
 from transformers import AutoModel, DynamicCache, TrainerCallback
 
 from hf_latent import LossTerm
-from hf_latent.data.tasks import generate_rows
 from hf_latent.evaluation import predict
 from hf_latent.model.backbone import padding
-from hf_latent.training.fast_paths import options as fast_paths
-from hf_latent.training.terms import TERMS
+from hf_latent.training.arguments import WEIGHTS
 
 from ..helpers import (
     assert_close,
@@ -19,15 +17,16 @@ from ..helpers import (
     latent_model,
     lora,
     loss_and_gradients,
-    trainer_for,
+    states_of,
     uncached_thought,
     uneven_rows,
+    unrolled_trainer,
     with_random_lora,
 )
 
 
 def only(**weights):
-    return {f"{name}_weight": weights.get(name, 0) for name in TERMS}
+    return {name: weights.get(name.removesuffix("_weight"), 0) for name in WEIGHTS}
 
 
 def ids(model, text):
@@ -46,8 +45,8 @@ def continued(backbone, before, targets):
     return losses, torch.cat(output.hidden_states)
 
 
-def assert_terms(trainer, reference):
-    logs, gradients = loss_and_gradients(trainer)
+def assert_terms(trainer, reference, **update):
+    logs, gradients = loss_and_gradients(trainer, **update)
     trainer.model.zero_grad()
     terms = reference()
     sum(trainer.objective.weights[name] * value for name, value in terms.items()).backward()
@@ -81,12 +80,12 @@ def test_codis_loss_is_that_of_its_authors(family):
         return {"codi_answer": torch.cat(student).mean(), "teacher": torch.cat(teacher).mean(), "codi_distill": distill}
 
     assert model.thinker.projection[-1].weight.unique().tolist() == [1]
-    assert_terms(trainer_for(model, rows=rows, **only(codi_answer=1, teacher=1, codi_distill=20)), reference)
+    assert_terms(unrolled_trainer(model, rows=rows, **only(codi_answer=1, teacher=1, codi_distill=20)), reference)
 
 
 def test_sim_cots_decoder_writes_each_step_from_its_latent_alone():
     model, rows = with_random_lora(latent_model(num_latent_steps=5)), uneven_rows()
-    trainer = trainer_for(model, rows=rows, **only(sim_cot=1))
+    trainer = unrolled_trainer(model, rows=rows, **only(sim_cot=1))
     # It comes after every latent.
     model.thinker.end.requires_grad_(False)
 
@@ -107,8 +106,7 @@ def test_sim_cots_decoder_writes_each_step_from_its_latent_alone():
 @pytest.mark.parametrize(("step", "removed", "latents"), [(0, 0, 0), (2, 1, 2), (5, 2, 4), (7, 9, 4)])
 def test_each_stage_of_coconut_replaces_more_steps_by_hidden_states(step, removed, latents):
     model, rows = latent_model(num_latent_steps=4, latent_projection=False), uneven_rows()
-    trainer = trainer_for(model, rows=rows, coconut_latents_per_step=2, **only(coconut=1))
-    trainer.state.global_step, trainer.state.max_steps = step, 8
+    trainer = unrolled_trainer(model, rows=rows, coconut_latents_per_step=2, **only(coconut=1))
 
     def reference():
         losses = []
@@ -122,7 +120,7 @@ def test_each_stage_of_coconut_replaces_more_steps_by_hidden_states(step, remove
             losses.append(continued(model.backbone, before, [*rest, *ids(model, " " + row["completion"]), 1])[0])
         return {"coconut": torch.cat(losses).mean()}
 
-    assert_terms(trainer, reference)
+    assert_terms(trainer, reference, step=step, total_steps=8)
 
 
 def test_coconut_resets_the_optimizer_at_each_stage_and_its_checkpoint_writes_the_rest(tmp_path):
@@ -133,12 +131,12 @@ def test_coconut_resets_the_optimizer_at_each_stage_and_its_checkpoint_writes_th
     fresh, row = [], {"prompt": "1 + 2 * 3 - 1 ?", "steps": ["1 + 2 = 3", "3 * 3 = 2", "2 - 1 = 1"], "completion": "1"}
     model = latent_model(num_latent_steps=2, latent_projection=False)
     options = {"coconut_writes_rest": True, "max_steps": 60, "lr_scheduler_type": "constant"}
-    trainer = trainer_for(model, tmp_path, [row], eval_rows=[row], **options, **only(coconut=1))
+    trainer = unrolled_trainer(model, tmp_path, [row], eval_rows=[row], **options, **only(coconut=1))
     trainer.add_callback(Watch())
     trainer.train()
     trainer.save_model()
     (one,) = predict(loaded := AutoModel.from_pretrained(tmp_path), [row])
-    assert fresh == [0, 20, 40] and (loaded.config.reasoning, loaded.config.format_version) == ("mixed", 2)
+    assert fresh == [0, 20, 40] and loaded.config.reasoning == "mixed"
     assert (one.text.split()[:5], one.answer, one.latents) == (row["steps"][2].split(), "1", 2)
     assert trainer.evaluate()["eval_loss"] < 0.5
 
@@ -147,7 +145,7 @@ def test_coconut_resets_the_optimizer_at_each_stage_and_its_checkpoint_writes_th
 def test_a_method_resumes_exactly_and_publishes_no_weights_of_its_own(weights, tmp_path):
     def run(resume):
         options = {"max_steps": 10, "save_strategy": "steps", "save_steps": 7, "peft_config": lora()}
-        trainer = trainer_for(latent_model("gpt2"), tmp_path, **options, **weights)
+        trainer = unrolled_trainer(latent_model("gpt2"), tmp_path, **options, **weights)
         trainer.train(resume)
         return trainer.model.state_dict()
 
@@ -168,29 +166,24 @@ def test_a_users_term_with_a_count_is_not_changed_by_accumulation():
         def forward(self, states):
             return states.latent_states[states.batch["is_long"]][..., 0].sum(), {}
 
-    trainer = trainer_for(latent_model(), extra_losses={"length": (Length(), 1.0)}, **only(answer=1))
+    trainer = unrolled_trainer(latent_model(), extra_losses={"length": (Length(), 1.0)}, **only(answer=1))
     assert_close(loss_and_gradients(trainer, 4), loss_and_gradients(trainer))
-    assert not trainer.objective.teacher and loss_and_gradients(trainer)[0]["loss/length"]
+    assert "teacher" not in states_of(trainer).branches and loss_and_gradients(trainer)[0]["loss/length"]
 
 
-@pytest.mark.parametrize("broken", ["leave_out_padding", "cache"])
-def test_a_shortcut_that_is_wrong_on_the_model_in_hand_is_dropped_and_the_loss_stays_right(broken, monkeypatch, caplog):
-    options = {"rows": generate_rows("chain", size=8), "exit_weight": 1, "latent_training": "unrolled"}
-    expected = loss_and_gradients(trainer_for(latent_model(), **options))
-    model, update = latent_model(), DynamicCache.update
+@pytest.mark.parametrize("broken", ["padding", "cache"])
+def test_a_fast_path_that_is_wrong_on_this_model_is_dropped_and_the_loss_stays_right(broken, monkeypatch, caplog):
+    expected = loss_and_gradients(unrolled_trainer(latent_model(), exit_weight=1))
+    model, update, unpack = latent_model(), DynamicCache.update, padding._Packer.unpack
     if broken == "cache":
         # Right values and a wrong gradient, as a recurrent layer that overwrites its state gives.
         monkeypatch.setattr(
             DynamicCache, "update", lambda *args, **kwargs: [x.detach() for x in update(*args, **kwargs)]
         )
     else:
-        unpack = padding._Packer.unpack
         monkeypatch.setattr(
             padding._Packer, "unpack", lambda *args: None if (out := unpack(*args)) is None else out * 1.1
         )
-    trainer = trainer_for(model, **options)
-    assert trainer.objective.fast_paths == (
-        fast_paths.NO_FAST_PATHS if broken == "cache" else fast_paths.FastPathOptions(leave_out_padding=False)
-    )
-    assert ("several times slower" in caplog.text) == (broken == "cache")
+    trainer = unrolled_trainer(model, exit_weight=1)
+    assert trainer.objective.leaves_out_padding == ("several times slower" in caplog.text) == (broken == "cache")
     assert_close(loss_and_gradients(trainer), expected, 1e-3)

@@ -123,16 +123,22 @@ def test_a_mix_has_every_row_once_and_makes_questions_chats(streams):
 
 
 @pytest.mark.parametrize(
-    "options", [{}, pytest.param({"latent_training": "unrolled"}, marks=pytest.mark.slow), {"latents": 0}], ids=str
+    "options",
+    [
+        {"written_chain_interval": 2},
+        pytest.param({"latent_training": "unrolled"}, marks=pytest.mark.slow),
+        {"latents": 0},
+    ],
+    ids=str,
 )
 def test_an_ordinary_chat_is_learnt_with_no_cue_beside_the_questions(options, tmp_path):
     options = dict(options)
     model, rows = new_model(num_latent_steps=options.pop("latents", 3)), mix_examples(ROWS[:2], CHATS)
-    trainer = trainer_for(model, tmp_path, rows, max_steps=100, written_chain_interval=2, gate_weight=0, **options)
+    trainer = trainer_for(model, tmp_path, rows, max_steps=100, gate_weight=0, **options)
     trainer.train()
     trainer.save_model()
     model = LatentForCausalLM.from_pretrained(tmp_path)
-    assert model.config.format_version == 3 and not set(model.config.cue_ids) & set(model.config.reply_layout().slots())
+    assert not set(model.config.cue_ids) & set(model.config.reply_layout().slots())
     for reasoning in ("latent", "explicit") if model.thinker else ("explicit",):
         replies = predict(model, list(REPLIES), reasoning=reasoning)
         assert [(reply.text.strip(), reply.answer) for reply in replies] == [(text, text) for text in REPLIES.values()]

@@ -1,4 +1,4 @@
-"""When a run is teacher-forced, what it saves and resumes, and what the trained model can do."""
+"""How a teacher-forced run fits its latents to the rows, what it resumes, and what the trained model can do."""
 
 import json
 from statistics import fmean
@@ -8,31 +8,16 @@ import torch
 from safetensors.torch import load_file
 from transformers import AutoModel, BitsAndBytesConfig
 
-from hf_latent import LatentForCausalLM, LatentTrainer
+from hf_latent import LatentForCausalLM
 from hf_latent.cli import main
 from hf_latent.data.tasks import generate_rows
 from hf_latent.data.tiny import tiny_backbone
 from hf_latent.evaluation import calibrate, calibrate_auto, predict, predict_controls
 from hf_latent.evaluation.inspection import inspect
-from hf_latent.training.terms import LossTerm
 
-from ..helpers import arguments, assert_close, backbone, latent_model, lora, tokenizer, trainer_for, uneven_rows
-from .test_trainer import ChainMean
+from ..helpers import assert_close, backbone, latent_model, lora, tokenizer, trainer_for, uneven_rows
 
 ROWS = generate_rows("chain", size=16)
-NEED_UNROLLING = [
-    ({}, {"distill_weight": 1.0}, "distill_weight"),
-    ({}, {"codi_answer_weight": 1}, "codi_answer_weight"),
-    ({}, {"sim_cot_weight": 1}, "sim_cot_weight"),
-    ({}, {"coconut_weight": 1}, "coconut_weight"),
-    ({}, {"skip_weight": 1}, "skip_weight"),
-    ({}, {"pmps_target": "shared"}, "pmps_target"),
-    ({}, {"drop_last_step": True}, "drop_last_step"),
-    ({}, {"extra_losses": {"mine": (LossTerm(), 1.0)}}, "extra_losses"),
-    ({"latent_iterations": 2}, {}, "latent_iterations|sequential"),
-    ({"latent_projection": False}, {}, "latent_projection"),
-    ({"pmps_options": {"direction": "both"}}, {}, "direction"),
-]
 
 
 def new_model():
@@ -53,40 +38,11 @@ def test_a_chain_without_step_boundaries_gets_several_latents():
     assert (trainer.args.tokens_per_latent, trainer.model.config.num_latent_steps) == (8, -(-len(step) // 8))
 
 
-@pytest.mark.parametrize(("config", "options", "name"), NEED_UNROLLING, ids=[case[2] for case in NEED_UNROLLING])
-def test_what_needs_the_unrolled_loop_gets_it_and_cannot_be_teacher_forced(config, options, name):
-    trainer = trainer_for(latent_model(**config), rows=ROWS, **options)
-    assert (trainer.args.latent_training, trainer.model.config.halt_threshold) == ("unrolled", None)
-    with pytest.raises(ValueError, match=name):
-        trainer_for(latent_model(**config), rows=ROWS, latent_training="teacher_forced", **options)
-
-
-def test_a_run_that_was_made_for_the_unrolled_loop_keeps_it(tmp_path):
-    trained = trainer_for(latent_model(), rows=ROWS, latent_training="unrolled")
-    trained.model.save_pretrained(tmp_path)
-    model = latent_model()
-    trainers = [
-        trainer_for(AutoModel.from_pretrained(tmp_path), rows=ROWS),
-        trainer_for(latent_model(), rows=uneven_rows()),
-        trainer_for(latent_model(latent_exits=True), rows=ROWS),
-        trainer_for(latent_model(), rows=ROWS, extra_losses={"mine": (ChainMean(), 1.0)}),
-        trainer_for(latent_model(), rows=ROWS, step_target_weight=0),
-        LatentTrainer(latent_model(), arguments(), trained.data_collator, ROWS),
-        LatentTrainer(model, arguments(), None, ROWS, optimizers=(torch.optim.SGD(model.parameters()), None)),
-    ]
-    assert [trainer.args.latent_training for trainer in trainers] == ["unrolled"] * 7
-    assert all(trainer.objective.weights["distill"] == 1 for trainer in trainers)
-
-
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"latent_training": "forced"}, "must be one of"),
         ({"tokens_per_latent": 0}, "1 or more"),
-        ({"tokens_per_latent": 4, "latent_training": "unrolled"}, "no effect"),
-        ({"written_chain_interval": 1}, "2 or more"),
         ({"next_latent_weight": 0}, "must be more"),
-        ({"latent_training": "teacher_forced", "rows": [{"prompt": "1", "completion": "1"}]}, "no row has any"),
     ],
 )
 def test_a_bad_setting_is_refused(options, message):
@@ -95,24 +51,28 @@ def test_a_bad_setting_is_refused(options, message):
 
 
 def test_shared_latents_and_rows_without_steps_are_reported(caplog):
-    trainer_for(latent_model(), rows=uneven_rows(), latent_training="teacher_forced")
-    assert "need more than num_latent_steps=3" in caplog.text and "12.5% of the rows have no steps" in caplog.text
+    trainer_for(latent_model(), rows=uneven_rows())
+    assert "need more than num_latent_steps=3" in caplog.text and "8.3% of the rows have no steps" in caplog.text
 
 
 @pytest.mark.parametrize("way", ["teacher_forced", "unrolled"])
 def test_a_run_resumes_exactly_and_in_the_way_that_it_began(way, tmp_path):
     options = {"rows": ROWS, "peft_config": lora(), "max_steps": 6, "save_strategy": "steps", "save_steps": 3}
-    options |= {"written_chain_interval": 3, "gradient_accumulation_steps": 2}
-    whole = trainer_for(new_model(), tmp_path / "whole", latent_training=way, **options)
+    options |= {"gradient_accumulation_steps": 2}
+    begun = {"latent_training": way} if way == "unrolled" else {"written_chain_interval": 3, "latent_noise": 0.1}
+    whole = trainer_for(new_model(), tmp_path / "whole", **begun, **options)
     whole.train()
     checkpoint = tmp_path / "whole/checkpoint-3"
     if way == "unrolled":
         # As a release without teacher forcing wrote them.
         new = ("latent_training", "tokens_per_latent", "trained_halt_threshold", "scales_states")
-        new += ("distill_weight", "step_target_weight")
+        new += ("distill_weight", "step_target_weight", "halt_weight", "drop_last_step", "next_latent_weight")
+        new += ("commitment_weight", "latent_noise", "written_chain_interval")
         for path in (checkpoint / "chosen_settings.json", checkpoint / "config.json"):
             path.write_text(json.dumps({k: v for k, v in json.loads(path.read_text()).items() if k not in new}))
-    resumed = trainer_for(new_model(), tmp_path / "resumed", **options)
+    # Those releases ignored teacher forcing's arguments in an unrolled run.
+    ignored = {"written_chain_interval": 3} if way == "unrolled" else {}
+    resumed = trainer_for(new_model(), tmp_path / "resumed", **options, **ignored)
     resumed.train(str(checkpoint))
     assert resumed.model.config.to_dict() == whole.model.config.to_dict()
     assert_close(resumed.model.state_dict(), whole.model.state_dict(), 1e-6)

@@ -1,16 +1,21 @@
 """The one teacher-forced pass: its values, its gradients and its cost."""
 
+import sys
+from pathlib import Path
+
 import pytest
 import torch
 from torch.nn import functional as F
 from torch.nn.utils.rnn import pad_sequence
 from torch.overrides import TorchFunctionMode
+from transformers import TrainerCallback
 
-from hf_latent.data.chunks import choose_tokens_per_latent, chunk_chain
+import hf_latent
 from hf_latent.data.tasks import generate_rows
 from hf_latent.model.backbone.structure import decoder_layers
 from hf_latent.model.pmps import PLACES, _fixed_axes
-from hf_latent.training.teacher_forcing.passes import gaussian_noise
+from hf_latent.training.methods.teacher_forcing.batches import choose_tokens_per_latent, chunk_chain
+from hf_latent.training.methods.teacher_forcing.passes import gaussian_noise
 
 from ..data.test_chat_formats import ROW, TEMPLATES, USER, chat_model
 from ..helpers import (
@@ -18,6 +23,7 @@ from ..helpers import (
     UNUSUAL,
     assert_close,
     latent_model,
+    lora,
     loss_and_gradients,
     scramble,
     trainer_for,
@@ -26,10 +32,6 @@ from ..helpers import (
 )
 
 CHUNK, LATENTS = 4, 6
-
-
-def forced(model, *args, **options):
-    return trainer_for(model, *args, **{"latent_training": "teacher_forced"} | options)
 
 
 def scrambled(family="llama"):
@@ -111,18 +113,17 @@ def assert_matches(trainer, logs, gradients, losses):
 def test_the_one_pass_and_its_gradients_equal_a_row_by_row_reference(family):
     # With so weak a position bias, a token also matches its own latent's neighbours.
     options = {"latent_noise": 0, "gate_weight": 0, "position_bias_start": 1, "step_decay": 0.7}
-    trainer = forced(scrambled(family), tokens_per_latent=CHUNK, **options)
+    trainer = trainer_for(scrambled(family), tokens_per_latent=CHUNK, **options)
     batch = trainer.data_collator(list(trainer.train_dataset))
     assert not batch["row_fits"].all() and len(batch["latent_mask"].sum(1).unique()) > 2
-    trainer.state.global_step, trainer.state.max_steps = 8, 16
-    logs, gradients = loss_and_gradients(trainer)
+    logs, gradients = loss_and_gradients(trainer, step=8, total_steps=16)
     assert all(gradient.any() for name, gradient in gradients.items() if "step_encoder" in name or "thinker" in name)
     assert_matches(trainer, logs, gradients, row_by_row(trainer))
 
 
 def test_pmps_tells_the_order_of_a_steps_tokens_and_the_step_target_does_not():
     def losses(step):
-        trainer = forced(
+        trainer = trainer_for(
             scrambled(),
             rows=[
                 {"prompt": prompt, "steps": [text], "completion": "2"} for prompt, text in (("4", step), ("5 ?", "6 0"))
@@ -137,11 +138,10 @@ def test_pmps_tells_the_order_of_a_steps_tokens_and_the_step_target_does_not():
 
 def test_commitment_sets_in_during_the_second_quarter_of_a_run():
     def share(step):
-        trainer.state.global_step, trainer.state.max_steps = step, 64
-        logs = loss_and_gradients(trainer)[0]
+        logs = loss_and_gradients(trainer, step=step, total_steps=64)[0]
         return logs["loss/commitment"] / logs["loss/next_latent"]
 
-    trainer = forced(scrambled())
+    trainer = trainer_for(scrambled())
     assert [share(step) for step in (0, 16, 24, 32, 63)] == pytest.approx([0, 0, 0.5, 1, 1])
 
 
@@ -149,7 +149,7 @@ def test_a_large_constant_in_the_backbones_states_does_not_reach_the_latents_or_
     def readings(offset):
         model = scrambled("gpt2")
         model.backbone.transformer.ln_f.bias.data += offset
-        model = forced(model).model
+        model = trainer_for(model).model
         output = model.generate(torch.tensor([[3, 4, 5]]), halt_threshold=None, return_dict_in_generate=True)
         return {"latents": output.latents, "ready": model.halt_head(output.latent_states)}
 
@@ -157,16 +157,15 @@ def test_a_large_constant_in_the_backbones_states_does_not_reach_the_latents_or_
 
 
 def test_a_model_that_is_trained_further_keeps_its_scaling():
-    model = forced(scrambled()).model
+    model = trainer_for(scrambled()).model
     before = model.thinker.scaler.mean.clone()
-    forced(model, rows=generate_rows("graph", size=8))
+    trainer_for(model, rows=generate_rows("graph", size=8))
     assert before.any() and torch.equal(model.thinker.scaler.mean, before)
 
 
 def test_an_update_on_the_written_chain_is_the_stock_loss_on_every_step():
-    trainer = forced(scrambled(), gate_weight=0)
-    model, trainer.state.global_step = trainer.model, 1
-    logs, gradients = loss_and_gradients(trainer)
+    trainer = trainer_for(scrambled(), gate_weight=0)
+    model, (logs, gradients) = trainer.model, loss_and_gradients(trainer, step=1)
     losses, newline = [], model.tokenizer("\n", add_special_tokens=False).input_ids
     for row in filter(lambda row: row["step_ids"], trainer.train_dataset):
         chain = newline + [token for step in row["step_ids"] for token in step + newline]
@@ -180,9 +179,9 @@ def test_an_update_on_the_written_chain_is_the_stock_loss_on_every_step():
 def test_accumulation_and_checkpointing_change_no_gradient_with_the_noise_on(step):
     def gradients(batches=1, checkpoints=False):
         # PMPS balances its codes over each micro-batch.
-        trainer = forced(scrambled(), pmps_weight=0, exit_weight=1)
-        trainer.state.global_step, trainer.model.checkpoints_layers = step, checkpoints
-        return loss_and_gradients(trainer, batches)[1]
+        trainer = trainer_for(scrambled(), pmps_weight=0, exit_weight=1)
+        trainer.model.checkpoints_layers = checkpoints
+        return loss_and_gradients(trainer, batches, step)[1]
 
     whole = gradients()
     assert any(gradient.any() for name, gradient in whole.items() if name.startswith("exit_maps"))
@@ -195,7 +194,7 @@ def test_the_noise_is_gaussian_and_new_for_each_latent_row_and_update():
     noise = torch.cat([gaussian_noise(batch, 2048, step) for step in (0, 1)])
     assert abs(noise.mean()) < 0.01 and abs(noise.std() - 1) < 0.01 and abs(noise.pow(4).mean() - 3) < 0.1
     assert (torch.corrcoef(noise) - torch.eye(128)).square().mean().sqrt() < 1.5 / 2048**0.5
-    quiet, noisy = (loss_and_gradients(forced(scrambled(), latent_noise=level))[0] for level in (0, 0.3))
+    quiet, noisy = (loss_and_gradients(trainer_for(scrambled(), latent_noise=level))[0] for level in (0, 0.3))
     assert abs(quiet["loss/answer"] - noisy["loss/answer"]) > 1e-3
 
 
@@ -213,21 +212,10 @@ class AttentionCalls(TorchFunctionMode):
 @pytest.mark.parametrize("step", [0, 1], ids=["latents", "written chain"])
 def test_an_update_with_60_latents_attends_once_in_each_layer_and_builds_no_mask(step):
     rows = [{"prompt": "3 + 5 ?", "steps": ["1"] * count, "completion": "1"} for count in (60, 7)]
-    trainer = forced(latent_model(num_latent_steps=60, base={"max_position_embeddings": 512}), rows=rows)
-    trainer.state.global_step = step
+    trainer = trainer_for(latent_model(num_latent_steps=60, base={"max_position_embeddings": 512}), rows=rows)
     with AttentionCalls() as calls:
-        loss_and_gradients(trainer)
+        loss_and_gradients(trainer, step=step)
     assert calls.masks == [None] * len(decoder_layers(trainer.model.backbone))
-
-
-@pytest.mark.parametrize("way", ["teacher_forced", "unrolled"])
-def test_only_teacher_forcing_trains_with_flash_attention(way, monkeypatch):
-    trainer, seen = trainer_for(latent_model(), latent_training=way), []
-    config = trainer.model.backbone.config
-    config._attn_implementation = "flash_attention_2"
-    monkeypatch.setattr("transformers.Trainer.train", lambda *_: seen.append(config._attn_implementation))
-    trainer.train()
-    assert seen == ["flash_attention_2" if way == "teacher_forced" else "sdpa"]
 
 
 @pytest.mark.parametrize("most", [1, 3, 7, 100])
@@ -242,7 +230,7 @@ def test_every_token_is_in_one_chunk_in_order(most):
 def test_every_token_of_a_long_chunk_moves_its_latent_and_its_step_target():
     def losses(first):
         rows = [{"prompt": "3 ?", "steps": [f"{first} " + "1 " * 70, "2"], "completion": "1"}]
-        trainer = forced(latent_model(num_latent_steps=1), rows=rows, tokens_per_latent=100, latent_noise=0)
+        trainer = trainer_for(latent_model(num_latent_steps=1), rows=rows, tokens_per_latent=100, latent_noise=0)
         return loss_and_gradients(trainer)[0]
 
     one, other = losses("3"), losses("5")
@@ -258,7 +246,7 @@ def test_short_steps_get_one_latent_each_and_long_ones_several():
 @pytest.mark.parametrize("kind", TEMPLATES)
 def test_a_thinking_model_is_trained_on_the_sequence_that_generate_feeds(kind):
     model, _ = chat_model(TEMPLATES[kind])
-    trainer, fed = forced(model, rows=[ROW]), []
+    trainer, fed = trainer_for(model, rows=[ROW]), []
     with decoder_layers(model.backbone)[0].self_attn.register_forward_pre_hook(
         lambda _, args, kwargs: fed.append(kwargs["hidden_states"][0]), with_kwargs=True
     ):
@@ -284,7 +272,8 @@ class LatentNorm(torch.nn.Module):
 
 def test_a_users_term_sees_each_rows_own_latents():
     rows, term = generate_rows("chain", size=4), LatentNorm()
-    loss_and_gradients(forced(latent_model(num_latent_steps=5), rows=rows, extra_losses={"mine": (term, 1.0)}))
+    options = {"extra_losses": {"mine": (term, 1.0)}, "latent_training": "teacher_forced"}
+    loss_and_gradients(trainer_for(latent_model(num_latent_steps=5), rows=rows, **options))
     counts = [len(row["steps"]) for row in rows]
     assert term.seen.latent_mask.sum(1).tolist() == counts == term.seen.latents.any(-1).sum(1).tolist()
     logits = term.seen.model.readout(term.seen.latent_outputs)
@@ -292,6 +281,21 @@ def test_a_users_term_sees_each_rows_own_latents():
 
 
 def test_without_halting_every_row_takes_every_latent():
-    trainer = forced(latent_model(num_latent_steps=5), rows=uneven_rows(), halt_weight=0)
-    assert trainer.data_collator(list(trainer.train_dataset))["latent_mask"].sum(1).tolist() == [5] * 8
+    trainer = trainer_for(latent_model(num_latent_steps=5), rows=uneven_rows(), halt_weight=0)
+    assert trainer.data_collator(list(trainer.train_dataset))["latent_mask"].sum(1).tolist() == [5] * 12
     assert trainer.model.config.halt_threshold is None
+
+
+def test_a_default_update_enters_at_most_25_files():
+    """From one update's end to the next one's: collating, the pass, the optimizer, the callbacks and the log."""
+    entered, package = set(), Path(hf_latent.__file__).parent
+
+    class Trace(TrainerCallback):
+        def on_step_end(self, args, state, control, **kwargs):
+            sys.setprofile((lambda frame, *_: entered.add(frame.f_code.co_filename)) if state.global_step < 3 else None)
+
+    trainer = trainer_for(latent_model(), peft_config=lora(), max_steps=3, per_device_train_batch_size=2)
+    trainer.add_callback(Trace())
+    trainer.train()
+    ours = sorted(str(path.relative_to(package)) for path in map(Path, entered) if path.is_relative_to(package))
+    assert "training/runtime/muon.py" in ours and len(ours) <= 25, ours

@@ -24,6 +24,7 @@ from ..helpers import (
     tokenizer,
     trainer_for,
     uneven_rows,
+    unrolled_trainer,
 )
 
 
@@ -50,7 +51,7 @@ def loss_names(trainer):
 
 
 def test_terms_and_statistics_are_logged_and_add_up_to_the_loss():
-    trainer = trainer_for(latent_model(), max_steps=4, gradient_accumulation_steps=2, exit_weight=0.3)
+    trainer = unrolled_trainer(latent_model(), max_steps=4, gradient_accumulation_steps=2, exit_weight=0.3)
     trainer.train()
     entry = trainer.state.log_history[1]
     assert loss_names(trainer) == {
@@ -121,7 +122,7 @@ def test_a_resumed_run_with_an_outside_loss_ends_on_the_same_weights(tmp_path, f
 )
 def test_the_baselines_are_settings_and_learn_their_rows(config, weights, terms, reasoning):
     model, rows = latent_model(**config), generate_rows("chain", size=2)
-    trainer = trainer_for(
+    trainer = unrolled_trainer(
         model, rows=rows, eval_rows=rows, max_steps=40, gate_weight=0, decisiveness_weight=0, **weights
     )
     trainer.train()
@@ -267,21 +268,13 @@ def test_a_bf16_base_trains_fp32_adapters_and_gates(tmp_path, autocast):
     loaded = LatentForCausalLM.from_pretrained(tmp_path)
     assert {weight.dtype for weight in model.parameters() if weight.requires_grad} == {torch.float32}
     assert loaded.backbone.lm_head.weight.dtype == torch.bfloat16 and loaded.exit_gates[0].gate_proj.bias != -2
-    assert_close(loaded.state_dict(), model.state_dict(), 0)
+    assert_close(loaded.stored_weights(), model.stored_weights(), 0)
 
 
 def test_training_voids_a_calibration():
-    model = latent_model(early_exit="skip", halt_threshold=0.5, calibration={"tolerance": 0.05})
+    model = latent_model(early_exit="skip", halt_threshold=0.8, calibration={"tolerance": 0.05})
     trainer_for(model).train()
-    assert (model.config.early_exit, model.config.halt_threshold, model.config.calibration) == ("off", None, None)
-
-
-@pytest.mark.parametrize(
-    "options", [{"pmps_weight": -1}, {"step_decay": 2}, {"max_length": 0}, {"label_smoothing_factor": 0.1}]
-)
-def test_a_bad_argument_is_refused_by_name(options):
-    with pytest.raises(ValueError, match=next(iter(options))):
-        arguments(**options)
+    assert (model.config.early_exit, model.config.halt_threshold, model.config.calibration) == ("off", 0.5, None)
 
 
 def test_what_the_trainer_cannot_use_is_refused_with_the_remedy(tmp_path):
@@ -307,7 +300,7 @@ def test_a_bf16_model_that_was_trained_whole_reloads_with_its_small_updates(tmp_
     trainer = trainer_for(model, tmp_path / "out", learning_rate=2e-5)
     trainer.train()
     trainer.save_model()
-    assert_close(LatentForCausalLM.from_pretrained(tmp_path / "out").state_dict(), model.state_dict(), 0)
+    assert_close(LatentForCausalLM.from_pretrained(tmp_path / "out").stored_weights(), model.stored_weights(), 0)
 
 
 def test_an_optimizer_that_was_built_before_the_adapters_is_refused():

@@ -42,8 +42,8 @@ def open_text(path: Path, encoding: str | None) -> Iterator[TextIO]:
                     raise ValueError(f"{path.name}: this is {what}; give the rows as JSON Lines, CSV or Parquet")
             if (by_mark := json.detect_encoding(head)) in MARKED:
                 encoding = by_mark
-            if encoding is None and b"\0" in head:
-                raise ValueError(f"{path.name}: the file has zero bytes, as UTF-16 without its mark does; {REMEDY}")
+            if encoding is None and b"\0" in head.partition(b"\n")[0]:
+                raise ValueError(f"{path.name}: the first line has zero bytes, as in UTF-16 without its mark; {REMEDY}")
             yield io.TextIOWrapper(binary, encoding or "utf-8")
     except (EOFError, zlib.error, gzip.BadGzipFile) as error:
         raise ValueError(f"{path.name}: the gzip data is damaged or cut short ({error}); fetch it again") from None

@@ -29,11 +29,6 @@ QUANTIZATIONS = {
 }
 
 
-def build_flags() -> str:
-    """The library's version, and the instruction sets that it was built with."""
-    return f"llama-cpp-python {llama.__version__}; {llama.llama_print_system_info().decode().strip(' |')}"
-
-
 def quantize(source: Path, target: Path, quantization: str) -> None:
     params = llama.llama_model_quantize_default_params()
     params.ftype = QUANTIZATIONS[quantization]

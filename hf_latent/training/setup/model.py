@@ -1,11 +1,12 @@
-"""Opening the model of a training run, refusing one that cannot be trained, and its limit on new tokens."""
+"""Opening the model of a training run, refusing what cannot be trained, and fitting the model to the run."""
 
 import logging
 from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import PreTrainedModel
+from peft import LoraConfig
+from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from ...data.tiny import TINY, tasks_for, tiny_backbone
 from ...model import LatentConfig, LatentForCausalLM
@@ -97,3 +98,28 @@ def fitting_new_tokens(encoded: Any, writes_chains: bool) -> int:
     else:
         longest = pc.max(pc.list_value_length(table["answer_ids"])).as_py()
     return longest + 8
+
+
+def refuse_stock_hooks(kwargs: dict[str, Any]) -> None:
+    for name, remedy in (
+        ("compute_loss_func", "add a term with extra_losses"),
+        ("model_init", "pass the model"),
+        ("preprocess_logits_for_metrics", "compute_metrics gets the generated answers as text"),
+    ):
+        if kwargs.get(name) is not None:
+            raise ValueError(f"{name} is not supported by LatentTrainer; {remedy}")
+
+
+def check_given(
+    model: LatentForCausalLM, tokenizer: PreTrainedTokenizerBase | None, peft_config: LoraConfig | None
+) -> None:
+    if tokenizer is None and model.tokenizer is None:
+        raise ValueError("there is no tokenizer; pass processing_class, or give one to from_backbone")
+    if peft_config is None and getattr(model.backbone, "is_quantized", False) and model.config.adapter_config is None:
+        raise ValueError("a quantized base cannot be trained itself; pass peft_config")
+
+
+def take_unset_fields(model: LatentForCausalLM) -> frozenset[str]:
+    """The config fields that nobody has set since loading. Only the model's first trainer may fit them to the rows."""
+    defaults, model.unset_fields = model.unset_fields, {}
+    return frozenset(name for name, default in defaults.items() if getattr(model.config, name) == default)

@@ -14,11 +14,11 @@ from ...model import LatentForCausalLM
 from ...model.backbone.attention import attention_that_runs_here, in_place_of_flash, using_attention
 from ...model.backbone.caches import fork_layer
 from ...model.backbone.decoder import IncrementalDecoder, UncachedDecoder
-from ...model.backbone.dropout import without_dropout
 from ...model.backbone.layer_pass import LayerPass
 from ...model.backbone.padding import Padding
 from ...model.backbone.probe import tolerance
 from ...model.backbone.structure import decoder_layers, has_only_attention
+from .dropout import without_dropout
 
 # The relative error that rounding can explain, in fp32 and in less.
 EXACT_TOLERANCE, ROUNDED_TOLERANCE = 2e-3, 0.25

@@ -7,9 +7,8 @@ from datasets import Dataset
 from torch.utils.flop_counter import FlopCounterMode
 from transformers import AutoModel, LogitsProcessorList, MinLengthLogitsProcessor
 
-from hf_latent.model.exits.head import ExitHead
 from hf_latent.model.generation.mixin import logger
-from hf_latent.training.setup import exit_vocab
+from hf_latent.training.methods.token_exits import part
 
 from ...helpers import (
     FAMILIES,
@@ -36,7 +35,7 @@ def test_the_short_head_gives_the_whole_heads_logits(family):
     # Phi's head has a bias.
     scramble(model.get_output_embeddings())
     with torch.no_grad():
-        head = ExitHead(model)
+        head = model.exit_head()
         for each in (states, 9 * states.flip(-1)):
             assert_close(head(each), model.readout(each)[..., exit_tokens(model)])
     assert (head.norm is None) == (family in ("gemma3_text", "granite"))
@@ -44,10 +43,10 @@ def test_the_short_head_gives_the_whole_heads_logits(family):
 
 def test_a_head_with_an_adapter_is_computed_whole():
     model, states = with_random_gates("llama", exit_vocab_size=7), torch.randn(3, 32)
-    plain = ExitHead(model)(states)
+    plain = model.exit_head()(states)
     model.add_adapters(lora(target_modules=["lm_head"], init_lora_weights=False))
-    assert_close(ExitHead(model)(states), model.readout(states)[..., exit_tokens(model)])
-    assert not torch.allclose(ExitHead(model)(states), plain, atol=1e-2)
+    assert_close(model.exit_head()(states), model.readout(states)[..., exit_tokens(model)])
+    assert not torch.allclose(model.exit_head()(states), plain, atol=1e-2)
 
 
 @pytest.mark.parametrize("early_exit", ["skip", "verified"])
@@ -123,7 +122,7 @@ def test_training_ranks_the_tokens_that_the_model_must_write(streams):
 
 
 def test_the_ranking_of_a_large_set_is_not_that_of_its_start(monkeypatch):
-    monkeypatch.setattr(exit_vocab, "COUNTED_ROWS", 4)
+    monkeypatch.setattr(part, "COUNTED_ROWS", 4)
     rows = [{"prompt": "1 ?", "steps": [], "completion": "2 2" if row < 4 else "5 5"} for row in range(16)]
     model = latent_model(num_latent_steps=0, exit_vocab_size=2)
     trainer_for(model, rows=rows).train()

@@ -8,7 +8,7 @@ from transformers import AutoModel, DynamicCache
 from hf_latent.data.tasks import generate_rows
 from hf_latent.evaluation import predict
 from hf_latent.model.backbone.structure import decoder_layers
-from hf_latent.training.teacher_forcing import terms
+from hf_latent.training.methods.teacher_forcing import terms
 
 from ...helpers import (
     FAMILIES,
@@ -140,7 +140,7 @@ def test_each_exit_is_trained_on_the_next_latent_in_the_one_pass():
         model.thinker.projection[-1],
     )
     for row in trainer.train_dataset:
-        chunks = [torch.tensor(chunk[::-1]) for chunk in trainer.data_collator.chunks(row)]
+        chunks = [torch.tensor(chunk[::-1]) for chunk in trainer.objective.method.latent_targets(row["step_ids"])]
         codes = torch.cat([encoder(embed(x)[None], x[None] >= 0, torch.tensor([i])) for i, x in enumerate(chunks)])
         parts = [embed(torch.tensor(row["prompt_ids"])), model.thinker.start[None], codes * norm.weight + norm.bias]
         states = model.backbone(inputs_embeds=torch.cat(parts)[None], output_hidden_states=True).hidden_states

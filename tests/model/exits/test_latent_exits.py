@@ -1,7 +1,5 @@
 """Exits inside latent steps, against a reference that computes every layer and masks."""
 
-import json
-
 import pytest
 import torch
 from torch.utils.flop_counter import FlopCounterMode
@@ -11,8 +9,7 @@ from hf_latent.evaluation import calibrate, predict
 from hf_latent.evaluation.calibration import thresholds
 from hf_latent.evaluation.inspection import inspect
 from hf_latent.model.backbone.structure import decoder_layers
-from hf_latent.training.step import passes
-from hf_latent.training.step.randomness import random_exits
+from hf_latent.training.methods.unrolled.passes import random_exits
 
 from ...helpers import (
     FAMILIES,
@@ -25,8 +22,9 @@ from ...helpers import (
     logits_of,
     loss_and_gradients,
     scramble,
-    trainer_for,
+    states_of,
     uneven_rows,
+    unrolled_trainer,
     with_random_halting,
     with_random_lora,
 )
@@ -120,11 +118,10 @@ def test_they_are_off_until_asked_for_and_then_save_arithmetic():
 @pytest.mark.parametrize("checkpointing", [False, True])
 def test_training_with_random_exits_has_the_states_and_gradients_of_the_masked_reference(checkpointing):
     model = with_random_lora(with_latent_exits())
-    trainer = trainer_for(model)
+    trainer = unrolled_trainer(model)
     model.train().checkpoints_layers = checkpointing
     rows = list(trainer.train_dataset)
-    batch = trainer.data_collator(rows)
-    states = passes.run_passes(model, batch, None, trainer.objective.fast_paths, latent_exits=True)
+    states = states_of(trainer)
     assert states.latent_exits.unique().tolist() == [-1, 0, 1, 2]
     expected = [
         masked_reference(model, torch.tensor(row["prompt_ids"]), lambda step, layer, _, at=at: at[step] == layer)[1]
@@ -137,10 +134,12 @@ def test_training_with_random_exits_has_the_states_and_gradients_of_the_masked_r
 
 
 def test_a_rows_random_exits_do_not_depend_on_its_batch_and_change_with_the_update():
-    trainer = trainer_for(with_latent_exits(), rows=uneven_rows(64))
+    trainer = unrolled_trainer(with_latent_exits(), rows=uneven_rows(64))
     rows = list(trainer.train_dataset)
-    whole, later = (random_exits(trainer.data_collator(rows), [0, 2], 3, step) for step in (5, 6))
-    assert torch.equal(whole, torch.cat([random_exits(trainer.data_collator([row]), [0, 2], 3, 5) for row in rows]))
+    whole, later = (random_exits(trainer.data_collator(rows), trainer.model.config, step) for step in (5, 6))
+    assert torch.equal(
+        whole, torch.cat([random_exits(trainer.data_collator([row]), trainer.model.config, 5) for row in rows])
+    )
     assert 0.35 < (whole < 0).float().mean() < 0.65 and 0.2 < (whole == later).float().mean() < 0.6
     assert_close(*(loss_and_gradients(trainer, batches)[0]["loss/latent_exit"] for batches in (1, 4)))
 
@@ -149,8 +148,8 @@ def test_a_gate_learns_that_an_exit_before_idle_layers_is_safe():
     model = latent_model(num_latent_steps=3, latent_exits=True, exit_layers=[0, 2])
     scramble(model.backbone.model.layers[3].mlp.down_proj, model.backbone.model.layers[3].self_attn.o_proj, std=0.0)
     off = {f"{term}_weight": 0 for term in ("answer", "teacher", "distill", "pmps", "step_target", "gate")}
-    (trainer := trainer_for(model, rows=uneven_rows(64), max_steps=40, learning_rate=0.1, **off)).train()
-    states = passes.run_passes(model, trainer.data_collator(list(trainer.train_dataset)))
+    (trainer := unrolled_trainer(model, rows=uneven_rows(64), max_steps=40, learning_rate=0.1, **off)).train()
+    states = states_of(trainer)
     first, last = (
         model.latent_exits.gates[str(layer)].layer_confidence(states.latent_layers[0][layer]).mean() for layer in (0, 2)
     )
@@ -178,7 +177,7 @@ def test_calibration_tests_them_and_stores_the_choice(monkeypatch, tmp_path):
     result.apply(model.config)
     model.save_pretrained(tmp_path)
     loaded = AutoModel.from_pretrained(tmp_path)
-    assert (loaded.config.latent_exit_threshold, loaded.config.format_version) == (0.9, 2)
+    assert loaded.config.latent_exit_threshold == 0.9
     assert predict(loaded, QUESTIONS[:1], max_new_tokens=1)[0].latent_depths == [3, 3, 4]
     assert AutoModel.from_pretrained(tmp_path, latent_exits=False, latent_exit_threshold=None).latent_exits is None
 
@@ -194,9 +193,8 @@ def test_inspect_reads_each_latent_where_it_left():
     )
 
 
-def test_a_checkpoint_without_them_stays_in_its_format_and_can_be_given_them(tmp_path):
+def test_a_checkpoint_without_them_can_be_given_them(tmp_path):
     latent_model().save_pretrained(tmp_path)
-    assert json.loads((tmp_path / "config.json").read_text())["format_version"] == 1
     with pytest.raises(ValueError, match="latents have no exits"):
         generate(AutoModel.from_pretrained(tmp_path), **EXITING)
     assert (generate(AutoModel.from_pretrained(tmp_path, latent_exits=True), **EXITING).latent_depths == 4).all()
@@ -207,8 +205,8 @@ def test_a_checkpoint_without_them_stays_in_its_format_and_can_be_given_them(tmp
     [
         (lambda: latent_model(latent_exits=True, latent_iterations=2), "sequential latents"),
         (lambda: latent_model("lfm2", latent_exits=True), "lfm2 has no exits"),
-        (lambda: trainer_for(latent_model(latent_exits=True, num_latent_steps=1)), "2 or more latents"),
-        (lambda: trainer_for(with_latent_exits(), torch_compile=True), "latent step has no exits"),
+        (lambda: unrolled_trainer(latent_model(latent_exits=True, num_latent_steps=1)), "2 or more latents"),
+        (lambda: unrolled_trainer(with_latent_exits(), torch_compile=True), "latent step has no exits"),
         (lambda: with_latent_exits().generate_batch([[3, 4]], **EXITING), "cannot honour latent_exit_threshold"),
     ],
 )

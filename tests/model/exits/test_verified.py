@@ -252,7 +252,7 @@ def test_an_attention_map_drafts_in_a_batch_what_it_would_from_the_whole_text(fa
         ids = torch.cat([encode(model, question).input_ids[0], output.sequences[row, -20:-1]])[None]
         tops = {
             layer + 1: model.readout(model.exit_maps[str(layer)](states))[0, -19:].argmax(-1)
-            for layer, states in exit_states(model, ids).items()
+            for layer, states in exit_states(model.runner, model.config.exit_layers, ids).items()
         }
         made = [(place, one[1][row]) for place, one in enumerate(drafts) if one[1][row] is not None]
         assert [draft.token for _, draft in made] == [tops[draft.depth][place] for place, draft in made]

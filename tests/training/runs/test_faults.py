@@ -129,7 +129,7 @@ def test_the_updates_that_fp16_skips_do_not_stop_the_run():
         trainer.train()
     finally:
         trainer.accelerator.state._reset_state()
-    losses = [entry["loss/answer"] for entry in trainer.state.log_history[:12]]
+    losses = [entry["loss/answer"] for entry in trainer.state.log_history if "loss/answer" in entry]
     assert scaler.get_scale() < 2.0**24 and losses[-1] < losses[0]
     assert all(weight.isfinite().all() for weight in trainer.model.parameters())
 

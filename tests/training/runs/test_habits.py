@@ -87,7 +87,7 @@ def test_the_tokens_seen_are_counted():
         trainer = trainer_for(latent_model(num_latent_steps=0), include_num_input_tokens_seen=kind, **options)
         trainer.train()
         seen[kind] = trainer.state.num_input_tokens_seen
-    assert seen == {"non_padding": (5 + 1) + (2 + 2), "all": 2 * (4 + 3)}
+    assert seen == {"non_padding": (5 + 1) + (2 + 2), "all": 2 * (5 + 1)}
 
 
 def test_predict_answers_each_row_in_order_and_metrics_can_see_the_prompts():

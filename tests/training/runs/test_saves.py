@@ -23,7 +23,7 @@ from hf_latent.model.checkpoint import save as checkpoint_save
 from hf_latent.model.checkpoint.upload import stamp
 from hf_latent.training.runtime.checkpoint_folders import checkpoints_in, is_complete, last_checkpoint
 
-from ...helpers import assert_close, generate, latent_model, logits_of, lora, scramble, trainer_for
+from ...helpers import assert_close, generate, latent_model, logits_of, lora, scramble, trainer_for, uneven_rows
 
 CHANGES = {"os.rename", "os.remove", "os.rmdir", "os.link", "os.mkdir", "write"}
 watchers = []
@@ -77,7 +77,7 @@ def small_model(seed, latents):
     model = latent_model(
         seed=seed, num_latent_steps=latents, base={"num_hidden_layers": 1}, pmps_options={"hidden_mlp": 8}
     )
-    model.model_card = stamp(str(latents))
+    model.model_card = stamp(str(latents).encode())
     return model
 
 
@@ -191,7 +191,12 @@ def test_resuming_the_last_checkpoint_warns_if_an_earlier_one_is_newer(tmp_path,
 
 def test_with_the_stock_option_train_returns_after_sigterm(tmp_path):
     trainer = trainer_for(
-        latent_model(), tmp_path, max_steps=4, gradient_accumulation_steps=2, enable_jit_checkpoint=True
+        latent_model(),
+        tmp_path,
+        uneven_rows(16),
+        max_steps=4,
+        gradient_accumulation_steps=2,
+        enable_jit_checkpoint=True,
     )
     trainer.add_callback(Preempt())
     assert trainer.train().global_step == 2 and last_checkpoint(tmp_path).name == "checkpoint-2"
