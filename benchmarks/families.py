@@ -1,4 +1,4 @@
-"""Which families work: five checks on a tiny model of each, against passes that share no code with the library's.
+"""Which families work: checks on a tiny model of each, against passes that share no code with the library's.
 
   python benchmarks/families.py --jobs 2
   python benchmarks/families.py qwen3_5_text gpt_oss
@@ -7,6 +7,7 @@ A family passes, or is refused by `from_backbone`. Anything else is a fault, and
 """
 
 import argparse
+import copy
 import functools
 import json
 import multiprocessing
@@ -28,6 +29,7 @@ from hf_latent import LatentForCausalLM, LatentTrainer, LatentTrainingArguments
 from hf_latent.data.tiny import tiny_tokenizer
 from hf_latent.model.backbone.structure import supports_exits
 from hf_latent.model.batching.startup import batching_fault
+from hf_latent.training.methods.unrolled.compiled import can_compile
 
 ROWS = [
     {"prompt": "1 * 2 - 4 + 6 * 3 ?", "steps": ["1 * 2 = 2", "2 - 4 = 5", "5 + 6 = 4"], "completion": "5"},
@@ -62,16 +64,26 @@ def plain_pass(model: Any, slots: list[Any]) -> tuple[Tensor, Tensor]:
         return backbone(**inputs, use_cache=False).logits[0], states[0][0]
 
 
-def plain_losses(model: Any) -> dict[str, Tensor]:
+def plain_losses(model: Any, forces: bool) -> dict[str, Tensor]:
+    """Of the answer after latents that are encoded from the steps if it `forces`, and of the written chain."""
+
     def ids(text: str) -> list[int]:
         return model.tokenizer(text, add_special_tokens=False).input_ids
 
-    losses: dict[str, list[Tensor]] = {"answer": [], "teacher": []}
+    losses: dict[str, list[Tensor]] = {"answer": [], "teacher": [], "next_latent": [torch.zeros(0)]}
     for row in ROWS:
         prompt, answer = model.tokenizer(row["prompt"]).input_ids, [*ids(" " + row["completion"]), 1]
         thought = [*prompt, model.thinker.start]
-        for _ in range(LATENTS):
-            thought.append(model.thinker.projection(plain_pass(model, thought)[1][-1]))
+        for index, step in enumerate(row["steps"] if forces else range(LATENTS)):
+            state = plain_pass(model, thought)[1][-1]
+            if not forces:
+                thought.append(model.thinker(state))
+                continue
+            backwards = torch.tensor([ids(step)[::-1]])
+            embeds = model.get_input_embeddings()(backwards).detach()
+            code = model.extra_losses["step_encoder"](embeds, backwards >= 0, torch.tensor([index]))[0]
+            losses["next_latent"].append((model.thinker.predict_codes(state) - code.detach()).square().mean()[None])
+            thought.append(model.thinker.latents_from_codes(code))
         chain = ids("\n") + [token for step in row["steps"] for token in ids(step) + ids("\n")]
         for name, before, targets in (
             ("answer", [*thought, model.thinker.end, *model.config.cue_ids], answer),
@@ -91,16 +103,22 @@ def trainer_of(model: Any, folder: str, **options: Any) -> LatentTrainer:
     return trainer
 
 
-def check_loss(model: Any, folder: str) -> None:
-    others = {f"{name}_weight": 0 for name in ("distill", "pmps", "step_target", "gate")}
-    trainer = trainer_of(model, folder, **others)
-    loss = trainer.compute_loss(model.eval(), trainer.data_collator(list(trainer.train_dataset)))
+def check_loss(model: Any, folder: str, **options: Any) -> LatentTrainer:
+    """In the first two updates, which under teacher forcing are one of each kind."""
+    trainer = trainer_of(model, folder, pmps_weight=0, step_target_weight=0, gate_weight=0, **options)
     weights = {name: weight for name, weight in model.named_parameters() if weight.requires_grad}
-    expected = sum(plain_losses(model).values())
-    close(loss, expected, atol=1e-4, rtol=1e-4)
-    ours, plain = (torch.autograd.grad(x, list(weights.values()), materialize_grads=True) for x in (loss, expected))
-    for name, found, right in zip(weights, ours, plain, strict=True):
-        assert (found - right).norm() <= 1e-3 * right.norm() + 1e-5, f"{name} is off by {(found - right).norm():.2g}"
+    plain = plain_losses(model.eval(), forces=trainer.args.latent_training == "teacher_forced")
+    for trainer.state.global_step in (0, 1):
+        loss, logs = trainer.compute_loss(model, trainer.data_collator(list(trainer.train_dataset)), True)
+        expected = sum(value for name, value in plain.items() if f"loss/{name}" in logs)
+        close(loss, expected, atol=1e-4, rtol=1e-4)
+        ours, right = (
+            torch.autograd.grad(x, list(weights.values()), retain_graph=True, materialize_grads=True)
+            for x in (loss, expected)
+        )
+        for name, found, one in zip(weights, ours, right, strict=True):
+            assert (found - one).norm() <= 1e-3 * one.norm() + 1e-5, f"{name} is off by {(found - one).norm():.2g}"
+    return trainer
 
 
 @torch.no_grad()
@@ -134,11 +152,15 @@ def check(family: str) -> dict[str, Any]:
         stage = "rows that halt or fall back apart equal those rows alone"
         check_rows_that_part(model)
         with tempfile.TemporaryDirectory() as folder:
-            stage = "the loss and gradients equal a plain pass"
-            check_loss(model, folder)
+            stage = "the unrolled loss and gradients equal a plain pass"
+            unrolled = check_loss(copy.deepcopy(model), folder, latent_training="unrolled", distill_weight=0)
+            stage = "the default loss and gradients equal a plain pass"
+            # Halting gives each row a latent for each step, and its faint weight adds nothing to the loss.
+            model.config.num_latent_steps = max(len(row["steps"]) for row in ROWS)
+            check_loss(copy.deepcopy(model), folder, latent_noise=0, commitment_weight=0, halt_weight=1e-12)
             stage, before = "default LoRA trains", answers(model, ROWS)
             trainer = trainer_of(model, folder, peft_config=LoraConfig(r=4, target_modules="all-linear"))
-            trainer.train()
+            assert trainer.train() and model.config.latent_training == "teacher_forced"
             # Sparse attention's indexer only picks positions, which has no gradient.
             adapters = {k: w for k, w in model.named_parameters() if "lora_B" in k and ".indexer." not in k}
             still = [name for name, weight in adapters.items() if not weight.any()]
@@ -150,13 +172,14 @@ def check(family: str) -> dict[str, Any]:
     except Exception as error:
         place = traceback.extract_tb(error.__traceback__)[-1]
         return {"outcome": "FAULT", "reason": f"{stage}: {error!r:.300} at {Path(place.filename).name}:{place.lineno}"}
-    shortcuts = [name for name, is_taken in vars(trainer.objective.fast_paths).items() if is_taken]
+    taken = {"leave_out_padding": trainer.objective.leaves_out_padding, "cache": unrolled.objective.method.caches}
+    taken["fixed_shapes"] = can_compile(unrolled.model)
     batching = batching_fault(model) is None
     return {
         "outcome": "passes",
         "exits": supports_exits(model.config),
         "continuous_batching": batching,
-        "shortcuts": shortcuts,
+        "fast_paths": [name for name, is_taken in taken.items() if is_taken],
     }
 
 

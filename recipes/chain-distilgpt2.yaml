@@ -4,6 +4,7 @@ model_name_or_path: distilbert/distilgpt2
 dtype: bfloat16
 attn_implementation: eager  # on a CPU, bf16 sdpa is several times slower
 num_latent_steps: 3
+latent_training: unrolled
 cue: " =>"
 use_peft: true
 lora_r: 64

@@ -4,6 +4,7 @@ model_name_or_path: distilbert/distilgpt2
 dtype: bfloat16
 attn_implementation: eager  # on a CPU, bf16 sdpa is several times slower
 num_latent_steps: 4
+latent_training: unrolled
 use_peft: true
 lora_r: 32
 lora_alpha: 32

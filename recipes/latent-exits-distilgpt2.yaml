@@ -3,6 +3,7 @@ model_name_or_path: distilbert/distilgpt2
 dtype: float32
 attn_implementation: eager  # on a CPU, bf16 sdpa is several times slower
 num_latent_steps: 4
+latent_training: unrolled
 cue: " =>"
 latent_exits: true
 exit_layers: [1, 2, 3]

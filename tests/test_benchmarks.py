@@ -109,7 +109,7 @@ def test_the_families_that_need_special_care_pass_the_sweep_or_are_refused_by_na
     assert {name: result["outcome"] for name, result in results.items()} == dict.fromkeys(passing, "passes") | {
         "mamba": "refused"
     }
-    assert all("cache" in results[name]["shortcuts"] for name in passing if name not in ("ctrl", "falcon_h1"))
+    assert all("cache" in results[name]["fast_paths"] for name in passing if name not in ("ctrl", "falcon_h1"))
 
 
 def test_the_manuals_table_of_families_is_the_recorded_sweep():

@@ -3,6 +3,7 @@
 # Global batch 128, meant for one 80 GB GPU. It has not been run here.
 model_name_or_path: openai-community/gpt2
 num_latent_steps: 24
+latent_training: unrolled
 latent_iterations: 3
 step_joiner: space
 projection_gain: 1

@@ -2,6 +2,7 @@
 # Global batch 256, meant for 2 GPUs of 80 GB, with accelerate launch. It has not been run here.
 model_name_or_path: openai-community/gpt2
 num_latent_steps: 6
+latent_training: unrolled
 pmps_options: {num_prototypes: 24, feat_dim: 128, hidden_mlp: 512, temperature: 0.1, match_temperature: 0.3,
   epsilon: 0.05, sinkhorn_iterations: 3, sinkhorn_scope: batch, direction: cot_to_latent, use_projector: true}
 step_joiner: space

@@ -5,6 +5,7 @@
 model_name_or_path: meta-llama/Llama-3.2-1B-Instruct
 dtype: bfloat16
 num_latent_steps: 24
+latent_training: unrolled
 latent_iterations: 3
 step_joiner: space
 projection_gain: 1

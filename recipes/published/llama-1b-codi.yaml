@@ -4,6 +4,7 @@
 model_name_or_path: meta-llama/Llama-3.2-1B-Instruct
 dtype: bfloat16
 num_latent_steps: 6
+latent_training: unrolled
 step_joiner: space
 projection_gain: 1
 prompt_format: text

@@ -4,6 +4,7 @@
 model_name_or_path: meta-llama/Llama-3.2-1B-Instruct
 dtype: bfloat16
 num_latent_steps: 8
+latent_training: unrolled
 pmps_options: {num_prototypes: 32, feat_dim: 128, hidden_mlp: 512, temperature: 0.1, match_temperature: 0.3,
   epsilon: 0.05, sinkhorn_iterations: 3, sinkhorn_scope: batch, direction: cot_to_latent, use_projector: true}
 step_joiner: space

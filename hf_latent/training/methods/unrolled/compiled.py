@@ -56,15 +56,11 @@ def shortest_window(model: LatentForCausalLM) -> float:
     return min(getattr(layer, "sliding_window", math.inf) for layer in DynamicCache(config=model.config).layers)
 
 
-def check_can_compile(model: LatentForCausalLM) -> None:
+def can_compile(model: LatentForCausalLM) -> bool:
     # Older families may mask or bias by a key's index in the cache, which is not its position here.
     fits = has_only_attention(model.config) and model.backbone._supports_attention_backend
     decoder = FixedShapeDecoder(model.runner, recorded_latent_step, 2)
-    if not (fits and (shortest_window(model) < TRIAL_LENGTH or agrees(model, decoder))):
-        raise ValueError(
-            f"torch_compile needs a latent step of fixed shapes, which {model.config.text_config.model_type}'s layers "
-            "or attention do not give; leave it out"
-        )
+    return fits and (shortest_window(model) < TRIAL_LENGTH or agrees(model, decoder))
 
 
 class FixedShapeDecoder(IncrementalDecoder):

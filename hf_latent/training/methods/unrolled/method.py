@@ -20,7 +20,7 @@ from ...step.states import LatentStates, Update
 from ...step.terms import Answer, LossTerm, Teacher
 from .coconut import Coconut
 from .codi import CodiAnswer, CodiDistill
-from .compiled import FixedShapeDecoder, check_can_compile, compiled_step, shortest_window
+from .compiled import FixedShapeDecoder, can_compile, compiled_step, shortest_window
 from .passes import UnrolledStates, run_student, run_teacher
 from .sim_cot import SimCot
 from .terms import Distill, Halt, LatentExit, Pmps, StepTarget
@@ -79,16 +79,18 @@ class Unrolled(Method):
         return [notice] if needed > config.num_latent_steps else []
 
     def start(self, model: LatentForCausalLM, rows: Any, collator: Collator) -> None:
-        self.caches = can_cache(model, self.args.device)
-        if self.args.torch_compile:
-            check_can_compile(model)
+        self.caches, family = can_cache(model, self.args.device), model.config.text_config.model_type
+        if self.args.torch_compile and not can_compile(model):
+            raise ValueError(
+                f"torch_compile needs a latent step of fixed shapes, which {family} does not give; leave it out"
+            )
         if not self.caches and self.passes & {"skip", "latent_exits"}:
             raise ValueError("skip_weight and latent_exits need the cached pass, which this model cannot take")
         if not self.caches:
             logger.warning(
                 "%s's cached pass does not give the gradients of an uncached one here, so each latent step reads its "
                 "whole row again. That is right, but several times slower",
-                model.config.text_config.model_type,
+                family,
             )
 
     def collate(self, rows: Rows, collator: Collator) -> dict[str, Tensor]:
