@@ -174,8 +174,8 @@ class LatentTrainingArguments(BaseArguments):
     )
     halt_target: str = option(
         None,
-        "When the halting head should say ready. By default once a row's steps are done and its answer is `correct`; "
-        "with `steps`, once they are done or the latents have run out.",
+        "When the halting head should say ready. By default, `correct`, once a row's chain has fitted its latents, or "
+        "when unrolled, its answer is right; with `steps`, once its steps are done or the latents have run out.",
         choices=CHOICES["halt_target"],
     )
     position_bias_start: float = option(50.0, "PMPS's position bias at the first update.")
