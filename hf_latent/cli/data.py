@@ -81,7 +81,7 @@ def run(argv: list[str]) -> None:
     encoder, method = Encoder(plan.tokenizer, plan.config), plan.objective.method
     summary = describe_examples(rows, encoder, test)
     lengths = summary.pop("lengths")
-    if plan.args.tokens_per_latent and options.num_latent_steps is None:
+    if summary["suggested_num_latent_steps"] and encoder.layout.has_latents and options.num_latent_steps is None:
         summary["suggested_num_latent_steps"] = encoder.layout.num_latents
     show_table(
         given_args.source,

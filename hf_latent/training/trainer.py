@@ -40,7 +40,7 @@ from .setup.model import (
     fitting_new_tokens,
     forget_calibration,
     refuse_stock_hooks,
-    take_unset_fields,
+    unset_fields,
 )
 from .setup.run_plan import RunPlan, changes, plan_run
 from .setup.untrained_tokens import drop_trainable_tokens, with_untrained_tokens
@@ -98,7 +98,7 @@ class LatentTrainer(BaseTrainer):
         self._shards, optimizer = wants_sharding(args), kwargs.get("optimizers", (None,))[0]
         self.request = RunRequest(
             examples,
-            unset_fields=frozenset() if examples is None else take_unset_fields(model),
+            unset_fields=frozenset() if examples is None else unset_fields(model),
             extra_terms=as_terms(extra_losses or {}),
             uses_lora=peft_config is not None or model.config.adapter_config is not None,
             has_own_collator=data_collator is not None,
@@ -107,12 +107,13 @@ class LatentTrainer(BaseTrainer):
         )
         # What the run is planned from, should `train` name a checkpoint that was started with other settings.
         tokenizer = model.tokenizer if processing_class is None else processing_class
-        self._initial, self._initial_exits = (
-            (copy.copy(model.config), copy.copy(model.generation_config), tokenizer),
-            model.latent_exits,
-        )
+        self._initial = copy.copy(model.config), copy.copy(model.generation_config), tokenizer
+        self._initial_exits = model.latent_exits
         self._given_args, self._args_as_given, self.data_collator = args, copy.copy(args), data_collator
         self._adopt(plan_run(*self._initial, args, self.request), self._initial[0])
+        if examples is not None:
+            # Only a model's first run may fit these to its rows.
+            model.unset_fields = {}
         for notice in self.plan.notices if args.should_log else ():
             logger.warning(notice)
 
@@ -272,13 +273,8 @@ class LatentTrainer(BaseTrainer):
 
     def _check_latents(self) -> dict[str, Any] | None:
         """Print and return the verdict on the first held-out set. A failure only warns: nothing is saved yet."""
-        rows, model = self.eval_dataset, self.model
-        if (
-            rows is None
-            or self.args.eval_generation_rows == 0
-            or model.thinker is None
-            or model.config.reasoning == "explicit"
-        ):
+        rows, thinks = self.eval_dataset, self.model.thinker is not None and self.model.config.reasoning != "explicit"
+        if rows is None or self.args.eval_generation_rows == 0 or not thinks:
             return None
         try:
             encoded = self.encode(next(iter(rows.values())) if isinstance(rows, dict) else rows)[0]

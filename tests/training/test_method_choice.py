@@ -4,10 +4,21 @@ import pytest
 import torch
 from transformers import AutoModel
 
-from hf_latent import LatentTrainer, LossTerm
+from hf_latent import LatentForCausalLM, LatentTrainer, LossTerm
 from hf_latent.data.tasks import generate_rows
 
-from ..helpers import arguments, assert_close, latent_model, lora, scramble, trainer_for, uneven_rows, unrolled_trainer
+from ..helpers import (
+    arguments,
+    assert_close,
+    backbone,
+    latent_model,
+    lora,
+    scramble,
+    tokenizer,
+    trainer_for,
+    uneven_rows,
+    unrolled_trainer,
+)
 from .test_trainer import ChainMean
 
 ROWS = generate_rows("chain", size=8)
@@ -59,8 +70,9 @@ def test_what_only_the_unrolled_loop_honours_selects_it_aloud_and_cannot_be_teac
 
 
 @pytest.mark.parametrize(("name", "value"), ONLY_FORCED.items())
-def test_what_only_teacher_forcing_honours_selects_it_and_cannot_be_unrolled(name, value):
+def test_what_only_teacher_forcing_honours_selects_it_and_cannot_be_unrolled(name, value, caplog):
     assert trainer_for(latent_model(), rows=uneven_rows(4), **{name: value}).args.latent_training == "teacher_forced"
+    assert f"latent_training='teacher_forced', and not 'unrolled', because of {name}" in caplog.text
     with pytest.raises(ValueError, match=f"{name} cannot go with latent_training='unrolled'"):
         unrolled_trainer(latent_model(), **{name: value})
     with pytest.raises(ValueError, match=f"no latent_training fits.*distill_weight.*{name}"):
@@ -85,6 +97,13 @@ def test_a_weight_of_0_selects_nothing(term):
     (forced := trainer_for(latent_model(), **zero)).train()
     assert forced.args.latent_training == "teacher_forced" and term not in forced.objective.weights
     assert term not in unrolled_trainer(latent_model(), **zero).objective.weights
+
+
+def test_a_run_that_was_refused_leaves_the_count_of_latents_to_the_next():
+    model = LatentForCausalLM.from_backbone(backbone(), tokenizer())
+    with pytest.raises(ValueError, match="no latent_training fits"):
+        trainer_for(model, rows=ROWS, distill_weight=1, latent_noise=0.1)
+    assert trainer_for(model, rows=ROWS).model.config.num_latent_steps == max(len(row["steps"]) for row in ROWS) != 6
 
 
 def test_new_latent_exits_select_nothing():

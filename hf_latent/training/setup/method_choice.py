@@ -37,9 +37,12 @@ def choose_method(
         reasons = (f"{name!r} cannot take {' and '.join(found)}" for name, found in obstacles.items())
         raise ValueError(f"no latent_training fits this run: {', and '.join(reasons)}; leave one side out")
     against = {name: found + METHODS[name].drawbacks(config, request) for name, found in obstacles.items()}
-    name, default = min(able, key=lambda name: bool(against[name])), next(iter(METHODS))
-    notice = f"training with latent_training={name!r}, and not {default!r}, because of {' and '.join(against[default])}"
-    return METHODS[name], [notice] if name != default else []
+    name = min(able, key=lambda name: bool(against[name]))
+    return METHODS[name], [
+        f"training with latent_training={name!r}, and not {other!r}, because of {' and '.join(reasons)}"
+        for other, reasons in against.items()
+        if reasons and other != name
+    ]
 
 
 def _obstacles(

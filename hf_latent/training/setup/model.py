@@ -119,7 +119,6 @@ def check_given(
         raise ValueError("a quantized base cannot be trained itself; pass peft_config")
 
 
-def take_unset_fields(model: LatentForCausalLM) -> frozenset[str]:
-    """The config fields that nobody has set since loading. Only the model's first trainer may fit them to the rows."""
-    defaults, model.unset_fields = model.unset_fields, {}
-    return frozenset(name for name, default in defaults.items() if getattr(model.config, name) == default)
+def unset_fields(model: LatentForCausalLM) -> frozenset[str]:
+    """The config fields that nobody has set since loading."""
+    return frozenset(name for name, default in model.unset_fields.items() if getattr(model.config, name) == default)

@@ -58,11 +58,12 @@ class Part:
 
 
 class Method(Part, ABC):
-    """One way to train a model to its answers. `terms` are all those of the run.
+    """One way to train a model to its answers.
 
     Attributes:
         name: Its value of `latent_training`, and its name in a sentence.
         arguments: Those that it honours, and that some other method does not.
+        active, passes: All the terms of the run, also those of other parts, and the passes that they read.
         thinks: Whether it trains latents.
         halt_threshold: What the trained model should halt at, if anything.
         drops_last_step: Whether the written chain lacks its last step.
