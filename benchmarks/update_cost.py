@@ -31,10 +31,11 @@ from hf_latent import LatentForCausalLM, LatentTrainer, LatentTrainingArguments
 from hf_latent.data.tasks import generate_rows
 from hf_latent.data.tiny import tiny_backbone
 from hf_latent.model.backbone.structure import decoder_layers
+from hf_latent.training.methods.teacher_forcing.method import DEFAULTS
 from hf_latent.training.step.dropout import dropout_rates
 from hf_latent.training.step.head_loss import CHUNK_LOGITS
 
-ROUND = LatentTrainingArguments.written_chain_interval
+ROUND = DEFAULTS["written_chain_interval"]
 SMALL_LLAMA = {"vocab_size": 32_000, "hidden_size": 256, "intermediate_size": 768, "num_hidden_layers": 4}
 Rows = list[dict[str, Any]]
 

@@ -81,8 +81,8 @@ def run(argv: list[str]) -> None:
     encoder, method = Encoder(plan.tokenizer, plan.config), plan.objective.method
     summary = describe_examples(rows, encoder, test)
     lengths = summary.pop("lengths")
-    if summary["suggested_num_latent_steps"] and encoder.layout.has_latents and options.num_latent_steps is None:
-        summary["suggested_num_latent_steps"] = encoder.layout.num_latents
+    if (suggested := summary["suggested_num_latent_steps"]) and options.num_latent_steps is None:
+        summary["suggested_num_latent_steps"] = max(suggested, encoder.layout.num_latents or 0)
     show_table(
         given_args.source,
         ["", "found"],

@@ -154,8 +154,10 @@ def test_serve_returns_a_thinking_models_answer_as_content_and_its_fallback_as_r
 def test_serve_hides_a_chain_that_has_no_think_block_and_never_calls_a_cut_reply_complete(talker):  # noqa: F811
     expected = predict(AutoModel.from_pretrained(talker), LEARNT)
     with serving(Path(talker), "--continuous-batching") as url:
-        ask = partial(openai.OpenAI(base_url=url, api_key="none", max_retries=0).completions.create, model=str(talker))
         for row, found in zip(LEARNT, expected, strict=True):
+            # A new client, since the server closes a connection after its error.
+            client = openai.OpenAI(base_url=url, api_key="none", max_retries=0)
+            ask = partial(client.completions.create, model=str(talker))
             whole = ask(prompt=row["prompt"], max_tokens=60)
             assert (whole.choices[0].text.strip(), whole.choices[0].finish_reason) == (row["completion"], "stop")
             if found.used_chain:

@@ -128,7 +128,7 @@ def test_shipped_code_pushes_itself_without_the_package(pushed, tmp_path):
         {k: v for k, v in hub.files(repo).items() if k.endswith(".py") and "/" not in k}
         for repo in ("me/during", "me/again")
     )
-    assert first == again and "latents_step.py" in again
+    assert first == again and "latents_thinking.py" in again
 
 
 def test_the_form_is_small_only_for_an_unchanged_hub_base(pushed):
