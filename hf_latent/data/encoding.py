@@ -70,12 +70,21 @@ class Encoder:
 
     def step_ids(self, rows: Sequence[list[str]]) -> list[list[list[int]]]:
         """Each step of each row's chain. A space that joins two steps belongs to the second one's first token."""
+        if self.layout.is_readable:
+            return self._whole_chains(rows)
         chains = [training_steps(chain) for chain in rows]
         texts = [
             f" {step}" if self.joins_with_space and i else step for chain in chains for i, step in enumerate(chain)
         ]
         flat = iter(self.text_ids(texts))
         return [[next(flat) for _ in chain] for chain in chains]
+
+    def _whole_chains(self, rows: Sequence[list[str]]) -> list[list[list[int]]]:
+        """Readable latents need no steps, so a chain is one text, with the line break before its cue."""
+        joiner = " " if self.joins_with_space else STEP_SEPARATOR
+        end = "" if self.joins_with_space or self.cue[:1].isspace() or self.think_close_ids else STEP_SEPARATOR
+        flat = iter(self.text_ids([joiner.join(steps) + end for steps in rows if steps]))
+        return [[next(flat)] if steps else [] for steps in rows]
 
     def answer_ids(
         self, prompt_texts: Sequence[str], answers: Sequence[str], chains: Sequence[Sized] | None = None
@@ -87,7 +96,7 @@ class Encoder:
         if self.think_close_ids:
             return self.text_ids(list(answers))
         cues = [self.cue] * len(answers)
-        if self.plain_replies and chains is not None:
+        if not self.layout.cue_is_fed and chains is not None:
             cues = [self.cue if len(chain) else "" for chain in chains]
         return self.text_ids(
             [
@@ -98,6 +107,8 @@ class Encoder:
 
     def chain_ids(self, steps: list[list[int]]) -> list[list[int]]:
         """Each step with the line breaks that set it apart from the prompt, the next step and the cue."""
+        if self.layout.is_readable:
+            return steps
         pieces = [step + self.separator_ids for step in steps]
         if pieces and (self.cue[:1].isspace() or self.think_close_ids):
             pieces[-1] = steps[-1]

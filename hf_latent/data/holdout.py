@@ -1,13 +1,18 @@
 """Holds out part of a Dataset so that no conversation and no prompt is on both sides."""
 
 import random
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import partial
+from itertools import islice
 from typing import TYPE_CHECKING, Any
 
 from .reading.records import logger
 
 if TYPE_CHECKING:
     from datasets import Dataset
+
+# A stream counts as if it ended here.
+STREAM_ROWS = 2000
 
 
 def split_examples(dataset: "Dataset", size: int | float, seed: int = 0) -> tuple["Dataset", "Dataset"]:
@@ -41,6 +46,21 @@ def split_examples(dataset: "Dataset", size: int | float, seed: int = 0) -> tupl
     if abs(len(held) - wanted) > wanted / 10:
         logger.warning("held out %d rows, not %d, to keep conversations and equal prompts together", len(held), wanted)
     return dataset.select([row for row in range(total) if row not in held]), dataset.select(sorted(held))
+
+
+def hold_out(examples: Any, size_for: Callable[[int], int], seed: int) -> tuple[Any, Any]:
+    """The training rows, and `size_for(their count)` held-out ones or None. A stream gives up its first rows."""
+    if not hasattr(examples, "select"):
+        first = {prompt_key(row["prompt"]): row for row in islice(examples, size_for(STREAM_ROWS) and STREAM_ROWS)}
+        held = dict(islice(first.items(), size_for(len(first))))
+        return (examples.filter(partial(_is_not_among, set(held))), [*held.values()]) if held else (examples, None)
+    # Rows that mostly repeat a few prompts cannot spare one.
+    size = size_for(len(examples)) and size_for(len(_groups(examples)))
+    return split_examples(examples, size, seed) if size else (examples, None)
+
+
+def _is_not_among(keys: set[str], row: dict[str, Any]) -> bool:
+    return prompt_key(row["prompt"]) not in keys
 
 
 def _groups(dataset: "Dataset") -> list[list[int]]:

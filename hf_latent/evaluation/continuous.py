@@ -27,6 +27,8 @@ class Written(NamedTuple):
     latent_depths: list[int]
     used_chain: bool | None = None
     confidence: float | None = None
+    chunks: list[list[int]] | None = None  # the tokens of each readable latent
+    ran_out: bool = False
 
 
 def uses_continuous_batching(model: LatentForCausalLM, rows: int, options: dict[str, Any]) -> bool:
@@ -42,7 +44,7 @@ def uses_continuous_batching(model: LatentForCausalLM, rows: int, options: dict[
     if asked is not None:
         return asked
     gains = model.device.type == "cpu" and rows >= FEWEST_ROWS and model.config.hidden_size >= NARROWEST_MODEL
-    if not gains or others or skips:
+    if not gains or others or skips or model.config.is_readable:
         return False
     try:
         from ..model.batching.startup import batching_fault

@@ -67,9 +67,12 @@ def run_controls(
     if not steps:
         raise ValueError("the controls replace latents, but this model uses none")
     answer, counts = partial(answer, **options | as_trained(config) | {"num_latent_steps": steps}), [steps] * len(rows)
-    if config.trained_halt_threshold is not None:
+    if config.trained_halt_threshold is not None or config.is_readable:
         counted = answer(rows, progress="counting latents", max_new_tokens=1)
         counts = [prediction.latents for prediction in counted]
+    if config.is_readable:
+        # Thoughts that have been tampered with may never come to the cue.
+        answer = partial(answer, num_latent_steps=max(counts))
     controls: dict[str, Predict] = {
         "no_latents": partial(answer, num_latent_steps=0),
         **({"fewer_latents": partial(_with_half, answer, counts)} if steps > 1 else {}),

@@ -36,6 +36,7 @@ class Question:
     tokens: list[tuple[str, int]]  # each generated token, with its exit depth
     latents_used: int
     latents: list[list[tuple[str, float]]] = field(default_factory=list)  # top tokens, with their probabilities
+    thoughts: list[str] = field(default_factory=list)  # in place of those, what each readable latent holds
     chain: list[str] = field(default_factory=list)
     chain_is_own: bool = False  # the model wrote it, since the row has no steps
     match: list[list[float]] = field(default_factory=list)  # [latent][chain token]
@@ -48,6 +49,7 @@ class Inspection:
     depth: int
     early_exit: str
     halt_threshold: float | None
+    chunk_threshold: float | None = None  # of readable latents
     usage: dict[str, list[float]] = field(default_factory=dict)  # each prototype's share of the latents or tokens
     warnings: list[str] = field(default_factory=list)
     verdict: str = ""  # whether the latents matter
@@ -64,6 +66,8 @@ def inspect(model: LatentForCausalLM, rows: Sequence[Mapping[str, Any]], **optio
     options = {"early_exit": default_exit, "halt_threshold": config.halt_threshold} | options
     encoder, decode = Encoder(model.tokenizer, config), model.tokenizer.decode
     result = Inspection([], model.runner.depth, options["early_exit"], options["halt_threshold"])
+    if config.is_readable:
+        result.chunk_threshold = ReasoningOptions.resolve(config, options).chunk_threshold
     latent_states, chain_states = [], []
     for row, prediction in zip(rows, predict(model, rows, 1, **options), strict=True):
         tokens = [
@@ -72,9 +76,9 @@ def inspect(model: LatentForCausalLM, rows: Sequence[Mapping[str, Any]], **optio
         question = Question(
             encoder.prompt_text(row), prediction.answer, row.get("completion"), tokens, prediction.latents
         )
-        question.latent_depths = prediction.latent_depths
+        question.latent_depths, question.thoughts = prediction.latent_depths, prediction.thoughts
         result.questions.append(question)
-        if prediction.latents:
+        if prediction.latents and not config.is_readable:
             prompt = [*encoder.prompt_ids([row])[0], *encoder.layout.opener]
             states = _read_latents(model, prompt, question, options)
             # A teacher-forced latent is matched to its own chunk, which leaves no match to show.

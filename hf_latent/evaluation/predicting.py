@@ -13,6 +13,8 @@ from transformers.utils.logging import get_logger, tqdm
 from ..data.encoding import Encoder
 from ..model import LatentConfig, LatentForCausalLM
 from ..model.latents.options import LatentHook, ReasoningOptions
+from ..model.readable.rollout import chunks_of
+from ..model.readable.text import read_thoughts
 from ..model.text.tokenizer import eos_ids
 from .continuous import CONTINUOUS_BATCHES, Written, uses_continuous_batching, write_continuously
 from .scoring import Scorer
@@ -32,10 +34,12 @@ class Prediction:
         text: Everything that was written.
         token_ids, exit_depths: Its tokens with the EOS, and the layers that each ran.
         latents: How many latents it used.
-        cut_off: Whether it reached `max_new_tokens` or the position limit before an EOS.
+        cut_off: Whether it reached `max_new_tokens` or the position limit before an EOS, or its thoughts had no end.
         seconds: Its share of the batch's time.
         used_chain, confidence: With `reasoning="auto"`, whether it wrote the chain, and the halting head's value.
         latent_depths: The layers that each of its latents ran.
+        thoughts: A string for each readable latent. Joined, they are the chain. One that holds only the cue is empty.
+        thought_tokens: How many tokens those latents hold, with the cue's.
     """
 
     answer: str
@@ -48,6 +52,8 @@ class Prediction:
     used_chain: bool | None = None
     confidence: float | None = None
     latent_depths: list[int] = field(default_factory=list)
+    thoughts: list[str] = field(default_factory=list)
+    thought_tokens: int = 0
 
 
 def predict(
@@ -99,7 +105,7 @@ def donor_hook(model: LatentForCausalLM, donors: Sequence[list[int]], options: M
     latents: dict[int, torch.Tensor] = {}
     recording = {"halt_threshold": None, "max_new_tokens": 1, "latent_hook": latents.__setitem__}
     _write(model, model.tokenizer, donors, {**options, **recording})
-    return lambda step, _: latents[step]
+    return lambda step, _: latents.get(step)
 
 
 def predict_ids(
@@ -136,7 +142,7 @@ def read_prediction(
     seconds: float,
 ) -> Prediction:
     """What any engine wrote under `reasoning`, as text and an answer."""
-    tokens, depths, latents, latent_depths, used_chain, confidence = written
+    tokens, depths, latents, latent_depths, used_chain, confidence, chunks, ran_out = written
     end = next((index for index, token in enumerate(tokens) if token in eos), len(tokens))
     text = answer = tokenizer.decode(tokens[:end])
     is_cut_off = end == len(tokens)
@@ -145,8 +151,14 @@ def read_prediction(
         _, has_cue, answer = text.rpartition(cue.strip() or cue)
         if not has_cue and (is_cut_off or not config.plain_replies):
             answer = ""
-    costs = tokens[: end + 1], depths[: end + 1], latents, is_cut_off, seconds
-    return Prediction(answer.strip(), text, *costs, used_chain, confidence, latent_depths[:latents])
+    costs = tokens[: end + 1], depths[: end + 1], latents, is_cut_off or ran_out, seconds
+    found = Prediction(answer.strip(), text, *costs, used_chain, confidence, latent_depths[:latents])
+    if chunks:
+        found.thoughts, found.thought_tokens = (
+            read_thoughts(tokenizer, chunks, config.cue_ids, eos),
+            sum(map(len, chunks)),
+        )
+    return found
 
 
 def _write(
@@ -176,6 +188,12 @@ def _write(
     columns = [output.sequences[:, width:], output.exit_depths, output.latent_counts, output.latent_depths]
     columns += [output.used_chain, output.confidence] if output.used_chain is not None else []
     rows = [Written(*row) for row in zip(*(column.tolist() for column in columns), strict=True)]
+    if output.thought_ids is not None:
+        thoughts = zip(rows, chunks_of(output.thought_ids), output.ran_out.tolist(), strict=True)
+        rows = [row._replace(chunks=chunks, ran_out=ran_out) for row, chunks, ran_out in thoughts]
+        if config.position_limit is not None:
+            added = (row.latents - (0 if row.ran_out else len(layout.cue)) for row in rows)
+            limits = [min(options["max_new_tokens"], room - more) for room, more in zip(rooms, added, strict=True)]
     # A row that reached its own limit is padded, or has gone on past the position limit, beside its neighbours.
     ends = [
         len(layout.opener) + (0 if row.used_chain else len(layout.closer)) + limit

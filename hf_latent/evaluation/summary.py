@@ -20,7 +20,10 @@ def interval(mean: float, count: int) -> tuple[float, float]:
 
 def costs(predictions: Sequence[Prediction]) -> dict[str, float]:
     latent_depths = [depth for prediction in predictions for depth in prediction.latent_depths]
-    return ({"latent_depth": fmean(latent_depths)} if latent_depths else {}) | {
+    tokens = sum(prediction.thought_tokens for prediction in predictions)
+    return {
+        **({"latent_depth": fmean(latent_depths)} if latent_depths else {}),
+        **({"tokens_per_latent": tokens / sum(prediction.latents for prediction in predictions)} if tokens else {}),
         "latents": fmean(prediction.latents for prediction in predictions),
         "written_tokens": fmean(len(prediction.token_ids) for prediction in predictions),
         "depth": fmean(depth for prediction in predictions for depth in prediction.exit_depths),

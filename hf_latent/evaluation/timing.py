@@ -23,6 +23,8 @@ def count_passes(config: LatentConfig, prediction: Prediction) -> int:
     """The sequential passes of the backbone that one answer takes by itself, in the config's way and without drafts."""
     layout = config.reply_layout(config.reasoning)
     chosen = len(prediction.token_ids) - len(layout.opener) - (0 if prediction.used_chain else len(layout.closer))
+    if layout.is_readable:
+        return prediction.latents + chosen
     if not layout.has_latents:
         return chosen
     # The prompt with START, and then each latent. The last that the model can take shares a pass with END.

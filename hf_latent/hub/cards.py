@@ -27,6 +27,7 @@ MODEL_SETTINGS = (
     "reasoning",
     "num_latent_steps",
     "latent_training",
+    "chunk_threshold",
     "tokens_per_latent",
     "latent_iterations",
     "cue",

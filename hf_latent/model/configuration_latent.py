@@ -1,5 +1,6 @@
 """`LatentConfig`: the only stored source of how a checkpoint thinks, exits and finds its base model."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import transformers
@@ -16,10 +17,12 @@ from transformers.configuration_utils import SubConfigSpec
 
 from .latents.layout import ReplyLayout
 
-FORMAT_VERSION = 3
+FORMAT_VERSION = 4
 DEFAULT_CUE = "The answer is:"
 DEFAULT_EXIT_THRESHOLD = 0.85
 DEFAULT_MIN_CONFIDENCE = 0.9
+# For readable latents whose run has not measured a threshold.
+DEFAULT_CHUNK_THRESHOLD = 0.9
 CHOICES = {
     "reasoning": ("latent", "explicit", "mixed", "auto"),
     "early_exit": ("off", "skip", "verified"),
@@ -73,7 +76,10 @@ class LatentConfig(PreTrainedConfig):
 
     Args:
         text_config: The backbone's config.
-        num_latent_steps: How many latents; 0 gives a plain LM with exits.
+        num_latent_steps: How many latents; 0 gives a plain LM with exits. Readable ones take as many as the chain
+            needs, and this only ends an endless one.
+        chunk_threshold: A readable latent takes another token while the confidence in it is above this. At 1, every
+            token gets its own pass. By default a run measures it.
         latent_iterations: Refine all latents together this many times. None takes them one by one.
         reasoning: "latent" answers after the latents, "explicit" writes the chain, and "mixed" writes what is left
             of the chain after the latents. "auto" is "latent" where the model is confident, and else "explicit".
@@ -102,6 +108,7 @@ class LatentConfig(PreTrainedConfig):
 
     text_config: Any = None
     num_latent_steps: int = 6
+    chunk_threshold: float | None = None
     latent_iterations: int | None = None
     reasoning: str = "latent"
     min_confidence: float = DEFAULT_MIN_CONFIDENCE
@@ -171,10 +178,11 @@ class LatentConfig(PreTrainedConfig):
         self.check()
 
     def check(self) -> None:
-        thresholds = ("exit_threshold", "skip_min_probability", "halt_threshold", "min_confidence")
+        thresholds = ("exit_threshold", "skip_min_probability", "halt_threshold", "min_confidence", "chunk_threshold")
         names = (*CHOICES, "num_latent_steps", "latent_iterations", "latent_exit_threshold", *thresholds)
         check_settings(**{name: getattr(self, name) for name in names})
         self.check_exits(self.early_exit, self.latent_exit_threshold)
+        self.check_readable(vars(self))
         if self.latent_exits and not (self.num_latent_steps and self.exit_layers and self.latent_iterations is None):
             raise ValueError("latent_exits needs exit layers and sequential latents; set it to false")
         last = self.get_text_config().num_hidden_layers - 1
@@ -189,6 +197,18 @@ class LatentConfig(PreTrainedConfig):
                 f"exit_vocab_size is {size!r}, but must be from 2 to this model's {vocab_size} tokens, or None"
             )
 
+    @property
+    def is_readable(self) -> bool:
+        return self.latent_training == "readable" and self.num_latent_steps > 0
+
+    def check_readable(self, settings: Mapping[str, Any]) -> None:
+        """Refuse those of a config's or a call's `settings` that belong to the other kinds of latents."""
+        refused = [name for name in ("halt_threshold", "latent_iterations") if settings[name] is not None]
+        refused += ["latent_exits"] * self.latent_exits
+        refused += [f"reasoning={settings['reasoning']!r}"] * (settings["reasoning"] in ("auto", "mixed"))
+        if self.is_readable and refused:
+            raise ValueError(f"readable latents cannot take {' or '.join(refused)}; their one dial is chunk_threshold")
+
     def check_exits(self, early_exit: str, latent_exit_threshold: float | None) -> None:
         """Refuse a way of exiting for which this model has no modules."""
         if early_exit == "skip" and self.exit_map == "attention":
@@ -202,6 +222,9 @@ class LatentConfig(PreTrainedConfig):
         """What is fed after a prompt under `reasoning`. By default it has this config's number of latents."""
         if reasoning == "explicit":
             return ReplyLayout()
+        if self.is_readable:
+            opener, cue = tuple(self.think_open_ids or ()), tuple(self.cue_ids or ())
+            return ReplyLayout(opener, cue=cue, cue_is_returned=bool(self.think_close_ids), is_readable=True)
         num_latents = self.num_latent_steps if num_latent_steps is None else num_latent_steps
         return ReplyLayout(
             opener=tuple(self.think_open_ids or ()),

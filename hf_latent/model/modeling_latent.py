@@ -71,7 +71,9 @@ class LatentForCausalLM(CheckpointMixin, BatchingMixin, LatentGenerationMixin):
         }
         # A copy, because building the outer config resets the attention implementation of the inner one.
         model = cls(LatentConfig(text_config=copy.deepcopy(backbone.config), **{**base, **config}), backbone)
-        unset = {"num_latent_steps", "cue"} - config.keys() - ({"cue"} if "cue_ids" in config else set())
+        unset = (
+            {"num_latent_steps", "cue", "chunk_threshold"} - config.keys() - ({"cue"} if "cue_ids" in config else set())
+        )
         model.unset_fields = {name: getattr(model.config, name) for name in unset}
         known = model.base_generation_config = backbone.generation_config
         model.generation_config = GenerationConfig(
@@ -88,7 +90,7 @@ class LatentForCausalLM(CheckpointMixin, BatchingMixin, LatentGenerationMixin):
 
     def add_model_tags(self, tags: list[str] | str) -> None:
         """TRL's trainers name themselves here when they are built, which is the one chance to refuse them."""
-        if self.thinker is not None and not isinstance(tags, str) and "trl" in tags and "sft" not in tags:
+        if self.config.num_latent_steps and not isinstance(tags, str) and "trl" in tags and "sft" not in tags:
             raise ValueError(
                 f"TRL's {str(tags[-1]).upper()} trainer cannot train a model with latents: it would score answers "
                 "without the latents that produce them. Use LatentTrainer, or give TRL model.backbone"

@@ -20,6 +20,7 @@ from .latents.exits import LatentExits
 from .latents.modules import HaltHead, LatentProjector, set_state_scalers
 from .latents.options import REASONING_OPTIONS
 from .pmps import PMPSLatentSupervisor, default_options
+from .readable.codec import ChunkCodec
 from .text.tokenizer import adopt_tokenizer
 
 logger = logging.get_logger("transformers.hf_latent")
@@ -63,12 +64,14 @@ class LatentModules(PreTrainedModel):
             exit_map = AttentionMap if config.exit_map == "attention" else ExitMap
             self.exit_maps = nn.ModuleDict({str(layer): exit_map(size) for layer in config.exit_layers or ()})
             self.exit_vocab = ExitVocab()
+            projects = thinks and not config.is_readable
             self.thinker = (
                 LatentProjector(size, float(embeds.std()), config.latent_projection, config.projection_gain)
-                if thinks
+                if projects
                 else None
             )
-            self.halt_head = HaltHead(size) if thinks else None
+            self.halt_head = HaltHead(size) if projects else None
+            self.codec = ChunkCodec(size, config.vocab_size) if config.is_readable else None
             self.pmps = PMPSLatentSupervisor(size, **(config.pmps_options or {})) if thinks else None
             self.latent_exits = LatentExits(size, config) if config.latent_exits else None
         # The modules that a trainer trains and resumes, and that no published checkpoint has.
@@ -115,7 +118,7 @@ class LatentModules(PreTrainedModel):
             kwargs["cache"] = cache
         if labels is not None:
             kwargs["labels"] = labels
-            if self.training and self.thinker is not None:
+            if self.training and self.config.num_latent_steps:
                 logger.warning_once("labels train the backbone on plain text only; LatentTrainer trains the latents")
         return self.backbone(input_ids=input_ids, attention_mask=attention_mask, **kwargs)
 

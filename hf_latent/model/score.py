@@ -14,9 +14,12 @@ from .backbone.layer_pass import LayerPass
 from .backbone.structure import has_only_attention
 from .generation.prefix import prompt_mask
 from .generation.prompts import check_cue, check_left_padding, check_positions, plan_reply
+from .latents.layout import ReplyLayout
 from .latents.options import REASONING_OPTIONS, ReasoningOptions
 from .latents.rollout import latent_outputs, read_prompt
 from .modules import LatentModules
+from .readable.rollout import PADDING, ChunkRollout, chunks_of, unpadded
+from .readable.scoring import check_thought_ids, score_thoughts, with_cue
 
 CHUNK_LOGITS = 2**26
 
@@ -31,6 +34,8 @@ class ScoreOutput(ModelOutput):
         latent_counts: `[B]`, how many latents each row used.
         is_greedy: `[B, T]`, whether greedy decoding would choose the token; true on padding.
         latents: `[B, N, D]`, the vectors that were fed, and 0 after a row has halted.
+        thought_ids, thought_logprobs: `[B, N, K]`, the tokens of readable latents, and each one's log-probability
+            given the cuts. That is 0 on padding, and -inf for a token that the chunk decoder cannot write.
     """
 
     logprobs: Tensor | None = None
@@ -38,6 +43,8 @@ class ScoreOutput(ModelOutput):
     latent_counts: Tensor | None = None
     is_greedy: Tensor | None = None
     latents: Tensor | None = None
+    thought_ids: Tensor | None = None
+    thought_logprobs: Tensor | None = None
 
 
 class ScoreMixin(LatentModules):
@@ -47,6 +54,7 @@ class ScoreMixin(LatentModules):
         completion_ids: Tensor,
         attention_mask: Tensor | None = None,
         completion_mask: Tensor | None = None,
+        thought_ids: Tensor | None = None,
         **settings: Any,
     ) -> ScoreOutput:
         """One differentiable pass over the prompt, the latents, the cue and a given completion.
@@ -56,7 +64,9 @@ class ScoreMixin(LatentModules):
             completion_ids: `[B, T]`, what `generate` would write after them, padded on either side.
             attention_mask: `[B, P]`, 0 on the prompts' padding.
             completion_mask: `[B, T]`, 0 on the completions' padding.
-            **settings: `reasoning`, `num_latent_steps`, `latent_iterations`, `halt_threshold`,
+            thought_ids: `[B, N, K]`, a chain of readable latents as `generate` returns it. Without one, the model
+                first thinks greedily.
+            **settings: `reasoning`, `num_latent_steps`, `latent_iterations`, `halt_threshold`, `chunk_threshold`,
                 `latent_exit_threshold` and `latent_hook`, as for `generate`. Their defaults come from the config,
                 whose "auto" counts as "latent".
 
@@ -84,27 +94,81 @@ class ScoreMixin(LatentModules):
         # Real tokens first, so that the padding of a completion is on its right.
         valid, order = valid.sort(dim=1, descending=True, stable=True)
         targets = completion_ids.gather(1, order).masked_fill(~valid, 0)
-        needed = int((mask.sum(1) + valid.sum(1)).max()) + len(layout.hidden_slots()) - 1
-        parts, remedy = "the prompt, latents, cue and completion", "shorten the prompt or the completion"
-        check_positions(self.config, needed, parts, remedy)
-
-        if has_only_attention(self.config) or not torch.is_grad_enabled():
-            decoder = IncrementalDecoder(self.runner, DynamicCache(config=self.config))
+        if thought_ids is not None and not layout.is_readable:
+            raise ValueError("thought_ids is given, but this call has no readable latents; leave it out")
+        if layout.is_readable:
+            outputs, fields = _through_thoughts(self, options, ids, mask, unpadded(targets, valid), thought_ids)
         else:
-            # A recurrent layer overwrites its cached state in place, which ruins the gradient.
-            decoder = UncachedDecoder(self.runner)
-        decoder.position_limit = self.config.position_limit
-        last = LayerPass(checkpoint=self.checkpoints_layers and torch.is_grad_enabled())
-        padding_mask = None if bool(mask.all()) else mask
-        rollout = read_prompt(self, decoder, options, layout, ids, padding_mask, targets[:, :-1], last)
-        outputs = last.output[:, -targets.shape[1] :][valid.to(last.output.device)]
+            _check_length(self, int((mask.sum(1) + valid.sum(1)).max()) + len(layout.hidden_slots()))
+            outputs, fields = _through_layout(self, options, layout, ids, mask, targets)
+            outputs = outputs[valid.to(outputs.device)]
         logprobs, is_greedy = _score_tokens(self, outputs, targets[valid])
         positions = (valid.nonzero()[:, 0], order[valid])
         return ScoreOutput(
             logprobs=logprobs.new_zeros(valid.shape).index_put(positions, logprobs),
             is_greedy=is_greedy.new_ones(valid.shape).index_put(positions, is_greedy),
-            **latent_outputs(self, rollout, ids),
+            **fields,
         )
+
+
+def _check_length(model: LatentModules, length: int) -> None:
+    """The last token is never fed."""
+    parts, remedy = "the prompt, latents, cue and completion", "shorten the prompt or the completion"
+    check_positions(model.config, length - 1, parts, remedy)
+
+
+def _decoder(model: LatentModules) -> IncrementalDecoder:
+    if has_only_attention(model.config) or not torch.is_grad_enabled():
+        decoder = IncrementalDecoder(model.runner, DynamicCache(config=model.config))
+    else:
+        # A recurrent layer overwrites its cached state in place, which ruins the gradient.
+        decoder = UncachedDecoder(model.runner)
+    decoder.position_limit = model.config.position_limit
+    return decoder
+
+
+def _through_layout(
+    model: LatentModules, options: ReasoningOptions, layout: ReplyLayout, ids: Tensor, mask: Tensor, targets: Tensor
+) -> tuple[Tensor, dict[str, Tensor]]:
+    """The last layer's raw outputs `[B, T, D]` before the `targets`, and the fields about the latents."""
+    last = LayerPass(checkpoint=model.checkpoints_layers and torch.is_grad_enabled())
+    padding_mask = None if bool(mask.all()) else mask
+    rollout = read_prompt(model, _decoder(model), options, layout, ids, padding_mask, targets[:, :-1], last)
+    return last.output[:, -targets.shape[1] :], latent_outputs(model, rollout, ids)
+
+
+def _through_thoughts(
+    model: LatentModules,
+    options: ReasoningOptions,
+    ids: Tensor,
+    mask: Tensor,
+    completions: list[list[int]],
+    thought_ids: Tensor | None,
+) -> tuple[Tensor, dict[str, Tensor]]:
+    """The same for readable latents, whose outputs `[n, D]` are those before the real tokens."""
+    if options.latent_hook is not None:
+        raise ValueError("score cannot take latent_hook with readable latents; change the thought_ids")
+    prompts, cue = unpadded(ids, mask), model.config.cue_ids
+    if thought_ids is None:
+        _check_length(model, max(map(len, prompts)) + len(cue) + 1)
+        with torch.no_grad():
+            thought_ids = ChunkRollout(model, _decoder(model), options, ids, mask).outputs(ids.device)["thought_ids"]
+    check_thought_ids(thought_ids := thought_ids.to(model.device), len(ids), model.config.vocab_size)
+    rows = zip(prompts, chunks_of(thought_ids), completions, strict=True)
+    _check_length(model, max(len(prompt) + len(with_cue(chunks, cue)) + len(end) for prompt, chunks, end in rows))
+    found, is_first = score_thoughts(model, prompts, thought_ids, completions), thought_ids[..., 0] != PADDING
+    first = found.decoded.new_zeros(is_first.shape)
+    if is_first.any():
+        first = first.masked_scatter(
+            is_first, _score_tokens(model, found.before_chunks, thought_ids[is_first][:, 0])[0]
+        )
+    return found.before_completions, {
+        "thought_ids": thought_ids,
+        "thought_logprobs": torch.cat([first[..., None], found.decoded[..., 1:]], dim=2),
+        "latents": found.latents,
+        "latent_states": found.latent_states,
+        "latent_counts": is_first.sum(1),
+    }
 
 
 def _inferred_mask(ids: Tensor, generation: GenerationConfig) -> Tensor:

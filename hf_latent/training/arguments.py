@@ -14,7 +14,7 @@ from transformers import TrainingArguments
 from ..option import option
 
 CHOICES = {
-    "latent_training": ("teacher_forced", "unrolled"),
+    "latent_training": ("readable", "teacher_forced", "unrolled"),
     "pmps_target": ("embeddings", "shared"),
     "halt_target": ("correct", "steps"),
 }
@@ -134,7 +134,7 @@ class LatentTrainingArguments(BaseArguments):
         None, "Pulls each layer's state before the answer towards the teacher's. By default 1 when unrolled."
     )
     pmps_weight: float = option(
-        None, "Ties latents to chain tokens through prototypes. By default 3 with teacher forcing, 0.5 when unrolled."
+        None, "Ties latents to chain tokens through prototypes. By default 0.1, 3 with teacher forcing, 0.5 unrolled."
     )
     step_target_weight: float = option(
         None, "Ties latent i to the tokens of step i. By default 3 with teacher forcing, and 1 when unrolled."
@@ -195,9 +195,14 @@ class LatentTrainingArguments(BaseArguments):
 
     latent_training: str = option(
         None,
-        "`teacher_forced` trains all latents in one pass, from the written steps; `unrolled` makes each from the one "
-        "before. A checkpoint keeps its own. A new model is teacher-forced, unless the run says why not.",
+        "`readable` latents each encode a few tokens of the chain; `teacher_forced` ones each stand for a step; "
+        "`unrolled` makes each from the one before. A checkpoint keeps its own. A new model is teacher-forced, unless "
+        "the run says why not.",
         choices=CHOICES["latent_training"],
+    )
+    chunk_weight: float = option(None, "Readable latents: trains the chunk decoder and its gate. By default 0.5.")
+    chunk_threshold: float | None = option(
+        None, "Readable latents: the threshold to answer at. By default it is measured on held-out rows at the end."
     )
     tokens_per_latent: int = option(
         None, "Teacher forcing: a step with more tokens gets several latents. By default 16, or 8 if steps are long."
@@ -262,7 +267,7 @@ class LatentTrainingArguments(BaseArguments):
 WEIGHTS = tuple(field.name for field in fields(LatentTrainingArguments) if field.name.endswith("_weight"))
 RANGES: dict[str, tuple[float, float]] = {
     **dict.fromkeys((*WEIGHTS, "position_bias_start", "eval_generation_rows", "latent_noise"), (0, math.inf)),
-    **dict.fromkeys(("step_decay", "position_bias_ratio", "max_dropped_ratio"), (0, 1)),
+    **dict.fromkeys(("step_decay", "position_bias_ratio", "max_dropped_ratio", "chunk_threshold"), (0, 1)),
     **dict.fromkeys(("exit_sample_size", "max_length", "max_new_tokens", "tokens_per_latent"), (1, math.inf)),
     "written_chain_interval": (2, math.inf),
 }

@@ -3,7 +3,7 @@
 import copy
 import logging
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from functools import partial
@@ -18,6 +18,7 @@ from transformers.trainer_utils import PredictionOutput, TrainOutput, speed_metr
 
 from ..data import as_examples
 from ..data.encoding import Encoder, encode_examples
+from ..data.holdout import hold_out
 from ..data.loading import as_prompts
 from ..data.summary import sample_rows
 from ..hub.cards import describe_model, read_results
@@ -39,6 +40,7 @@ from .setup.model import (
     fit_latent_modules,
     fitting_new_tokens,
     forget_calibration,
+    latent_modules,
     refuse_stock_hooks,
     unset_fields,
 )
@@ -47,6 +49,7 @@ from .setup.untrained_tokens import drop_trainable_tokens, with_untrained_tokens
 from .step.dropout import dropout_rates
 from .step.fast_paths import can_cache
 from .step.method import RunRequest
+from .step.sequences import Rows
 from .step.states import Update
 from .step.terms import as_terms
 
@@ -54,7 +57,7 @@ logger = logging.getLogger(__name__)
 
 # The objective and the encoded rows are built from these, so assigning one afterwards could have no effect.
 BUILT_FROM = {*WEIGHTS, "latent_training", "tokens_per_latent", "drop_last_step", "disable_dropout", "torch_compile"}
-BUILT_FROM |= {"max_length", "max_new_tokens"}
+BUILT_FROM |= {"max_length", "max_new_tokens", "chunk_threshold"}
 
 
 class LatentTrainer(BaseTrainer):
@@ -108,7 +111,7 @@ class LatentTrainer(BaseTrainer):
         # What the run is planned from, should `train` name a checkpoint that was started with other settings.
         tokenizer = model.tokenizer if processing_class is None else processing_class
         self._initial = copy.copy(model.config), copy.copy(model.generation_config), tokenizer
-        self._initial_exits = model.latent_exits
+        self._initial_modules = latent_modules(model)
         self._given_args, self._args_as_given, self.data_collator = args, copy.copy(args), data_collator
         self._adopt(plan_run(*self._initial, args, self.request), self._initial[0])
         if examples is not None:
@@ -150,6 +153,8 @@ class LatentTrainer(BaseTrainer):
         self.is_distributed_loading_by_transformers = self._shards
         self.latent_check: dict[str, Any] | None = None
         self.latent_check_step, self._step_attention = 0, self._autocast_attention
+        # What the method measured at the end of the run.
+        self.findings: dict[str, Any] = {}
         # More entries for `results.json`.
         self.extra_results: dict[str, Any] = {}
         self.forecast, self.accuracy_reports = Forecast(), AccuracyReports()
@@ -172,7 +177,7 @@ class LatentTrainer(BaseTrainer):
     def _prepare_objective(self) -> None:
         """Fit the model's modules, its trainable weights, its dropout and the collator to the objective."""
         model, self.collapse = self.model, None
-        fit_latent_modules(model, self._initial_exits)
+        fit_latent_modules(model, self._initial_modules)
         for (module, name), rate in self._dropout_rates.items():
             setattr(module, name, 0.0 if self.args.disable_dropout else rate)
         self.objective.prepare(model)
@@ -187,12 +192,20 @@ class LatentTrainer(BaseTrainer):
         with self.args.main_process_first(desc="tokenizing"):
             return encode_examples(rows, self.encoder, max_length, self.args.max_dropped_ratio)
 
+    def _encode_training_rows(self, eval_dataset: Any) -> tuple[Any, int]:
+        """Without an `eval_dataset`, the method may keep some of them for the end of the run."""
+        examples, self._held_out = self.request.examples, None
+        if eval_dataset is None:
+            examples, self._held_out = hold_out(examples, self.objective.method.rows_to_hold_out, self.args.seed)
+        return self.encode(examples)
+
     def _encode_given_rows(self, eval_dataset: Any) -> Any:
         """Return the training rows as ids, and set the limit on new tokens from them."""
         examples, generation, encoded = self.request.examples, self.model.generation_config, None
         self.data_summary: dict[str, Any] = {}
+        self._held_out = None
         if examples is not None:
-            encoded, dropped = self.encode(examples)
+            encoded, dropped = self._encode_training_rows(eval_dataset)
             rows = len(encoded) if hasattr(encoded, "__len__") else None
             self.data_summary = {"shape": examples.info.description or None, "rows": rows, "dropped_rows": dropped}
         # Rows that cannot be evaluated must fail now, and not after hours of training.
@@ -202,7 +215,8 @@ class LatentTrainer(BaseTrainer):
         if self.args.max_new_tokens is not None:
             generation.max_new_tokens = self.args.max_new_tokens
         elif encoded is not None or generation.max_new_tokens is None:
-            generation.max_new_tokens = fitting_new_tokens(encoded, bool(self.objective.taught & {"explicit", "mixed"}))
+            writes_chains = self.model.config.is_readable or bool(self.objective.taught & {"explicit", "mixed"})
+            generation.max_new_tokens = fitting_new_tokens(encoded, writes_chains)
         generation.do_sample = bool(generation.do_sample)
         return encoded
 
@@ -249,13 +263,13 @@ class LatentTrainer(BaseTrainer):
         if (method := self.objective.method.name) != before.objective.method.name:
             logger.warning("%s was started with latent_training=%r, and so goes on", checkpoint, method)
         self._prepare_objective()
-        if self.encoder.fingerprint() != fingerprint:
-            self.train_dataset = self.encode(request.examples)[0]
+        if self.encoder.fingerprint() != fingerprint or self.args.chunk_threshold != before.args.chunk_threshold:
+            self.train_dataset = self._encode_training_rows(self.eval_dataset)[0]
         self.objective.start(self.model, None, self.data_collator)
 
     @contextmanager
     def _training(self, checkpoint: str | None) -> Iterator[None]:
-        model, self.latent_check = self.model, None
+        model, self.latent_check, self.findings = self.model, None, {}
         self.forecast.seconds = 0.0 if checkpoint is None else read_results(checkpoint).get("training_seconds", 0.0)
         if checkpoint is not None:
             self._resume(Path(checkpoint))
@@ -269,22 +283,37 @@ class LatentTrainer(BaseTrainer):
             self._step_attention = in_place_of_flash(model.backbone)
         yield
         if not self.was_preempted:
-            self.latent_check, self.latent_check_step = self._check_latents(), self.state.global_step
+            self.findings = self._measure("finish the run's measurements", self._finish) or {}
+            self.latent_check = self._measure("test whether the latents matter", self._check_latents)
+            self.latent_check_step = self.state.global_step
+
+    def _measure(self, what: str, measure: Callable[[], dict[str, Any] | None]) -> dict[str, Any] | None:
+        """Print and return a finding. A failure only warns: nothing is saved yet."""
+        try:
+            found = measure()
+        except Exception as error:
+            logger.warning("could not %s: %s", what, error)
+            return None
+        if found and self.is_world_process_zero():
+            print(found["text"])
+        return found
+
+    def _sample(self, rows: Any, size: int) -> Rows:
+        """Encoded rows of the first held-out set."""
+        return sample_rows(self.encode(next(iter(rows.values())) if isinstance(rows, dict) else rows)[0], size)
+
+    def _finish(self) -> dict[str, Any]:
+        rows = self._held_out if self.eval_dataset is None else self.eval_dataset
+        return self.objective.method.finish(
+            self.validation, lambda size: [] if rows is None else self._sample(rows, size)
+        )
 
     def _check_latents(self) -> dict[str, Any] | None:
-        """Print and return the verdict on the first held-out set. A failure only warns: nothing is saved yet."""
-        rows, thinks = self.eval_dataset, self.model.thinker is not None and self.model.config.reasoning != "explicit"
-        if rows is None or self.args.eval_generation_rows == 0 or not thinks:
+        config = self.model.config
+        thinks = config.num_latent_steps and config.reasoning != "explicit"
+        if self.eval_dataset is None or self.args.eval_generation_rows == 0 or not thinks:
             return None
-        try:
-            encoded = self.encode(next(iter(rows.values())) if isinstance(rows, dict) else rows)[0]
-            verdict = self.validation.judge_latents(sample_rows(encoded, CHECKED_ROWS))
-        except Exception as error:
-            logger.warning("could not test whether the latents matter: %s", error)
-            return None
-        if self.is_world_process_zero():
-            print(verdict["text"])
-        return verdict
+        return self.validation.judge_latents(self._sample(self.eval_dataset, CHECKED_ROWS))
 
     @property
     def validation(self) -> Validation:
@@ -359,6 +388,8 @@ class LatentTrainer(BaseTrainer):
         if verdict is not None and self.latent_check_step == state.global_step:
             run["metrics"] |= {f"controls/{name}": accuracy for name, accuracy in verdict["accuracy"].items()}
             run["notes"], run["verdict"] = [verdict["text"]], verdict
+        if self.findings and self.latent_check_step == state.global_step:
+            run["notes"], run["findings"] = [self.findings["text"], *run.get("notes", [])], self.findings
         if self.collapse is not None and self.collapse.is_collapsed:
             run["notes"] = [*run.get("notes", []), COLLAPSED]
         return run | {"data": self.data_summary, "training_seconds": self.forecast.seconds} | self.extra_results

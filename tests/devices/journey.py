@@ -1,4 +1,4 @@
-"""Both kinds of training, a resume, `train-exits` and `generate`, to be run on a device and compared with the CPU."""
+"""Each kind of training, a resume, `train-exits` and `generate`, to be run on a device and compared with the CPU."""
 
 import sys
 from pathlib import Path
@@ -48,10 +48,15 @@ def train(folder, way, attention="sdpa", use_cpu=True, resume=None):
 def journey(folder, **setting):
     """Every result, by name."""
     found = {}
-    for way in ("unrolled", "teacher_forced"):
+    for way in ("readable", "unrolled", "teacher_forced"):
         for name, resume in (("whole", None), ("resumed", folder / way / "whole/checkpoint-1")):
             model = train(folder / way / name, way, resume=resume, **setting)
             found |= {f"{way} {name} {key}": weight.cpu().clone() for key, weight in model.state_dict().items()}
+        if way == "readable":
+            inputs, chunks = encode(model).to(model.device), {"chunk_threshold": 0, "num_latent_steps": 2}
+            found["thoughts"] = answer(model, **chunks)
+            scored = model.score(completion_ids=inputs.input_ids[:, -1:], **inputs, **chunks)
+            found["scored thoughts"] = scored.thought_logprobs.detach().cpu()
     found |= {f"generate {options}": answer(model, **options) for options in WAYS}
     inputs = encode(model).to(model.device)
     found["score"] = model.score(completion_ids=inputs.input_ids[:, -1:], **inputs).logprobs.detach().cpu()

@@ -6,9 +6,9 @@ import numbers
 import re
 from collections.abc import Mapping
 from decimal import Decimal
+from itertools import pairwise
 from typing import Any
 
-from ..sentences import split_sentences
 from .columns import Options, normalize_column_name
 from .records import TOO_DEEP, brief
 
@@ -22,7 +22,7 @@ REJECTING = {key: {"false"} for key in ("label", "chosen")} | {key: {"true", "1"
 WEIGHTS = ("weight", "loss_weight", "loss_scale", "loss_mask", "loss")
 VERDICTS = ("train", "training", "trainable", "kto_tag", "desirable", "accepted", "is_correct")
 REJECTING |= {key: {"false", "0", "0.0"} for key in WEIGHTS + VERDICTS}
-BLANK_LINE = re.compile(r"\n[^\S\n]*\n")
+BLANK_LINES, LINE_END = re.compile(r"\n\s*\n"), re.compile(r"\n(?:\s*\n)?")
 
 
 def is_blank(value: Any) -> bool:
@@ -87,7 +87,7 @@ def as_steps(value: Any, column: str, options: Options) -> list[str]:
     if hasattr(value, "tolist"):
         value = value.tolist()
     items = value if isinstance(value, (list, tuple)) else [value]
-    return [step for item in items if (step := as_text(item, column).strip())]
+    return [step for item in items if (step := as_text(item, column)).strip()]
 
 
 def written_list(text: str, column: str) -> list[str] | None:
@@ -111,22 +111,18 @@ def written_list(text: str, column: str) -> list[str] | None:
 
 
 def split_steps(trace: str, separator: str | None, by_lines: bool = False) -> list[str]:
-    """Split on the separator; else into bare <<...>> items; else on blank lines; else on lines; else into sentences.
+    """Split on the separator; else into bare <<...>> items; else after blank lines; else, or `by_lines`, on lines.
 
-    With `by_lines`, every line is a step, also where the trace has blank lines.
+    In the last two cases, the steps joined by line breaks are the trace.
     """
     trace = trace.replace("\r\n", "\n").strip()
     if separator:
-        parts = trace.split(separator)
-    elif only_equations(trace):
+        return [step for part in trace.split(separator) if (step := part.strip())]
+    if only_equations(trace):
         return EQUATION.findall(trace)
-    elif "\n" not in trace:
-        return split_sentences(trace)
-    else:
-        parts = BLANK_LINE.split(trace)
-        if by_lines or len(parts) == 1:
-            parts = trace.split("\n")
-    return [step for part in parts if (step := part.strip())]
+    ending = BLANK_LINES if not by_lines and BLANK_LINES.search(trace) else LINE_END
+    starts = [0, *(found.end() for found in ending.finditer(trace)), len(trace) + 1]
+    return [trace[start : end - 1] for start, end in pairwise(starts) if trace]
 
 
 def only_equations(text: str) -> bool:

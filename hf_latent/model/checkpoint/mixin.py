@@ -21,12 +21,15 @@ from .weights import copy_weights, find_file, fingerprint, ordered_digest, read_
 
 logger = logging.get_logger("transformers.hf_latent")
 
-OWN_MODULES = ("backbone", "exit_gates", "exit_maps", "exit_vocab", "thinker", "halt_head", "pmps", "latent_exits")
+OWN_MODULES: tuple[str, ...] = ("backbone", "exit_gates", "exit_maps", "exit_vocab", "thinker", "halt_head", "codec")
+OWN_MODULES += ("pmps", "latent_exits")
 ADAPTER_PREFIX = "adapters."
 CALIBRATED: tuple[str, ...] = ("early_exit", "exit_threshold", "skip_min_probability", "halt_threshold")
 CALIBRATED += ("min_confidence", "latent_exit_threshold")
 CALIBRATED_ON: tuple[str, ...] = ("num_latent_steps", "latent_iterations", "reasoning", "cue", "exit_layers")
-CALIBRATED_ON += ("exit_vocab_size", "exit_map", "latent_exits", "plain_replies")
+CALIBRATED_ON += ("exit_vocab_size", "exit_map", "latent_exits", "plain_replies", "chunk_threshold")
+# Further training fits these again, unless they are given.
+FITTED = {"num_latent_steps", "chunk_threshold"}
 # The Auto classes and `pipeline` pass these along, and nothing here needs them.
 PASSED_ALONG = ("trust_remote_code", "adapter_kwargs", "code_revision", "name_or_path", "_from_auto", "_from_pipeline")
 
@@ -157,7 +160,10 @@ class CheckpointMixin(LatentModules):
             options.pop("generation_config", None),
             options.pop("output_loading_info", False),
         )
-        stored, keeps_count = _read_config(source, hub), config is None and "num_latent_steps" not in options
+        stored, unset = _read_config(source, hub), FITTED - options.keys()
+        if config is not None:
+            # The Auto classes have put any overrides in it already.
+            unset &= {"chunk_threshold"} if config.chunk_threshold == stored.chunk_threshold else set()
         if config is None:
             config, options = LatentConfig.from_dict(stored.to_dict(), return_unused_kwargs=True, **options)
         config, weights = copy.deepcopy(config), read_weights(source, hub)
@@ -173,8 +179,8 @@ class CheckpointMixin(LatentModules):
             # After AutoModel alone, `pipeline` would warn that this is not a causal LM.
             AutoModelForCausalLM.register(type(config), cls, exist_ok=True)
         model.name_or_path = config.name_or_path = source
-        if keeps_count and config.num_latent_steps and config.latent_training is not None:
-            model.unset_fields = {"num_latent_steps": config.num_latent_steps}
+        if config.num_latent_steps and config.latent_training is not None:
+            model.unset_fields = {name: getattr(config, name) for name in unset}
         model.generation_config = generation_config or GenerationConfig.from_pretrained(source, **hub)
         if find_file(source, "tokenizer_config.json", hub):
             model.tokenizer = AutoTokenizer.from_pretrained(source, config=config, trust_remote_code=False, **hub)
@@ -244,7 +250,8 @@ def _tied_names(model: nn.Module) -> set[str]:
 
 
 def _optional_modules(config: LatentConfig) -> set[str]:
-    latent = {"thinker.", "halt_head.", "pmps."} if config.num_latent_steps else set()
+    makers = {"codec."} if config.is_readable else {"thinker.", "halt_head."}
+    latent = {*makers, "pmps."} if config.num_latent_steps else set()
     per_exit = ["exit_maps", "latent_exits.gates", "latent_exits.maps"] if config.latent_exits else ["exit_maps"]
     return latent | {f"{name}.{layer}." for name in per_exit for layer in config.exit_layers or ()}
 

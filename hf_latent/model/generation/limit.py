@@ -20,12 +20,22 @@ class StopAtPositionLimit(StoppingCriteria):
             # The stock loop pads the rows that have ended only if some criterion has this attribute.
             self.eos_token_id = None
 
+    def shorten(self, positions: list[int]) -> None:
+        """Readable latents have taken these further `positions`, one for each beam or sample of each row."""
+        added = self.last_width.new_tensor(positions)
+        self.last_width = self.last_width.repeat_interleave(len(added) // len(self.last_width)) - added
+        if not hasattr(self, "eos_token_id"):
+            self.last_width = self.last_width.min().expand_as(added)
+
     def __call__(self, input_ids: Tensor, scores: Any, **kwargs: Any) -> Any:
-        last_width = self.last_width.to(input_ids.device).repeat_interleave(len(input_ids) // len(self.last_width))
-        return input_ids.shape[1] >= last_width
+        return input_ids.shape[1] >= self._last_widths(input_ids)
+
+    def _last_widths(self, ids: Tensor) -> Tensor:
+        """A beam search asks about more sequences than it was fed, and returns fewer."""
+        return self.last_width.to(ids.device)[torch.arange(len(ids)) * len(self.last_width) // len(ids)]
 
     def warn_if_cut(self, sequences: Tensor, end_ids: list[int]) -> None:
-        positions = self.last_width.to(sequences.device).repeat_interleave(len(sequences) // len(self.last_width)) - 1
+        positions = self._last_widths(sequences) - 1
         last = sequences.gather(1, positions.clamp(max=sequences.shape[1] - 1)[:, None])[:, 0]
         if bool(((positions < sequences.shape[1]) & ~torch.isin(last, sequences.new_tensor(end_ids))).any()):
             logger.warning("an answer was cut off at the model's position limit; shorten the prompt to get all of it")

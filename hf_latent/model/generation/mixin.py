@@ -13,6 +13,8 @@ from transformers.utils import ModelOutput, logging
 from ..latents.options import REASONING_OPTIONS, options_in
 from ..latents.rollout import latent_outputs
 from ..modules import LatentModules
+from ..readable.rollout import chunks_of
+from ..readable.text import read_thoughts
 from ..text.tokenizer import eos_ids
 from .limit import StopAtPositionLimit
 from .plan import GenerationPlan, plan_generation
@@ -30,6 +32,8 @@ class LatentGenerateOutput(ModelOutput):
     `latents` `[B, N, D]` are the vectors that were fed, and `latent_depths` `[B, N]` the layers that each ran. Like
     the states, they are 0 after a row has halted. A token that prompt lookup drafted has depth 0.
     With `reasoning="auto"`, `used_chain` `[B]` says which rows wrote a chain, and `confidence` `[B]` why.
+    Readable latents add `thoughts`, a string for each latent of each row, and `thought_ids` `[B, N, K]`, their tokens
+    with the cue's, padded with -1. `ran_out` `[B]` marks the rows that never came to the cue, and answered anyway.
     """
 
     sequences: Tensor | None = None
@@ -47,6 +51,9 @@ class LatentGenerateOutput(ModelOutput):
     confidence: Tensor | None = None
     latent_depths: Tensor | None = None
     latents: Tensor | None = None
+    thoughts: list[list[str]] | None = None
+    thought_ids: Tensor | None = None
+    ran_out: Tensor | None = None
 
 
 class LatentGenerationMixin(LatentModules, GenerationMixin):
@@ -65,8 +72,8 @@ class LatentGenerationMixin(LatentModules, GenerationMixin):
             generation_config: As in Transformers.
             **kwargs: The stock options, and these, whose defaults come from the config: `reasoning`,
                 `min_confidence`, `num_latent_steps`, `latent_iterations`, `halt_threshold`, `early_exit`,
-                `exit_threshold`, `skip_min_probability` and `latent_exit_threshold`. `latent_hook(step, z)` may return
-                a replacement for latent `z` `[B, D]`.
+                `exit_threshold`, `skip_min_probability`, `latent_exit_threshold` and `chunk_threshold`.
+                `latent_hook(step, z)` may return a replacement for latent `z` `[B, D]`.
                 A `cache` may hold a prefix of the prompt, and never gains the latents.
 
         Returns:
@@ -166,7 +173,9 @@ def _generate_with_latents(
     end_ids, limit = ([] if generation.pad_token_id is None else [generation.pad_token_id]) + eos_ids(generation), None
     if model.config.position_limit is not None:
         used = ids.new_tensor(plan.prompt_positions)
-        limit = StopAtPositionLimit(model.config.position_limit, used, ids.shape[1], can_pad=bool(end_ids))
+        limit = decoding.limit = StopAtPositionLimit(
+            model.config.position_limit, used, ids.shape[1], can_pad=bool(end_ids)
+        )
         kwargs["stopping_criteria"] = StoppingCriteriaList([*(kwargs.get("stopping_criteria") or ()), limit])
     if generation.cache_implementation == "static":
         # The step owns the static cache, and compiles itself.
@@ -181,10 +190,15 @@ def _generate_with_latents(
     answered = answered.repeat_interleave(len(sequences) // len(ids))
     sequences = insert_in_rows(sequences, ids.shape[1], late_closer, answered, (end_ids or [0])[0])
     if isinstance(output, Tensor):
+        if layout.is_readable and decoding.row_outputs["ran_out"].any():
+            logger.warning("a chain did not come to its end, so its answer is a guess; see the output's ran_out")
         return sequences
     added, depth = decoding.outputs(output.sequences[:, ids.shape[1] :], output.get("beam_indices")), model.runner.depth
     depths = insert_in_rows(added["exit_depths"], 0, [depth] * len(late_closer), answered, depth)
     added["exit_depths"] = nn.functional.pad(depths, (ids.shape[1] - prompt_length, 0), value=depth)
+    if layout.is_readable and model.tokenizer is not None:
+        rows, eos = chunks_of(added["thought_ids"]), eos_ids(model.generation_config)
+        added["thoughts"] = [read_thoughts(model.tokenizer, chunks, list(layout.cue), eos) for chunks in rows]
     cache = decoding.decoder.cache
     if layout.hidden_slots() or (plan.drafts and len(sequences) > 1):
         mark_not_reusable(cache)

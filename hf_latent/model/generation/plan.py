@@ -159,6 +159,8 @@ def _check_batching(
     refused += [name for name in ("latent_hook", "latent_exit_threshold") if given.get(name) is not None]
     if given.get("early_exit") == "skip":
         refused.append("early_exit='skip'")
+    if config.is_readable and (given.get("reasoning") or config.reasoning) != "explicit":
+        refused.append("readable latents")
     changed = _changed_options(generation)
     refused += [
         f"{name}={value!r}" for name, value in changed.items() if name not in (*BATCHING_OPTIONS, *SPEED_OPTIONS)
@@ -311,6 +313,8 @@ def _check_model_and_streamer(
         raise ValueError(
             f"cache_implementation='static' needs plain attention in every layer, which {family} lacks; leave it out"
         )
+    if generation.cache_implementation == "static" and plan.layout.is_readable:
+        raise ValueError("cache_implementation='static' cannot be used with readable latents; leave it out")
     streams_late_tags = given.get("streamer") is not None and options.reasoning == "auto" and plan.layout.closer
     if streams_late_tags and max(rows, generation.num_return_sequences) > 1:
         raise ValueError("with reasoning='auto', a thinking model streams only one sequence at a time")

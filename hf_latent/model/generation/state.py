@@ -14,7 +14,9 @@ from ..exits.skip import Skipper
 from ..exits.verify import UnevenCache, Verifier
 from ..latents.rollout import LatentRollout, latent_outputs, read_prompt
 from ..modules import LatentModules
+from ..readable.rollout import ChunkRollout, unpadded
 from ..text.tokenizer import eos_ids
+from .limit import StopAtPositionLimit
 from .plan import DEFAULT_NEW_TOKENS, GenerationPlan
 from .static import StaticDecoder
 
@@ -47,6 +49,9 @@ class Decoding:
         self.skipper: Skipper | None = None
         self.verifier: Verifier | None = None
         self.some_used_chain = False
+        self.limit: StopAtPositionLimit | None = None
+        # The positions that readable latents have added to each row's `prompt_positions`.
+        self.added_positions = [0]
         # The rows that the decoder still holds, where those that have ended are dropped.
         self.live_rows: Tensor | None = None
         # What `LatentGenerateOutput` adds for each row, and for each step its rows' depths and drafted tokens.
@@ -100,24 +105,39 @@ class Decoding:
     def _start_verifier(self, ids: Tensor, mask: Tensor | None) -> Verifier:
         plan, remaining_tokens = self.plan, self.new_tokens - 1
         if (limit := self.model.config.position_limit) is not None:
-            remaining_tokens = min(remaining_tokens, limit - max(plan.prompt_positions))
-        prompts = (
-            ids.tolist() if mask is None else [row[real.bool()].tolist() for row, real in zip(ids, mask, strict=True)]
-        )
+            remaining_tokens = min(remaining_tokens, limit - max(plan.prompt_positions) - max(self.added_positions))
+        prompts = unpadded(ids, mask)
         threshold = plan.options.exit_threshold if plan.options.early_exit == "verified" else None
         return Verifier(self.model, self.decoder, prompts, self.generation, threshold, remaining_tokens, self.eos_ids)
 
     def _prefill(self, input_ids: Tensor, input_mask: Tensor | None, cache: Cache) -> Tensor:
         model, options, length = self.model, self.plan.options, input_ids.shape[1] - self.closer_length
-        decoder = self.decoder = self._open_decoder(input_ids, cache)
-        decoder.position_limit, last = model.config.position_limit, LayerPass()
-        ids = input_ids[:, decoder.length : length]
-        mask = None if input_mask is None or decoder.length else input_mask[:, :length]
-        self.used_chain = torch.zeros(len(ids), dtype=torch.bool, device=ids.device)
+        self.decoder = self._open_decoder(input_ids, cache)
+        self.decoder.position_limit = model.config.position_limit
+        self.used_chain = torch.zeros(len(input_ids), dtype=torch.bool, device=input_ids.device)
+        think = self._write_thoughts if self.plan.layout.is_readable else self._feed_layout
+        output = think(input_ids[:, :length], None if input_mask is None else input_mask[:, :length])
+        if options.early_exit == "skip":
+            self.skipper = Skipper(model, self.decoder, options.exit_threshold, options.skip_min_probability)
+        elif self.plan.drafts:
+            self.verifier = self._start_verifier(input_ids, input_mask)
+        return model.readout(output)
+
+    def _write_thoughts(self, prompts: Tensor, mask: Tensor | None) -> Tensor:
+        """Like `_feed_layout`, it returns the last layer's raw output `[B, 1, D]` before the answer."""
+        rollout = ChunkRollout(self.model, self.decoder, self.plan.options, prompts, mask, self.generation)
+        self.row_outputs, self.added_positions = rollout.outputs(prompts.device), rollout.added_positions
+        if self.limit is not None:
+            self.limit.shorten(self.added_positions)
+        return rollout.output
+
+    def _feed_layout(self, prompts: Tensor, prompt_mask: Tensor | None) -> Tensor:
+        model, options, decoder, last = self.model, self.plan.options, self.decoder, LayerPass()
+        ids, mask = prompts[:, decoder.length :], None if decoder.length else prompt_mask
         if options.reasoning == "auto":
             decoder.feed(model.embed(ids), mask, last)
             before_latents, after_prompt, ids, mask = decoder.fork(), last.output[:, -1:], ids[:, :0], None
-        whole = input_ids[:, :length], None if input_mask is None else input_mask[:, :length]
+        whole = prompts, prompt_mask
         rollout = read_prompt(model, decoder, options, self.plan.layout, ids, mask, ids[:, :0], last, whole)
         self.row_outputs = latent_outputs(model, rollout, ids)
         self.row_outputs["latent_depths"] = ids[:, :0] if rollout is None else rollout.depths()
@@ -125,11 +145,7 @@ class Decoding:
         if rollout is not None and options.reasoning == "auto":
             self._fall_back(rollout, before_latents)
             output = torch.where(self.used_chain[:, None, None].to(output.device), after_prompt, output)
-        if options.early_exit == "skip":
-            self.skipper = Skipper(model, decoder, options.exit_threshold, options.skip_min_probability)
-        elif self.plan.drafts:
-            self.verifier = self._start_verifier(input_ids, input_mask)
-        return model.readout(output)
+        return output
 
     def _fall_back(self, rollout: LatentRollout, before_latents: IncrementalDecoder) -> None:
         """Put the rows that are not confident enough back to the end of their prompts."""

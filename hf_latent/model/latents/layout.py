@@ -23,6 +23,8 @@ class ReplyLayout:
         cue: The tokens that are fed before the answer. Empty if the model writes the cue itself.
         cue_is_returned: Whether the cue closes a think block, and so is part of the reply.
         cue_is_fed: False if the cue only ends a written chain, as in a model that also gives ordinary replies.
+        is_readable: Whether readable latents follow the opener. They take no slots, as the model chooses how many,
+            and the cue is their last tokens.
     """
 
     opener: tuple[int, ...] = ()
@@ -30,6 +32,7 @@ class ReplyLayout:
     cue: tuple[int, ...] = ()
     cue_is_returned: bool = False
     cue_is_fed: bool = True
+    is_readable: bool = False
 
     @property
     def has_latents(self) -> bool:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from transformers import GenerationConfig
 
-from ..configuration_latent import LatentConfig, check_settings
+from ..configuration_latent import DEFAULT_CHUNK_THRESHOLD, LatentConfig, check_settings
 
 LatentHook = Callable[[int, Tensor], Tensor | None]
 NONE_TURNS_OFF = ("halt_threshold", "latent_iterations", "latent_exit_threshold")
@@ -27,6 +27,7 @@ class ReasoningOptions:
     halt_threshold: float | None
     min_confidence: float
     latent_exit_threshold: float | None
+    chunk_threshold: float = DEFAULT_CHUNK_THRESHOLD
     latent_hook: LatentHook | None = None
 
     @classmethod
@@ -39,6 +40,11 @@ class ReasoningOptions:
             values[name] = default if value is None and name not in NONE_TURNS_OFF else value
         check_settings(**values)
         config.check_exits(values["early_exit"], values["latent_exit_threshold"])
+        config.check_readable(values)
+        if values["chunk_threshold"] is None:
+            del values["chunk_threshold"]
+        elif arguments.get("chunk_threshold") is not None and not config.is_readable:
+            raise ValueError("chunk_threshold is set, but this model has no readable latents; leave it out")
         if values["num_latent_steps"] and not config.num_latent_steps:
             raise ValueError("num_latent_steps must be 0: this model was built with none, so it has no projection")
         if values["reasoning"] == "auto":

@@ -34,6 +34,7 @@ def log_line(logs: dict[str, Any], state: TrainerState) -> str:
     if "loss" in logs:
         shown = {"loss": logs["loss"]} | {name[5:]: value for name, value in logs.items() if name.startswith("loss/")}
         shown |= {name: value for name, value in logs.items() if name == "draft_accuracy"}
+        shown |= {name[6:]: value for name, value in logs.items() if name == "chunk/tokens_per_latent"}
     else:
         shown = {name: value for name, value in logs.items() if name != "epoch" and not name.endswith(TIMING)}
     parts = [f"{name} {_number(name, value)}" for name, value in shown.items()]

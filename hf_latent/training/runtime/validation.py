@@ -12,6 +12,7 @@ from accelerate.utils import gather_object
 from transformers import EvalPrediction
 
 from ...data.encoding import Encoder
+from ...evaluation.controls import Predict
 from ...evaluation.predicting import Prediction, predict_ids
 from ...evaluation.scoring import is_correct
 from ...evaluation.verdict import judge_latents
@@ -38,7 +39,7 @@ class Validation:
 
     def metrics(self, rows: Rows) -> dict[str, float]:
         metrics = {"loss": self.loss(rows)}
-        if asked := self._questions(rows)[: self.args.eval_generation_rows]:
+        if asked := self.questions(rows)[: self.args.eval_generation_rows]:
             metrics |= self.answer_metrics(asked, self.answers(asked))
         return metrics
 
@@ -79,13 +80,15 @@ class Validation:
         return metrics
 
     def judge_latents(self, rows: Rows) -> dict[str, Any]:
-        config = self.model.config
-        asked = self._questions(rows)[: min(self.args.eval_generation_rows or CHECKED_ROWS, CHECKED_ROWS)]
-        # An untrained model may ramble, and an answer that is far longer than every reference is wrong anyway.
-        tokens = None if config.reasoning == "mixed" else 2 * max(len(row["answer_ids"]) for row in asked) + 8
-        return judge_latents(partial(self.answers, max_new_tokens=tokens), config, asked, is_correct, self.args.seed)
+        asked = self.questions(rows)[: min(self.args.eval_generation_rows or CHECKED_ROWS, CHECKED_ROWS)]
+        return judge_latents(self.with_short_answers(asked), self.model.config, asked, is_correct, self.args.seed)
 
-    def _questions(self, rows: Rows) -> Rows:
+    def with_short_answers(self, rows: Rows) -> Predict:
+        """An untrained model may ramble, and an answer that is far longer than every reference is wrong anyway."""
+        longest = max(len(row["answer_ids"]) for row in rows)
+        return partial(self.answers, max_new_tokens=None if self.model.config.reasoning == "mixed" else 2 * longest + 8)
+
+    def questions(self, rows: Rows) -> Rows:
         """The rows that accuracy is measured on. Beside rows with steps, ordinary chats have no one right answer."""
         return (self.encoder.plain_replies and [row for row in rows if row["step_ids"]]) or rows
 
@@ -103,8 +106,12 @@ class Validation:
         return gather_object(results)
 
     def _loss_and_tokens(self, rows: Rows) -> list[tuple[float, int]]:
-        """The loss of the tokens that the model generates in its own way of reasoning, and how many there are."""
+        """The loss of the tokens that the model generates in its own way of reasoning, and how many there are.
+
+        Readable thoughts count, token by token, so that the loss compares with the chain-only model's.
+        """
         model, encoder, eos = self.model, self.encoder, eos_ids(self.model.generation_config)[0]
+        settings: dict[str, Any] = {"reasoning": "explicit"} if model.config.is_readable else {}
 
         def before_answer(row: dict[str, Any]) -> list[int]:
             if model.config.reasoning == "mixed":
@@ -112,14 +119,14 @@ class Validation:
                 return [
                     token for piece in encoder.chain_ids(row["step_ids"])[replaced:] for token in piece
                 ] + encoder.cue_ids
-            return row["written_ids"] if model.config.reasoning == "explicit" else []
+            return row["written_ids"] if settings or model.config.reasoning == "explicit" else []
 
         prompts, texts = (
             [row["prompt_ids"] for row in rows],
             [[*before_answer(row), *row["answer_ids"], eos] for row in rows],
         )
         inputs = pad(prompts, eos, "left"), pad(texts, eos), mask_of(prompts, "left"), mask_of(texts)
-        halt_threshold = model.config.trained_halt_threshold
-        logprobs = model.score(*(tensor.to(model.device) for tensor in inputs), halt_threshold=halt_threshold).logprobs
+        settings |= {"halt_threshold": model.config.trained_halt_threshold}
+        logprobs = model.score(*(tensor.to(model.device) for tensor in inputs), **settings).logprobs
         assert logprobs is not None
         return [(-float(logprobs.sum()), sum(map(len, texts)))]

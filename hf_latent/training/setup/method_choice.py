@@ -4,13 +4,14 @@ from ...model import LatentConfig
 from ..arguments import LatentTrainingArguments
 from ..methods.baselines.answer_only import AnswerOnly
 from ..methods.baselines.chain_only import ChainOnly
+from ..methods.readable.method import Readable
 from ..methods.teacher_forcing.method import TeacherForcing
 from ..methods.token_exits.part import TokenExits
 from ..methods.unrolled.method import Unrolled
 from ..step.method import Method, RunRequest
 
 # By their `latent_training`. A new model gets the first that suits its run.
-METHODS: dict[str, type[Method]] = {method.name: method for method in (TeacherForcing, Unrolled)}
+METHODS: dict[str, type[Method]] = {method.name: method for method in (TeacherForcing, Readable, Unrolled)}
 BESIDE_EVERY_METHOD = (TokenExits,)
 
 
@@ -51,4 +52,10 @@ def _obstacles(
     """An argument that is unset, 0 or false asks for nothing, and so is none."""
     others = dict.fromkeys(name for other in METHODS.values() for name in other.arguments)
     given = [name for name in others if name not in method.arguments and getattr(args, name)]
-    return given + method.obstacles(config, args, request)
+    if method is not Readable:
+        # A readable checkpoint has no projection to go on with.
+        given += ["readable latents"] * config.is_readable
+        given += ["chunk_threshold"] * (
+            not config.is_readable and {args.chunk_threshold, config.chunk_threshold} != {None}
+        )
+    return list(dict.fromkeys(given)) + method.obstacles(config, args, request)

@@ -13,6 +13,7 @@ from ...model import LatentConfig, LatentForCausalLM
 from ...model.checkpoint.load import hub_options, is_latent_checkpoint
 from ...model.latents.exits import LatentExits
 from ...model.latents.modules import StateScaler, set_state_scalers
+from ...model.readable.codec import ChunkCodec
 
 logger = logging.getLogger(__name__)
 
@@ -62,10 +63,22 @@ def check_on_one_device(model: LatentForCausalLM) -> None:
         )
 
 
-def fit_latent_modules(model: LatentForCausalLM, initial_exits: LatentExits | None) -> None:
-    """Give a model the scalers and the kind of latent exits that its config has come to ask for."""
-    config, thinker, halt_head = model.config, model.thinker, model.halt_head
-    if thinker is None or halt_head is None:
+def latent_modules(model: LatentForCausalLM) -> dict[str, Any]:
+    """Those that depend on the way of training."""
+    return {name: getattr(model, name) for name in ("thinker", "halt_head", "codec", "latent_exits")}
+
+
+def fit_latent_modules(model: LatentForCausalLM, initial: dict[str, Any]) -> None:
+    """Give a model the modules that its config has come to ask for: its `initial` ones if they fit, or new ones."""
+    config, initial_exits = model.config, initial["latent_exits"]
+    if config.is_readable != (model.codec is not None):
+        if model.is_sharded:
+            raise ValueError("a sharded model cannot change its latents; give resume_from_checkpoint in the arguments")
+        model.thinker, model.halt_head, model.codec = initial["thinker"], initial["halt_head"], initial["codec"]
+        if config.is_readable and model.thinker is not None:
+            model.codec = ChunkCodec(len(model.thinker.start), config.vocab_size).to(model.device)
+            model.thinker = model.halt_head = None
+    if (thinker := model.thinker) is None or (halt_head := model.halt_head) is None:
         return
     if isinstance(thinker.scaler, StateScaler) != config.scales_states:
         set_state_scalers(thinker, halt_head, config.scales_states)

@@ -1,11 +1,11 @@
 """The interface of a way of training. A run has one `Method`, which makes its batches and its pass, and token exits.
 
 The plan calls `obstacles`, `drawbacks`, `defaults` and `fit`. The trainer calls `prepare`, `start` and `begin_training`
-once, and `collate`, `plan_update` and `run` for each update.
+once, `collate`, `plan_update` and `run` for each update, and then `finish`.
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, ClassVar
@@ -13,11 +13,16 @@ from typing import Any, ClassVar
 from torch import Tensor, nn
 
 from ...data.encoding import Encoder, Steps
+from ...data.summary import share_with_steps
 from ...model import LatentConfig, LatentForCausalLM
 from ..arguments import LatentTrainingArguments
+from ..runtime.validation import Validation
 from .sequences import Collator, Rows
 from .states import LatentStates, Update
-from .terms import LossTerm
+from .terms import LossTerm, ModuleTerm
+
+# A row without steps teaches the model to answer at once.
+MIN_SHARE_WITH_STEPS = 0.9
 
 
 @dataclass(frozen=True)
@@ -103,6 +108,17 @@ class Method(Part, ABC):
         """Settle what depends on the rows, in `self.config` and `self.args`. Returns warnings."""
         return []
 
+    def rows_to_hold_out(self, count: int) -> int:
+        """How many of `count` training rows `finish` needs, in a run that has no held-out ones."""
+        return 0
+
+    def finish(self, validation: Validation, held_out: Callable[[int], Rows]) -> dict[str, Any]:
+        """Set what is measured on the trained model, and return any findings with their `text`.
+
+        `held_out(n)` gives about n encoded rows, or none.
+        """
+        return {}
+
     def latent_targets(self, steps: Steps) -> Steps:
         """The tokens that each of a row's latents is taught."""
         return steps
@@ -129,3 +145,27 @@ class Method(Part, ABC):
     @abstractmethod
     def run(self, states: LatentStates) -> LatentStates:
         """Run `states.batch` through the model, and return all that the terms read."""
+
+
+def latent_only_obstacles(config: LatentConfig, args: LatentTrainingArguments, request: RunRequest) -> list[str]:
+    """Those of every method whose one pass is over latents that it makes from the chain."""
+    has_pmps, direction = args.pmps_weight != 0, (config.pmps_options or {}).get("direction", "cot_to_latent")
+    found = {
+        "pmps_target='shared'": has_pmps and args.pmps_target == "shared",
+        f"PMPS's direction={direction!r}": has_pmps and direction != "cot_to_latent",
+        "latent_iterations": config.latent_iterations is not None,
+        "latent_projection=False": not config.latent_projection,
+        "a data_collator": request.has_own_collator,
+        "data in which no row has any steps": request.examples is not None and not share_with_steps(request.examples),
+    }
+    for name, (term, _) in request.extra_terms.items():
+        needs_more = not isinstance(term, ModuleTerm) and set(term.passes) != {"student"}
+        found[f"extra_losses[{name!r}] (its passes are not ('student',))"] = needs_more
+    return [what for what, is_there in found.items() if is_there]
+
+
+def latent_only_drawbacks(config: LatentConfig, request: RunRequest) -> list[str]:
+    modules = [name for name, (term, _) in request.extra_terms.items() if isinstance(term, ModuleTerm)]
+    found = [f"extra_losses[{name!r}] (a plain module may read the written chain's states)" for name in modules]
+    share = 1 if request.examples is None or config.plain_replies else share_with_steps(request.examples)
+    return found + [f"data in which {1 - share:.1%} of the rows have no steps"] * (0 < share < MIN_SHARE_WITH_STEPS)

@@ -57,7 +57,7 @@ class Objective:
         model.extra_losses = nn.ModuleDict(modules)
         for layer, gate in enumerate(model.exit_gates):
             gate.requires_grad_(layer in (self.config.exit_layers or ()) and "exit_gates" in self.trained)
-        for name in ("exit_maps", "latent_exits", "halt_head", "pmps"):
+        for name in ("exit_maps", "latent_exits", "halt_head", "codec", "pmps"):
             if (module := getattr(model, name)) is not None:
                 module.requires_grad_(name in self.trained)
         moves_backbone = any(term.moves_backbone for term in self.terms.values())

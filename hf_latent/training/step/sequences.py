@@ -3,10 +3,12 @@
 Causal attention already hides padding on the right, so such a pass needs no mask, and can use FlashAttention.
 """
 
+import zlib
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
@@ -55,6 +57,11 @@ def pad(rows: list[list[int]], value: int, side: Literal["left", "right"] = "rig
 
 def mask_of(rows: list[list[int]], side: Literal["left", "right"] = "right") -> Tensor:
     return pad([[1] * len(row) for row in rows], 0, side)
+
+
+def row_seeds(rows: Rows) -> Tensor:
+    """`[rows]`, for `scrambled`."""
+    return torch.tensor([zlib.crc32(np.array(row["prompt_ids"], dtype="<i8").tobytes()) for row in rows])
 
 
 def new_pass(

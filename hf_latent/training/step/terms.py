@@ -14,6 +14,8 @@ from .states import LatentStates, Update
 # A method's own terms read its own subclass.
 States = TypeVar("States", bound=LatentStates)
 Result = tuple[Tensor, dict[str, Any]]
+# PMPS matches chain tokens to latents within runs of this many latents, which keeps its memory linear in the chain.
+PMPS_WINDOW = 32
 
 
 class LossTerm(nn.Module, Generic[States]):

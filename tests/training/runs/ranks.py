@@ -13,12 +13,21 @@ from transformers import TrainerCallback
 from hf_latent.data.tasks import generate_rows
 
 from ...helpers import generate, latent_model, lora, scramble, trainer_for, uneven_rows
+from ...readable.models import stir
 from ..test_trainer import ChainMean
 
 VARIANTS = {
     "lora": {"peft_config": lora(), "activation_checkpointing": True},
     "full": {"gradient_accumulation_steps": 2},
     "methods": {"sim_cot_weight": 1, "coconut_weight": 1, "codi_answer_weight": 1, "activation_checkpointing": True},
+    "readable": {
+        "latent_training": "readable",
+        "skip_weight": 0,
+        "learning_rate": 0.002,
+        "peft_config": lora(),
+        "activation_checkpointing": True,
+        "gradient_accumulation_steps": 2,
+    },
     "forced": {
         "latent_training": "teacher_forced",
         "tokens_per_latent": 4,
@@ -37,9 +46,12 @@ def make_trainer(folder, variant, ranks, **options):
     family, calm = "gpt2" if variant == "full" else "llama", {"initializer_range": 0.08}
     exits = {"exit_threshold": 0.5, "exit_vocab_size": 12 if variant == "full" else None}
     exits["latent_exits"] = variant == "lora"
-    pmps = {"direction": "cot_to_latent" if variant == "forced" else "both"}
-    model = latent_model(family, base=calm, pmps_options=pmps, **exits)
-    scramble(model.exit_gates, model.halt_head, std=0.05)
+    pmps = {"direction": "cot_to_latent" if "latent_training" in VARIANTS[variant] else "both"}
+    way = {"latent_training": "readable"} if variant == "readable" else {}
+    model = latent_model(family, base=calm, pmps_options=pmps, **exits, **way)
+    scramble(*filter(None, [model.exit_gates, model.halt_head]), std=0.05)
+    if way:
+        stir(model.codec)
     settings = {
         "optim": "sgd",
         "learning_rate": 0.05,
@@ -54,7 +66,7 @@ def make_trainer(folder, variant, ranks, **options):
         "save_steps": 2,
         "max_new_tokens": 4,
     }
-    extras = {} if variant == "forced" else {"mine": (ChainMean(), 0.5)}
+    extras = {} if "latent_training" in VARIANTS[variant] else {"mine": (ChainMean(), 0.5)}
     return trainer_for(
         model,
         folder,
@@ -85,10 +97,11 @@ def run(folder, variant, ranks, resume=None, **options):
             if len(w) > 1
         ],
         "logs": [
-            {k: v for k, v in entry.items() if k.startswith(("loss", "pmps/", "grad_norm"))}
+            {k: v for k, v in entry.items() if k.startswith(("loss", "pmps/", "chunk/", "grad_norm"))}
             for entry in trainer.state.log_history[:4]
         ],
         "eval_loss": metrics["eval_loss"],
+        "findings": trainer.findings,
         "answers": sorted(map(list, answers)),
     }
     if trainer.is_world_process_zero():
@@ -110,8 +123,9 @@ if __name__ == "__main__":
     run(root / "adam", "lora", 2, optim="adamw_torch", learning_rate=1e-2, ddp_static_graph=True)
     run(root / "resumed", "lora", 2, str(root / "adam/checkpoint-2"), optim="adamw_torch", learning_rate=1e-2)
     adam = {"optim": "adamw_torch", "learning_rate": 1e-2}
-    run(root / "forced-adam", "forced", 2, **adam)
-    run(root / "forced-resumed", "forced", 2, str(root / "forced-adam/checkpoint-2"), **adam)
+    for name in ("forced", "readable"):
+        run(root / f"{name}-adam", name, 2, **adam)
+        run(root / f"{name}-resumed", name, 2, str(root / f"{name}-adam/checkpoint-2"), **adam)
     # A trainer that would choose teacher forcing goes back to the unrolled loop, even once it is sharded.
     plain = {"rows": generate_rows("chain", size=8), "max_steps": 3, "save_strategy": "steps", "save_steps": 2}
     for name, way, resume in (("old", "unrolled", None), ("old-resumed", None, str(root / "old/checkpoint-2"))):

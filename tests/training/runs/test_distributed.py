@@ -14,6 +14,12 @@ from .ranks import VARIANTS, run
 pytestmark = pytest.mark.slow
 
 ROOT = Path(__file__).parents[3]
+RESUMED = {
+    "resumed": "adam",
+    "forced-resumed": "forced-adam",
+    "readable-resumed": "readable-adam",
+    "old-resumed": "old",
+}
 
 
 def launch(engine, *arguments):
@@ -41,14 +47,15 @@ def test_two_ranks_train_evaluate_save_and_resume_like_one_process(engine, tmp_p
         assert set(report["sharded"]) == {engine == "fsdp2"}
         assert (
             len([name for name in report["logs"][0] if name.startswith("loss/")])
-            == {"lora": 12, "full": 11, "methods": 14, "forced": 9}[variant]
+            == {"lora": 12, "full": 11, "methods": 14, "forced": 9, "readable": 6}[variant]
         )
         for ours, expected in zip(report["logs"], alone["logs"], strict=True):
             assert ours == pytest.approx(expected, abs=1e-3, rel=1e-3)
         assert report["eval_loss"] == pytest.approx(alone["eval_loss"], abs=1e-4)
+        assert report["findings"] == alone["findings"] and ("measured" in alone["findings"]) == (variant == "readable")
         assert report["answers"] == alone["answers"] and len(report["answers"]) == 5
         assert_close(weights(tmp_path / variant), weights(tmp_path / f"{variant}-alone"), 1e-4)
-    for resumed, whole in (("resumed", "adam"), ("forced-resumed", "forced-adam"), ("old-resumed", "old")):
+    for resumed, whole in RESUMED.items():
         assert_close(weights(tmp_path / resumed), weights(tmp_path / whole), 1e-6)
     assert [path.parent.name for path in tmp_path.glob("preempted/*/rng_state_1.pth")] == ["checkpoint-2"]
 

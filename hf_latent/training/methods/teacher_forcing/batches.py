@@ -5,7 +5,6 @@
 `answer_ids` holds the layout's slots. What belongs to a latent is flat, over the M latents of the whole batch.
 """
 
-import zlib
 from collections.abc import Sequence
 
 import numpy as np
@@ -14,10 +13,9 @@ from torch import Tensor
 
 from ....data.encoding import Steps
 from ....model.latents.layout import LATENT, ReplyLayout
-from ...step.sequences import Collator, Rows, mask_of, pad
+from ...step.sequences import Collator, Rows, mask_of, pad, row_seeds
+from ...step.terms import PMPS_WINDOW
 
-# PMPS matches chain tokens to latents within runs of this many latents, which keeps its memory linear in the chain.
-PMPS_WINDOW = 32
 # One latent can hold a step of up to this many tokens. Data with longer steps is cut finer, as they say more each.
 SHORT_STEP_TOKENS, LONG_STEP_CHUNK = 16, 8
 
@@ -72,7 +70,6 @@ class LatentBatches:
         owners, indices = latent_mask.nonzero(as_tuple=True)
         step_counts = torch.tensor([len(row["step_ids"]) for row in rows])
         fits = torch.tensor([count_chunks(row["step_ids"], self.size) <= most for row in rows])
-        seeds = torch.tensor([zlib.crc32(np.array(row["prompt_ids"], dtype="<i8").tobytes()) for row in rows])
         backwards = [chunk[::-1] for chunks in chains for chunk in chunks]
         batch |= _pmps_windows(rows, chains)
         return batch | {
@@ -80,7 +77,7 @@ class LatentBatches:
             "latent_mask": latent_mask,
             "latent_positions": (batch["answer_ids"].flatten() == LATENT).nonzero()[:, 0],
             "latent_indices": indices,
-            "latent_seeds": seeds[owners],
+            "latent_seeds": row_seeds(rows)[owners],
             "chunk_ids": pad(backwards, eos),
             "chunk_mask": mask_of(backwards).bool(),
             "is_from_chain": step_counts[owners] > 0,

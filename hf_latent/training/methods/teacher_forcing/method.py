@@ -7,14 +7,14 @@ import torch
 from torch import Tensor, nn
 
 from ....data.encoding import Encoder, Steps
-from ....data.summary import sample_rows, share_with_steps
+from ....data.summary import sample_rows
 from ....model import LatentConfig, LatentForCausalLM
 from ...arguments import LatentTrainingArguments
 from ...step.head_loss import with_gradients
-from ...step.method import Method, RunRequest
+from ...step.method import Method, RunRequest, latent_only_drawbacks, latent_only_obstacles
 from ...step.sequences import Collator, Rows, run_sequence
 from ...step.states import LatentStates, Update
-from ...step.terms import Answer, LossTerm, ModuleTerm, Teacher
+from ...step.terms import Answer, LossTerm, Teacher
 from .batches import LatentBatches, choose_tokens_per_latent, chunk_chain, count_chunks
 from .passes import STEP_ENCODER, StepEncoder, run_with_latents
 from .scaling import fit_exit_scalers, fit_state_scalers
@@ -24,8 +24,6 @@ from .warm_start import fit_step_encoder
 WEIGHTS = {"pmps": 3.0, "step_target": 3.0, "halt": 0.5, "latent_exit": 3.0, "next_latent": 1.0, "commitment": 0.5}
 DEFAULTS = {"step_decay": 1.0, "pmps_target": "embeddings", "halt_target": "correct"}
 DEFAULTS |= {"latent_noise": 0.3, "written_chain_interval": 8}
-# A row without steps teaches the model to answer at once.
-MIN_SHARE_WITH_STEPS = 0.9
 SAMPLED_ROWS = 4000
 
 
@@ -50,27 +48,11 @@ class TeacherForcing(Method):
 
     @classmethod
     def obstacles(cls, config: LatentConfig, args: LatentTrainingArguments, request: RunRequest) -> list[str]:
-        has_pmps, direction = args.pmps_weight != 0, (config.pmps_options or {}).get("direction", "cot_to_latent")
-        found = {
-            "pmps_target='shared'": has_pmps and args.pmps_target == "shared",
-            f"PMPS's direction={direction!r}": has_pmps and direction != "cot_to_latent",
-            "latent_iterations": config.latent_iterations is not None,
-            "latent_projection=False": not config.latent_projection,
-            "a data_collator": request.has_own_collator,
-            "data in which no row has any steps": request.examples is not None
-            and not share_with_steps(request.examples),
-        }
-        for name, (term, _) in request.extra_terms.items():
-            needs_more = not isinstance(term, ModuleTerm) and set(term.passes) != {"student"}
-            found[f"extra_losses[{name!r}] (its passes are not ('student',))"] = needs_more
-        return [what for what, is_there in found.items() if is_there]
+        return latent_only_obstacles(config, args, request)
 
     @classmethod
     def drawbacks(cls, config: LatentConfig, request: RunRequest) -> list[str]:
-        modules = [name for name, (term, _) in request.extra_terms.items() if isinstance(term, ModuleTerm)]
-        found = [f"extra_losses[{name!r}] (a plain module may read the written chain's states)" for name in modules]
-        share = 1 if request.examples is None or config.plain_replies else share_with_steps(request.examples)
-        return found + [f"data in which {1 - share:.1%} of the rows have no steps"] * (0 < share < MIN_SHARE_WITH_STEPS)
+        return latent_only_drawbacks(config, request)
 
     @classmethod
     def defaults(cls, config: LatentConfig, args: LatentTrainingArguments) -> dict[str, object]:

@@ -1,36 +1,24 @@
-"""Measuring the mean and spread of the backbone's states, by which new latents' modules standardize their input."""
+"""Fitting the scalers of a new projection, halting head and latent exits."""
 
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable
 from itertools import islice
 from typing import Any
 
 import torch
-from torch import Tensor, nn
 
 from ....model import LatentForCausalLM
-from ....model.backbone.attention import attention_that_runs_here
 from ....model.backbone.decoder import UncachedDecoder
 from ....model.backbone.layer_pass import LayerPass
 from ....model.latents.options import ReasoningOptions
 from ....model.latents.rollout import LatentRollout
-
-ROWS, TOKENS_PER_ROW = 8, 128
-# No coordinate is magnified by more than this beside the average one.
-MAX_GAIN = 10
+from ...step.scaling import ROWS, TOKENS_PER_ROW, chain_states, fit_scaler, measuring
 
 
 def fit_state_scalers(model: LatentForCausalLM, encoded: Iterable[dict[str, Any]]) -> None:
-    """On the first rows' written chains. Every rank reads the same rows, and so finds the same values."""
-    states = []
-    with measuring(model):
-        for row in islice(encoded, ROWS):
-            ids = [*row["prompt_ids"], *(token for step in row["step_ids"] for token in step), *row["answer_ids"]]
-            embeds = model.embed(torch.tensor([ids[-TOKENS_PER_ROW:]], device=model.device))
-            states.append(UncachedDecoder(model.runner).feed(embeds)[0])
     assert model.thinker is not None and model.halt_head is not None
+    states = chain_states(model, encoded)
     for reader in (model.thinker, model.halt_head):
-        _fit(reader.scaler, states)
+        fit_scaler(reader.scaler, states)
 
 
 def fit_exit_scalers(model: LatentForCausalLM, encoded: Iterable[dict[str, Any]]) -> None:
@@ -52,21 +40,5 @@ def fit_exit_scalers(model: LatentForCausalLM, encoded: Iterable[dict[str, Any]]
                 if layer_pass is not None
             ]
     for layer, head in heads.items():
-        _fit(head.prompt_scaler, embeds)
-        _fit(head.state_scaler, [hidden[layer + 1][:, -1] for hidden in layers])
-
-
-def _fit(scaler: nn.Module, states: list[Tensor]) -> None:
-    std, mean = torch.std_mean(torch.cat(states).float(), dim=0, correction=0)
-    scaler.load_state_dict({"mean": mean, "std": std.clamp(min=std.mean().item() / MAX_GAIN or 1.0)})
-
-
-@contextmanager
-def measuring(model: LatentForCausalLM) -> Iterator[None]:
-    was_training = model.training
-    model.eval()
-    try:
-        with torch.no_grad(), attention_that_runs_here(model.backbone):
-            yield
-    finally:
-        model.train(was_training)
+        fit_scaler(head.prompt_scaler, embeds)
+        fit_scaler(head.state_scaler, [hidden[layer + 1][:, -1] for hidden in layers])

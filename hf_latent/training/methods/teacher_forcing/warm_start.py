@@ -11,9 +11,9 @@ from torch import Tensor
 
 from ....data.summary import sample_rows
 from ....model import LatentForCausalLM
+from ...step.scaling import measuring
 from ...step.sequences import Collator, Rows, mask_of, pad
 from .passes import StepEncoder
-from .scaling import measuring
 
 ROWS, BATCH_ROWS = 256, 16
 UPDATES, LATENTS_PER_UPDATE, LEARNING_RATE = 400, 128, 3e-3

@@ -1,0 +1,132 @@
+"""`ChunkRollout`: a batch's way from its prompts through readable latents to the answer, a chunk of each row a pass."""
+
+import torch
+from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
+from transformers import (
+    GenerationConfig,
+    LogitsProcessorList,
+    MinPLogitsWarper,
+    TemperatureLogitsWarper,
+    TopKLogitsWarper,
+    TopPLogitsWarper,
+)
+
+from ..backbone.decoder import IncrementalDecoder
+from ..backbone.layer_pass import LayerPass
+from ..latents.options import ReasoningOptions
+from ..modules import LatentModules
+from ..text.tokenizer import eos_ids
+from .writing import Chain, Choose, ChunkWriter
+
+PADDING = -1
+
+
+def sampler(
+    temperature: float | None,
+    top_k: int | None,
+    top_p: float | None,
+    min_p: float | None,
+    generator: torch.Generator | None = None,
+) -> Choose:
+    """The options that apply to thoughts. Those that steer a text, such as a penalty, are for the answer alone."""
+    warpers = LogitsProcessorList([TemperatureLogitsWarper(float(temperature or 1))])
+    warpers += [TopKLogitsWarper(top_k)] if top_k else []
+    warpers += [TopPLogitsWarper(top_p)] if top_p is not None and top_p < 1 else []
+    warpers += [MinPLogitsWarper(min_p)] if min_p else []
+    return lambda logits: warpers(None, logits.float()).softmax(-1).multinomial(1, generator=generator)[:, 0]
+
+
+class ChunkRollout:
+    """Thinks at once. Afterwards `decoder` holds each row up to its cue, and can be continued.
+
+    Attributes:
+        chains: What each row thought.
+        output: `[B, 1, D]`, the last layer's raw output from which each row's answer begins.
+    """
+
+    def __init__(
+        self,
+        model: LatentModules,
+        decoder: IncrementalDecoder,
+        options: ReasoningOptions,
+        prompts: Tensor,
+        mask: Tensor | None,
+        generation: GenerationConfig | None = None,
+    ) -> None:
+        """`prompts` `[B, P]` are padded on the left, and end with any opener. `decoder` may have read their start."""
+        assert model.codec is not None
+        self.model, choose = model, None
+        if generation is not None and generation.do_sample:
+            choose = sampler(generation.temperature, generation.top_k, generation.top_p, generation.min_p)
+        writer = ChunkWriter(model.codec, lambda ids: model.embed(ids[None])[0], options.chunk_threshold, choose)
+        self.chains = [self._new_chain(prompt, options.num_latent_steps) for prompt in unpadded(prompts, mask)]
+        embeds, layer_pass = model.embed(prompts[:, decoder.length :]), LayerPass()
+        states = decoder.feed(embeds, None if decoder.length else mask, layer_pass)[:, -1:]
+        self.output, self.latents, self.states = layer_pass.output[:, -1:], [embeds[:, :0]], [states[:, :0]]
+        while not all(is_done := [chain.is_done for chain in self.chains]):
+            is_choosing = any(chain.is_choosing for chain in self.chains)
+            first_tokens = writer.choose(model.readout(self.output)[:, 0]).tolist() if is_choosing else []
+            latents = self._hooked(options, writer, states[:, 0], first_tokens).to(embeds)
+            before, layer_pass = decoder.fork() if any(is_done) else None, LayerPass()
+            states = decoder.feed(latents, layer_pass=layer_pass)
+            rows = torch.tensor(is_done, device=self.output.device)
+            self.output = self.output.where(rows[:, None, None], layer_pass.output)
+            if before is not None:
+                decoder.restore_rows(before, rows)
+            self.latents.append(latents)
+            self.states.append(states)
+
+    def _new_chain(self, prompt: list[int], most: int) -> Chain:
+        config = self.model.config
+        if config.position_limit is not None:
+            most = min(most, config.position_limit - len(prompt) - len(config.cue_ids))
+        return Chain(prompt, config.cue_ids, most, eos_ids(self.model.generation_config))
+
+    def _hooked(self, options: ReasoningOptions, writer: ChunkWriter, states: Tensor, tokens: list[int]) -> Tensor:
+        """The next inputs `[B, 1, D]`. A forced cue is no latent, so the caller's hook does not change it."""
+        is_latent = [chain.is_choosing for chain in self.chains]
+        fed = writer.write(self.chains, states, tokens)[:, None]
+        if options.latent_hook is None or not any(is_latent):
+            return fed
+        rows = torch.tensor(is_latent, device=fed.device)[:, None, None]
+        return options.hooked(fed, len(self.latents) - 1).where(rows, fed)
+
+    @property
+    def added_positions(self) -> list[int]:
+        """How many more than the cue's tokens each row has been fed after its prompt. It may be fewer."""
+        return [len(chain.chunks) - (0 if chain.ran_out else len(chain.cue)) for chain in self.chains]
+
+    def outputs(self, device: torch.device) -> dict[str, Tensor]:
+        """The fields of `generate`'s output."""
+        ids = pad_chunks([chain.chunks for chain in self.chains]).to(device)
+        is_used = ids[..., 0] != PADDING
+        latents, states = (
+            torch.cat(parts, dim=1)[:, : ids.shape[1]].to(device) * is_used[..., None]
+            for parts in (self.latents, self.states)
+        )
+        return {
+            "thought_ids": ids,
+            "ran_out": torch.tensor([chain.ran_out for chain in self.chains], device=device),
+            "latents": latents,
+            "latent_states": states,
+            "latent_counts": is_used.sum(1),
+            "latent_depths": is_used * self.model.runner.depth,
+        }
+
+
+def unpadded(ids: Tensor, mask: Tensor | None) -> list[list[int]]:
+    return ids.tolist() if mask is None else [row[real.bool()].tolist() for row, real in zip(ids, mask, strict=True)]
+
+
+def pad_chunks(rows: list[list[list[int]]]) -> Tensor:
+    """`thought_ids` `[B, N, K]`."""
+    width = max((len(chunk) for chunks in rows for chunk in chunks), default=1)
+    filled = ([chunk + [PADDING] * (width - len(chunk)) for chunk in chunks] for chunks in rows)
+    return pad_sequence([torch.tensor(chunks, dtype=torch.long).view(-1, width) for chunks in filled], True, PADDING)
+
+
+def chunks_of(thought_ids: Tensor) -> list[list[list[int]]]:
+    """The inverse of `pad_chunks`."""
+    rows = ([[token for token in chunk if token != PADDING] for chunk in row] for row in thought_ids.tolist())
+    return [list(filter(None, chunks)) for chunks in rows]

@@ -1,0 +1,83 @@
+"""The one differentiable pass of `score` over readable latents."""
+
+from itertools import chain
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+from torch.nn.utils.rnn import pad_sequence
+
+from ..backbone.layer_pass import LayerPass
+from ..modules import LatentModules
+from ..tensor_ops import pick
+from .codec import LONGEST_CHUNK
+from .given import ChunkedBatch, GivenChains, describe_chains, offsets_of
+from .rollout import PADDING, chunks_of
+
+
+class ScoredThoughts(NamedTuple):
+    """The raw outputs `[n, D]` are flat over the batch, in the order of its tokens."""
+
+    before_completions: Tensor  # the last layer's, before each token of a completion
+    before_chunks: Tensor  # and before each first token of a thought
+    decoded: Tensor  # [B, N, K], the log-probabilities of the decoder's tokens, and 0 elsewhere
+    latents: Tensor  # [B, N, D]
+    latent_states: Tensor  # the same
+
+
+def check_thought_ids(thought_ids: Tensor, rows: int, vocab_size: int) -> None:
+    shape, is_real = list(thought_ids.shape), thought_ids != PADDING
+    if len(shape) != 3 or shape[0] != rows or not 0 < shape[2] <= LONGEST_CHUNK:
+        raise ValueError(f"thought_ids has shape {shape}, but must be [{rows}, latents, 1 to {LONGEST_CHUNK} tokens]")
+    has_gaps = (is_real[..., 1:] > is_real[..., :-1]).any() or (is_real[:, 1:, 0] > is_real[:, :-1, 0]).any()
+    if has_gaps or ((thought_ids < PADDING) | (thought_ids >= vocab_size)).any():
+        raise ValueError(f"thought_ids may have only ids from 0 to {vocab_size - 1}, padded on the right with -1")
+
+
+def with_cue(chunks: list[list[int]], cue: list[int]) -> list[list[int]]:
+    """As in `generate`, a cue that the thoughts lack is fed after them, a token at a time."""
+    return chunks if [*chain(*chunks)][-len(cue) :] == cue else [*chunks, *([token] for token in cue)]
+
+
+def score_thoughts(
+    model: LatentModules, prompts: list[list[int]], thought_ids: Tensor, completions: list[list[int]]
+) -> ScoredThoughts:
+    """`prompts` end with any opener."""
+    assert model.codec is not None
+    device, thoughts = model.device, chunks_of(thought_ids)
+    fed = [with_cue(chunks, model.config.cue_ids) for chunks in thoughts]
+    chains = [[*chain(*chunks)] for chunks in fed]
+    rows = [[*prompt, *tokens, *end[:-1]] for prompt, tokens, end in zip(prompts, chains, completions, strict=True)]
+    ids = pad_sequence([torch.tensor(row) for row in rows], True).to(device)
+
+    def span(starts: list[int], lengths: list[int], width: int) -> Tensor:
+        offsets = torch.arange(width) - torch.tensor(starts)[:, None]
+        return ((offsets >= 0) & (offsets < torch.tensor(lengths)[:, None])).to(device)
+
+    starts = list(map(len, prompts))
+    mask = span([0] * len(rows), list(map(len, rows)), ids.shape[1])
+    described = {name: values.to(device) for name, values in describe_chains(prompts, chains).items()}
+    given, offsets = GivenChains(model.codec, model.runner, described), offsets_of(map(len, chain(*fed))).to(device)
+    batch = ChunkedBatch(given, offsets, ids, mask, span(starts, list(map(len, chains)), ids.shape[1]))
+    layer_pass = LayerPass(checkpoint=model.checkpoints_layers and torch.is_grad_enabled())
+    # A copy, since CTRL scales its input in place.
+    states = model.runner.run(batch.embeds.clone(), {"use_cache": False}, layer_pass)
+    outputs, width = layer_pass.output.to(device), batch.mask.shape[1]
+
+    choices = batch.decode(states)
+    logprobs = F.pad(choices.logits.log_softmax(1), (0, 1), value=-torch.inf)
+    following = logprobs.gather(1, choices.column_of(given.ids.roll(-1))[:, None])[:, 0]
+    is_decoded = (thought_ids != PADDING) & (torch.arange(thought_ids.shape[2], device=device) > 0)
+    decoded = following.new_zeros(thought_ids.shape).masked_scatter(is_decoded, following[~batch.ends_chunk])
+    is_used, at = (
+        thought_ids[..., 0] != PADDING,
+        span(starts, list(map(len, thoughts)), width).flatten().nonzero()[:, 0],
+    )
+    latents, latent_states = (
+        x.new_zeros(*is_used.shape, x.shape[-1]).masked_scatter(is_used[..., None], pick(x, at))
+        for x in (batch.embeds, states.to(device))
+    )
+    ends = [start + len(chunks) - 1 for start, chunks in zip(starts, fed, strict=True)]
+    before_completions = outputs[span(ends, list(map(len, completions)), width)]
+    return ScoredThoughts(before_completions, pick(outputs, at - 1), decoded, latents, latent_states)

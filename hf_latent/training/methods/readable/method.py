@@ -1,0 +1,171 @@
+"""`Readable`: it fits the decoder's vocabulary to the chains, and at the end measures `chunk_threshold`."""
+
+from collections import Counter
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from ....data.encoding import Encoder
+from ....data.summary import sample_rows, share_with_steps
+from ....evaluation.chunk_thresholds import MEASURED_ROWS, choose_threshold
+from ....model import LatentConfig, LatentForCausalLM
+from ....model.configuration_latent import DEFAULT_CHUNK_THRESHOLD, MOST_LATENTS
+from ...arguments import LatentTrainingArguments
+from ...runtime.validation import Validation
+from ...step.method import Method, RunRequest, latent_only_drawbacks, latent_only_obstacles
+from ...step.scaling import chain_states, fit_scaler
+from ...step.sequences import Collator, Rows
+from ...step.states import LatentStates, Update
+from ...step.terms import LossTerm
+from .passes import collate_whole_chains, run_with_chunks
+from .terms import ChunkTokens, HeadTokens, PrototypeMatching
+
+SAMPLED_ROWS = 4000
+# A chain is taken to be endless after this many latents for each token of the longest one in training, and some more.
+ENDLESS_FACTOR, ENDLESS_MARGIN = 2, 32
+# The default cue gives way to the first of these that no chain holds.
+OTHER_CUES = ("Final answer:", "The final answer follows:")
+HELD_OUT_SHARE, FEWEST_HELD_OUT = 0.1, 10
+UNMEASURED = (
+    f"There are no held-out answers to measure chunk_threshold on, so it is {DEFAULT_CHUNK_THRESHOLD}, untested."
+)
+
+
+class Readable(Method):
+    name, thinks = "readable", True
+    terms = {"answer": HeadTokens, "chunk": ChunkTokens, "pmps": PrototypeMatching}
+    arguments = (*(f"{term}_weight" for term in terms), "teacher_weight", "chunk_threshold")
+    note = "They are readable: a chain takes as many as it needs, and that count only ends an endless one."
+
+    def __init__(
+        self, config: LatentConfig, args: LatentTrainingArguments, request: RunRequest, terms: Mapping[str, LossTerm]
+    ) -> None:
+        super().__init__(config, args, request, terms)
+        if lacking := [name for name in ("answer", "chunk") if name not in terms]:
+            raise ValueError(
+                f"{lacking[0]}_weight is 0, but must be more: readable latents cannot do without that term"
+            )
+        if args.chunk_threshold is None and "chunk_threshold" not in request.unset_fields:
+            args.chunk_threshold = config.chunk_threshold
+        # The chains' tokens, the most frequent first.
+        self.tokens: list[int] = []
+        self.trained_count = config.num_latent_steps if config.is_readable else 0
+        if request.examples is not None or not config.latent_training:
+            config.latent_training, config.scales_states = self.name, False
+            config.chunk_threshold = config.chunk_threshold if args.chunk_threshold is None else args.chunk_threshold
+
+    @classmethod
+    def obstacles(cls, config: LatentConfig, args: LatentTrainingArguments, request: RunRequest) -> list[str]:
+        found = {
+            "teacher_weight": args.teacher_weight != 1,
+            **{name: bool(getattr(args, name)) for name in ("step_decay", "halt_target")},
+            "latent_exits": config.latent_exits,
+            "projection_gain": config.projection_gain is not None,
+            "halt_threshold": config.halt_threshold != config.trained_halt_threshold and config.calibration is None,
+            "a model without a cue": config.cue == "" or config.cue_ids == [],
+        }
+        return [what for what, is_there in found.items() if is_there] + latent_only_obstacles(config, args, request)
+
+    @classmethod
+    def drawbacks(cls, config: LatentConfig, request: RunRequest) -> list[str]:
+        return latent_only_drawbacks(config, request) + ["num_latent_steps"] * _has_count(request)
+
+    @classmethod
+    def defaults(cls, config: LatentConfig, args: LatentTrainingArguments) -> dict[str, object]:
+        return {"chunk_weight": 0.5, "pmps_weight": 0.1, "pmps_target": "embeddings"}
+
+    def fit(self, encoder: Encoder, request: RunRequest) -> list[str]:
+        config, notices = self.config, []
+        if not (rows := [] if request.examples is None else sample_rows(request.examples, SAMPLED_ROWS)):
+            return []
+        encoded = encoder({name: [row[name] for row in rows] for name in rows[0]})
+        chains = [ids[len(encoder.layout.opener) : -len(encoder.cue_ids)] for ids in encoded["written_ids"]]
+        if _holds(chains, config.cue_ids):
+            notices.append(self._change_cue(encoder, chains, "cue" in request.unset_fields))
+        counts = Counter(token for chain in chains for token in {*chain, *config.cue_ids})
+        self.tokens = [token for token, _ in counts.most_common()]
+        # Rows that were not sampled may be as long as `max_length` allows.
+        longest = max(map(len, chains)) if len(rows) == getattr(request.examples, "num_rows", None) else None
+        longest = min(self.args.max_length, longest or ENDLESS_FACTOR * max(map(len, chains)))
+        if _has_count(request) and not self.trained_count:
+            notices.append("readable latents take as many as a chain needs, so num_latent_steps has no effect on them")
+        config.num_latent_steps = min(MOST_LATENTS, max(self.trained_count, ENDLESS_FACTOR * longest + ENDLESS_MARGIN))
+        if share := 1 - share_with_steps(request.examples):
+            notices.append(f"{share:.1%} of the rows have no steps, and teach the model to answer such prompts at once")
+        return notices
+
+    def _change_cue(self, encoder: Encoder, chains: list[list[int]], is_unset: bool) -> str:
+        """Thinking ends at the first cue, so no chain may hold it."""
+        config, cue = self.config, self.config.cue
+        others = [other + cue[len(cue.rstrip()) :] for other in OTHER_CUES if is_unset and not config.think_close_ids]
+        for other, ids in zip(others, encoder.text_ids(others), strict=True):
+            if not _holds(chains, ids):
+                config.cue, config.cue_ids = other, ids
+                return f"some chains hold the cue {cue!r}, which would end their thinking, so the cue is {other!r}"
+        raise ValueError(
+            f"some chains hold the cue {cue!r}, which would end their thinking; remove it there, or choose another cue"
+        )
+
+    def rows_to_hold_out(self, count: int) -> int:
+        wanted = min(int(HELD_OUT_SHARE * count), MEASURED_ROWS) if self._measures else 0
+        return wanted if wanted >= FEWEST_HELD_OUT else 0
+
+    @property
+    def _measures(self) -> bool:
+        return self.args.chunk_threshold is None and self.args.eval_generation_rows != 0
+
+    @torch.no_grad()
+    def start(self, model: LatentForCausalLM, rows: Any, collator: Collator) -> None:
+        """Give the decoder's free slots to tokens that it lacks. Alike tokens start with alike rows in its head."""
+        codec = model.codec
+        assert codec is not None
+        if rows is None or model.is_sharded:
+            return
+        used, known = codec.count_tokens(), set(codec.vocabulary.tolist())
+        # In the order of their ids, so that a checkpoint does not tell how often each occurs.
+        new = sorted([token for token in self.tokens if token not in known][: len(codec.vocabulary) - used])
+        ids = torch.tensor(new, dtype=torch.long, device=model.device)
+        embeds = model.get_input_embeddings()(ids).float()
+        if not used:
+            fit_scaler(codec.token_scaler, [embeds])
+            fit_scaler(codec.state_scaler, chain_states(model, rows))
+        axes = torch.randn(embeds.shape[1], codec.head.in_features, generator=torch.Generator().manual_seed(0))
+        codec.vocabulary[used : used + len(new)] = ids
+        codec.head.weight[2 + used :][: len(new)] = F.normalize(codec.token_scaler(embeds) @ axes.to(embeds), dim=1)
+
+    def adamw_weights(self, model: LatentForCausalLM) -> set[Tensor]:
+        codec, modules = model.codec, filter(None, [model.codec, model.exit_maps, model.pmps])
+        assert codec is not None
+        return {weight for module in modules for weight in module.parameters()} - codec.hidden_matrices()
+
+    def collate(self, rows: Rows, collator: Collator) -> dict[str, Tensor]:
+        return collate_whole_chains(rows, collator)
+
+    def plan_update(self, update: Update) -> None:
+        update.branches = ("answer",)
+
+    def run(self, states: LatentStates) -> LatentStates:
+        return run_with_chunks(states, self.has_extra_terms)
+
+    def finish(self, validation: Validation, held_out: Callable[[int], Rows]) -> dict[str, Any]:
+        if self.args.chunk_threshold is not None:
+            return {}
+        model, rows = validation.model, validation.questions(held_out(MEASURED_ROWS))[:MEASURED_ROWS]
+        found: dict[str, Any] = {"chunk_threshold": DEFAULT_CHUNK_THRESHOLD, "text": UNMEASURED}
+        if rows := rows[: self.args.eval_generation_rows]:
+            found = choose_threshold(validation.with_short_answers(rows), rows)
+        model.config.chunk_threshold = model.unset_fields["chunk_threshold"] = found["chunk_threshold"]
+        return found
+
+
+def _has_count(request: RunRequest) -> bool:
+    return "num_latent_steps" not in request.unset_fields
+
+
+def _holds(chains: list[list[int]], cue: list[int]) -> bool:
+    """Whether the cue first appears before its own place, after one of `chains`."""
+    texts = ([*chain, *cue[:-1]] for chain in chains)
+    return any(ids[at : at + len(cue)] == cue for ids in texts for at, token in enumerate(ids) if token == cue[0])

@@ -1,0 +1,44 @@
+"""Measuring the mean and spread of the backbone's states, by which new modules standardize their input."""
+
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from itertools import islice
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ...model import LatentForCausalLM
+from ...model.backbone.attention import attention_that_runs_here
+from ...model.backbone.decoder import UncachedDecoder
+
+ROWS, TOKENS_PER_ROW = 8, 128
+# No coordinate is magnified by more than this beside the average one.
+MAX_GAIN = 10
+
+
+def chain_states(model: LatentForCausalLM, encoded: Iterable[dict[str, Any]]) -> list[Tensor]:
+    """The states `[T, D]` on the first rows' written chains. Every rank reads the same rows, and so finds the same."""
+    states = []
+    with measuring(model):
+        for row in islice(encoded, ROWS):
+            ids = [*row["prompt_ids"], *(token for step in row["step_ids"] for token in step), *row["answer_ids"]]
+            embeds = model.embed(torch.tensor([ids[-TOKENS_PER_ROW:]], device=model.device))
+            states.append(UncachedDecoder(model.runner).feed(embeds)[0])
+    return states
+
+
+def fit_scaler(scaler: nn.Module, states: list[Tensor]) -> None:
+    std, mean = torch.std_mean(torch.cat(states).float(), dim=0, correction=0)
+    scaler.load_state_dict({"mean": mean, "std": std.clamp(min=std.mean().item() / MAX_GAIN or 1.0)})
+
+
+@contextmanager
+def measuring(model: LatentForCausalLM) -> Iterator[None]:
+    was_training = model.training
+    model.eval()
+    try:
+        with torch.no_grad(), attention_that_runs_here(model.backbone):
+            yield
+    finally:
+        model.train(was_training)
