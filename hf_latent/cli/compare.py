@@ -78,5 +78,6 @@ def run(argv: list[str]) -> None:
         show_table(*table)
     say(f"Timed on {report['engine']}; {report['hardware']}.")
     say(f"The page is {Path(args.output_dir, PAGE)}, beside {REPORT}.")
-    for line in (report["controls"]["text"], *report["notes"], "", report["reason"]):
+    dial = [report["dial"]["reason"]] if "dial" in report else []
+    for line in (report["controls"]["text"], *report["notes"], "", *dial, report["reason"]):
         say(line)

@@ -104,7 +104,7 @@ def run(argv: list[str]) -> None:
         ).items():
             say(f"  {part:<9}{text!r}")
     if summary["suggested_num_latent_steps"]:
-        say(f"\nTraining will use {encoder.layout.num_latents or 0} latents. {method.note}".rstrip())
+        say(f"\nTraining will use {plan.config.num_latent_steps} latents. {method.note}".rstrip())
         if too_few := few_rows_notice(len(rows)):
             say(too_few)
     elif not encoder.layout.has_latents:

@@ -19,6 +19,7 @@ from typing import Any
 
 from ..data import load_examples
 from ..data.reading.records import brief
+from ..data.sentences import training_steps
 from ..engines.base import KINDS, Engine
 from ..engines.opening import holds_a_model, peek_kind
 from ..engines.pytorch import TorchEngine
@@ -37,9 +38,9 @@ from .options import SCORER_HELP, GenerateOptions, LoadOptions, ReadOptions, as_
 from .parser import Parser, Sources
 from .terminal import say, show_table
 
-COSTS = ("latents", "latent_depth", "written_tokens", "depth")
-COLUMNS = ["model", "kind", "set", "mode", "rows", "accuracy", "95% interval", "latents", "their depth", "tokens"]
-COLUMNS += ["depth", "ms", "chains", "cut off"]
+COSTS = ("latents", "tokens_per_latent", "latent_depth", "written_tokens", "depth")
+COLUMNS = ["model", "kind", "set", "mode", "rows", "accuracy", "95% interval", "latents", "tokens each"]
+COLUMNS += ["their depth", "tokens", "depth", "ms", "chains", "cut off"]
 OWN_CHAIN = (
     "A latent model's own chain shares its weights and is no chain-only baseline; `hf-latent compare` trains one."
 )
@@ -76,7 +77,7 @@ def _load_sets(entries: Any, options: EvalOptions, reading: ReadOptions) -> Sets
 def _by_steps(rows: list[dict[str, Any]], predictions: list[Prediction], scores: list[float]) -> dict[int, Any]:
     groups = defaultdict(list)
     for row, prediction, score in zip(rows, predictions, scores, strict=True):
-        groups[len(row["steps"])].append((prediction, score))
+        groups[len(training_steps(row["steps"]))].append((prediction, score))
     return {steps: summarize(*zip(*groups[steps], strict=True)) for steps in sorted(groups)}
 
 
@@ -91,6 +92,8 @@ def _modes(engine: Engine, options: EvalOptions) -> list[str]:
         return [config.reasoning]
     if config.reasoning == "mixed":
         return ["mixed", "explicit"]
+    if config.is_readable:
+        return ["latent", "explicit"]
     return ["latent", "explicit", *(["auto"] if config.latent_iterations is None else [])]
 
 

@@ -39,6 +39,8 @@ class InspectOptions:
 def show(inspection: Inspection) -> None:
     for question in inspection.questions:
         say(question.prompt)
+        for step, thought in enumerate(question.thoughts, 1):
+            say(f"  z{step}: {repr(thought) if thought else '(the cue)'}")
         for step, top in enumerate(question.latents[: question.latents_used], 1):
             halted = "  <- halted" if step == question.latents_used < len(question.latents) else ""
             layers = question.latent_depths[step - 1]

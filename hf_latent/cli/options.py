@@ -119,6 +119,9 @@ class GenerateOptions:
     max_new_tokens: int | None = option(None, "The most tokens to write. By default the checkpoint's own limit.")
     min_confidence: float | None = option(None, "With auto, a row whose confidence is below this writes its chain.")
     num_latent_steps: int | None = option(None, "How many latents to use. By default as many as were trained.")
+    chunk_threshold: float | None = option(
+        None, "A readable latent takes another token while its confidence is above this; 1 goes token by token."
+    )
     early_exit: str | None = option(None, "By default as calibrated, or off.", choices=["off", "skip", "verified"])
     exit_threshold: float | None = option(None, "A token exits when a gate's confidence is above this.")
     skip_min_probability: float | None = option(None, "A token skips only if its exit's top choice is this likely.")

@@ -26,6 +26,11 @@ def say(value: Any = "") -> None:
     print(as_plain_text(value), flush=True)
 
 
+def show_thoughts(thoughts: Iterable[str]) -> str:
+    """On one line, with a bar between two latents."""
+    return "│".join(filter(None, thoughts)).replace("\n", "↵")
+
+
 def show_table(title: str, columns: Sequence[str], rows: Iterable[Sequence[Any]]) -> None:
     """A column that is empty in every row is left out."""
     table = Table(title=Text(as_plain_text(title)), title_justify="left", title_style="bold", min_width=len(title))

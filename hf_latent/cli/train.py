@@ -185,7 +185,8 @@ def run(argv: list[str]) -> None:
         rows, latents = trainer.data_summary["rows"], trainer.model.config.num_latent_steps
         source = "a stream" if rows is None else f"{rows:,} rows"
         way = trainer.objective.method.name.replace("_", "-")
-        say(f"Training on {source} with {latents} latents, {way}. Loss terms: {', '.join(trainer.objective.weights)}")
+        latents_used = "readable latents" if trainer.model.config.is_readable else f"{latents} latents, {way}"
+        say(f"Training on {source} with {latents_used}. Loss terms: {', '.join(trainer.objective.weights)}")
         if latents and (notice := few_rows_notice(rows)):
             say(notice)
     trainer.train()

@@ -15,7 +15,8 @@ from ..evaluation.predicting import Prediction, score_all
 from ..evaluation.scoring import Scorer
 from ..evaluation.summary import majority_baseline, summarize
 from ..evaluation.timing import count_passes, predict_in_turns
-from .recommendation import UNDECIDED, Recommendation, recommend
+from .dial import recommend_point, thresholds_of
+from .recommendation import UNDECIDED, Recommendation, in_points, recommend
 
 CONTROL_ROWS = 500
 NONE_HAS_LEARNT = (
@@ -28,13 +29,21 @@ def measure(
 ) -> tuple[dict[str, Any], list[dict[str, Any]]]:
     """The report, and a line for each model's answer to each row."""
     answers = {kind: partial(engine.predict, do_sample=False) for kind, engine in engines.items()}
-    predictions = {kind: answer(rows, batch_size, progress=KINDS[kind]) for kind, answer in answers.items()}
+    thresholds, own = thresholds_of(engines["latent"].config)
+    # The points of the dial are measured as further models.
+    dial = {value: "latent" if value == own else f"chunk_threshold {value:g}" for value in thresholds}
+    answers |= {dial[value]: partial(answers["latent"], chunk_threshold=value) for value in dial if value != own}
+    predictions = {kind: answer(rows, batch_size, progress=KINDS.get(kind, kind)) for kind, answer in answers.items()}
     scores = {kind: score_all(scorer, found, rows) for kind, found in predictions.items()}
     verdict = engines["latent"].judge_latents(_spread(rows, CONTROL_ROWS), scorer, batch_size)
     timed = predict_in_turns(answers, _spread(rows, timed_rows))
-    models = {kind: _describe(engine, predictions[kind], scores[kind], timed[kind]) for kind, engine in engines.items()}
-    for model in models.values():
-        model["speed"] = models["chain"]["latency"]["median"] / model["latency"]["median"]
+    described = {
+        kind: _describe(engines.get(kind, engines["latent"]), predictions[kind], scores[kind], timed[kind])
+        for kind in answers
+    }
+    for model in described.values():
+        model["speed"] = described["chain"]["latency"]["median"] / model["latency"]["median"]
+    models = {kind: described[kind] for kind in engines}
     fastest_first = sorted(models, key=lambda kind: models[kind]["latency"]["median"])
     found = recommend({kind: scores[kind] for kind in fastest_first}, margin)
     reason, majority = (
@@ -61,6 +70,10 @@ def measure(
         "controls": verdict,
         "majority": majority,
     }
+    if dial:
+        points = {value: {k: v for k, v in described[name].items() if k != "training"} for value, name in dial.items()}
+        baselines = {kind: scores[kind] for kind in engines if kind != "latent"}
+        report["dial"] = recommend_point(points, {value: scores[dial[value]] for value in dial}, baselines, own, margin)
     lines = [
         {"model": kind, "prompt": row["prompt"], "reference": row["completion"], "score": score} | vars(prediction)
         for kind in engines
@@ -79,6 +92,7 @@ def _describe(engine: Engine, found: list[Prediction], scores: list[float], time
     seconds = [prediction.seconds for prediction in timed]
     return {
         **{key: summary[key] for key in ("accuracy", "interval", "latents", "written_tokens", "cut_off")},
+        **{key: value for key, value in summary.items() if key == "tokens_per_latent"},
         "passes": fmean(count_passes(engine.config, prediction) for prediction in found),
         "latency": {
             "median": float(np.median(seconds)),
@@ -95,7 +109,7 @@ def _describe(engine: Engine, found: list[Prediction], scores: list[float], time
 
 
 def _reason(found: Recommendation, models: Mapping[str, Any], margin: float, rows: int) -> str:
-    points = f"{100 * margin:g} point{'' if margin == 0.01 else 's'}"
+    points = in_points(margin)
     worse = "".join(f" The {KINDS[kind]} model is faster, but more than {points} behind." for kind in found.passed_over)
     if found.choice != UNDECIDED:
         speed = "" if found.choice == "chain" else f", and is {models[found.choice]['speed']:.1f}× as fast as the chain"

@@ -17,8 +17,9 @@ TIME_PADDING = 1.6
 
 def render_comparison(report: Mapping[str, Any]) -> str:
     models = report["models"]
-    shortest = min(model["latency"]["median"] for model in models.values()) / TIME_PADDING
-    longest = max(model["latency"]["p95"] for model in models.values()) * TIME_PADDING
+    curve = report["dial"]["points"] if "dial" in report else []
+    shortest = min(model["latency"]["median"] for model in (*models.values(), *curve)) / TIME_PADDING
+    longest = max(model["latency"]["p95"] for model in (*models.values(), *curve)) * TIME_PADDING
 
     def x(seconds: float) -> float:
         return round(LEFT + (RIGHT - LEFT) * math.log(seconds / shortest) / math.log(longest / shortest), 1)
@@ -38,6 +39,15 @@ def render_comparison(report: Mapping[str, Any]) -> str:
         "y_ticks": [(y(share / 4), f"{share / 4:.0%}") for share in range(5)],
         "band": (y(best), y(best - report["margin"])),
         "majority": y(report["majority"]["accuracy"]),
+        "curve": [
+            {
+                "name": f"{point['chunk_threshold']:g}",
+                "is_chosen": report["dial"]["is_shown"] and point["chunk_threshold"] == report["dial"]["recommended"],
+                "x": x(point["latency"]["median"]),
+                "y": y(point["accuracy"]),
+            }
+            for point in curve
+        ],
         "points": [
             {
                 "name": KINDS[kind],

@@ -49,6 +49,10 @@ def recommend(scores: Scores, margin: float = DEFAULT_MARGIN) -> Recommendation:
     return Recommendation(UNDECIDED, tuple(names[:index]), names[index], rounded if needed <= MAX_ROWS else None)
 
 
+def in_points(margin: float) -> str:
+    return f"{100 * margin:g} point{'' if margin == 0.01 else 's'}"
+
+
 def _walk(scores: Scores, margin: float, repeats: float) -> tuple[int, bool]:
     """The index of the first model that is not passed over, and whether it is shown to be within the margin."""
     ordered, index = list(scores.values()), 0

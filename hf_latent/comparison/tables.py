@@ -43,9 +43,26 @@ def tables(report: Mapping[str, Any]) -> list[Table]:
             ["model", "accuracy", "95% interval", "median ms", "p95 ms", "speed", "latents", "tokens", "passes"],
             answers,
         ),
+        *([_dial_table(report["dial"])] if "dial" in report else []),
         Table("Paired differences in accuracy", ["models", "difference (95% interval)"], differences),
         Table("Training", ["model", "updates", "rows each", "time", "hardware", "checkpoint"], training),
     ]
+
+
+def _dial_table(dial: Mapping[str, Any]) -> Table:
+    rows = [
+        [
+            f"{point['chunk_threshold']:g}" + " (its own)" * (point["chunk_threshold"] == dial["own"]),
+            f"{point['accuracy']:.1%}",
+            "{:.1%}–{:.1%}".format(*point["interval"]),
+            milliseconds(point["latency"]["median"]),
+            f"{point['speed']:.1f}×",
+            *(f"{point.get(key, 0):.1f}" for key in ("latents", "tokens_per_latent")),
+        ]
+        for point in dial["points"]
+    ]
+    columns = ["chunk_threshold", "accuracy", "95% interval", "median ms", "speed", "latents", "tokens a latent"]
+    return Table("The latent model's dial", columns, rows)
 
 
 def _training_cells(training: Mapping[str, Any]) -> list[str]:

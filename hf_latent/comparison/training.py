@@ -23,7 +23,8 @@ from ..training.setup.model import open_model
 
 # The key in a model's results.json that tells which recipe it was trained from.
 RECIPE = "compared_recipe"
-LATENT_OPTIONS = ("latent_iterations", "latent_projection", "projection_gain", "pmps_options", "exit_vocab_size")
+LATENT_OPTIONS = {"latent_iterations", "latent_projection", "projection_gain", "pmps_options", "exit_vocab_size"}
+LATENT_OPTIONS |= {"chunk_threshold"}
 NO_LATENTS = {"num_latent_steps": 0, "latent_exits": False}
 # Arguments that change where a run writes, what it reports and how its rows are fetched, but not its weights.
 INCIDENTAL = re.compile(

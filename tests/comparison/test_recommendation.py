@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 from scipy import stats
 
+from hf_latent.comparison.dial import recommend_point
 from hf_latent.comparison.recommendation import recommend
 from hf_latent.evaluation.paired import paired_difference
 from hf_latent.evaluation.verdict import latents_verdict
@@ -87,3 +88,16 @@ def test_latents_matter_only_if_they_clearly_beat_another_questions(others, rows
     controls = {"no_latents": right(0, rows), "noise": right(0, rows), "other_latents": right(others * rows, rows)}
     verdict = latents_verdict(right(0.98 * rows, rows), controls)
     assert verdict["matter"] == matter == ("The latents matter" in verdict["text"])
+
+
+@pytest.mark.parametrize(("chain_right", "expected"), [(950, (0.7, True)), (1000, (0.9, False))])
+def test_the_point_on_the_dial_is_the_fastest_that_is_shown_to_be_within_the_margin(chain_right, expected):
+    def scores(right):
+        return [1.0] * right + [0.0] * (1000 - right)
+
+    right = {0.5: 800, 0.7: 945, 0.9: 950, 1.0: 500}
+    points = {value: {"latency": {"median": value}, "accuracy": right[value] / 1000, "speed": 1} for value in right}
+    found = recommend_point(
+        points, {value: scores(right[value]) for value in right}, {"chain": scores(chain_right)}, 0.9, 0.03
+    )
+    assert (found["recommended"], found["is_shown"]) == expected
