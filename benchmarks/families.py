@@ -135,6 +135,22 @@ def check_rows_that_part(model: Any) -> None:
             close(answers(model, ROWS, **settings), torch.cat([answers(model, [row], **settings) for row in ROWS]))
 
 
+@torch.no_grad()
+def check_readable(model: Any) -> None:
+    """With every chunk as long as it can be, against `score`'s one pass, and against the backbone on single tokens."""
+    model.config.update({"num_latent_steps": 3, "chunk_threshold": 0})
+    model.generation_config.eos_token_id = None
+    found = answers(model, ROWS)
+    close(found, torch.cat([answers(model, [row]) for row in ROWS]))
+    inputs = model.tokenizer([row["prompt"] for row in ROWS], padding=True, return_tensors="pt")
+    scored = model.score(inputs.input_ids, found.argmax(-1), inputs.attention_mask)
+    close(scored.logprobs, found.log_softmax(-1).amax(-1))
+    assert scored.thought_ids.shape[2] > 1
+    prompt, chain = model.tokenizer(ROWS[0]["prompt"]).input_ids, [5, 6, *model.config.cue_ids]
+    scored = model.score(torch.tensor([prompt]), torch.tensor([[7]]), thought_ids=torch.tensor(chain)[None, :, None])
+    close(scored.logprobs[0, 0], plain_pass(model, prompt + chain)[0][-1].log_softmax(-1)[7])
+
+
 def check(family: str) -> dict[str, Any]:
     """The outcome: "passes", "refused" with the reason, or "FAULT" with the check and the error."""
     torch.manual_seed(0)
@@ -158,6 +174,9 @@ def check(family: str) -> dict[str, Any]:
             # Halting gives each row a latent for each step, and its faint weight adds nothing to the loss.
             model.config.num_latent_steps = max(len(row["steps"]) for row in ROWS)
             check_loss(copy.deepcopy(model), folder, latent_noise=0, commitment_weight=0, halt_weight=1e-12)
+            stage, readable = "readable latents train and answer", copy.deepcopy(model)
+            assert trainer_of(readable, f"{folder}/readable", latent_training="readable", chunk_threshold=0.5).train()
+            check_readable(readable)
             stage, before = "default LoRA trains", answers(model, ROWS)
             trainer = trainer_of(model, folder, peft_config=LoraConfig(r=4, target_modules="all-linear"))
             assert trainer.train() and model.config.latent_training == "teacher_forced"

@@ -1,11 +1,13 @@
-"""What a teacher-forced update costs beside stock LoRA on the written chain: time, operations and peak memory.
+"""What an update costs beside stock LoRA on the written chain: time, operations and peak memory.
 
   python benchmarks/update_cost.py
   python benchmarks/update_cost.py --only operations memory
+  python benchmarks/update_cost.py --latent_training readable --only time memory
 
-Both train LoRA of rank 32 on every linear layer, without dropout, on the same rows. Ours has the default terms, so one
-update in eight trains the written chain, and each figure covers such a round of eight. Time includes each one's default
-optimizer, and operations leave it out. Memory is how far a fresh process grows, on a small Llama, on Linux.
+Both train LoRA of rank 32 on every linear layer, without dropout, on the same rows. Ours has the default terms. Each
+figure covers eight updates, of which teacher forcing gives one to the written chain. Readable latents are new, so they
+merge nothing, which is their dearest case. Time includes each one's default optimizer, and operations leave it out.
+Memory is how far a fresh process grows, on a small Llama, on Linux.
 """
 
 import argparse
@@ -54,14 +56,14 @@ def unpadded_rows(rows: int, steps: int) -> Rows:
 
 
 class Contender:
-    """A trainer with one batch, whose updates are taken by hand."""
+    """A trainer with one batch, whose updates are taken by hand. Its `name` is a `latent_training`, or "stock"."""
 
     def __init__(self, name: str, open_base: Callable[[], tuple[Any, Any]], rows: Rows, device: str) -> None:
         lora, (backbone, tokenizer) = LoraConfig(r=32, lora_alpha=32, target_modules="all-linear"), open_base()
         self.scratch, self.first_block = tempfile.TemporaryDirectory(), next(decoder_layers(backbone)[0].children())
         settings = {"output_dir": self.scratch.name, "use_cpu": device == "cpu", "learning_rate": 1e-5}
-        if name == "ours":
-            args = LatentTrainingArguments(**settings, max_length=2**20)
+        if name != "stock":
+            args = LatentTrainingArguments(**settings, latent_training=name, max_length=2**20, eval_generation_rows=0)
             self.trainer = LatentTrainer(backbone, args, None, rows, None, tokenizer, peft_config=lora)
             self.batch = self.trainer.data_collator(list(self.trainer.train_dataset))
         else:
@@ -84,7 +86,8 @@ class Contender:
 
 
 def both(args: argparse.Namespace, rows: Rows) -> dict[str, Contender]:
-    return {name: Contender(name, partial(open_backbone, args), rows, args.device) for name in ("ours", "stock")}
+    ways = {"ours": args.latent_training, "stock": "stock"}
+    return {name: Contender(way, partial(open_backbone, args), rows, args.device) for name, way in ways.items()}
 
 
 def measure_time(args: argparse.Namespace) -> dict[str, Any]:
@@ -122,7 +125,7 @@ def _gigabytes(field: str) -> float:
 
 
 def _peak_growth(name: str, tokens: int) -> dict[str, float]:
-    """In GB, after the first update and after the second. For ours, those are the latents and the written chain."""
+    """In GB, after the first update and after the second. Teacher forcing writes the chain in the second."""
     open_base = partial(tiny_backbone, **SMALL_LLAMA, max_position_embeddings=2 * tokens)
     # With its line break, a step has 6 tokens.
     contender, peaks = Contender(name, open_base, unpadded_rows(1, tokens // 6), "cpu"), {}
@@ -134,7 +137,7 @@ def _peak_growth(name: str, tokens: int) -> dict[str, float]:
 
 
 def measure_memory(args: argparse.Namespace) -> dict[str, Any]:
-    cases = [(name, tokens) for tokens in (800, 8000) for name in ("ours", "stock")]
+    cases = [(name, tokens) for tokens in (800, 8000) for name in (args.latent_training, "stock")]
     # glibc then hands freed tensors back at once, so that the peak is what was in use.
     allocator = {"MALLOC_MMAP_THRESHOLD_": "65536", "MALLOC_MMAP_MAX_": "65536"}
     with (
@@ -142,7 +145,8 @@ def measure_memory(args: argparse.Namespace) -> dict[str, Any]:
         multiprocessing.get_context("spawn").Pool(1, maxtasksperchild=1) as pool,
     ):
         peaks = pool.starmap(_peak_growth, cases, chunksize=1)
-    return {f"{name}, {tokens} tokens": peak for (name, tokens), peak in zip(cases, peaks, strict=True)}
+    names = (f"{'stock' if name == 'stock' else 'ours'}, {tokens} tokens" for name, tokens in cases)
+    return dict(zip(names, peaks, strict=True))
 
 
 MEASURES = {"time": measure_time, "operations": measure_operations, "memory": measure_memory}
@@ -150,6 +154,7 @@ MEASURES = {"time": measure_time, "operations": measure_operations, "memory": me
 
 def main() -> None:
     parser = make_parser(__doc__, "update_cost", "distilbert/distilgpt2")
+    parser.add_argument("--latent_training", choices=["teacher_forced", "readable"], default="teacher_forced")
     parser.add_argument("--rows", type=int, default=8)
     parser.add_argument("--only", nargs="+", choices=list(MEASURES), default=list(MEASURES))
     options = parser.parse_args()

@@ -35,6 +35,7 @@ def run(script, *options):
         ("decode.py", {}, "--questions 2 --tokens 9 --batch_sizes 1 2 --peer_tokens 2", "batch 2"),
         ("exit_costs.py", {"exit_map": "attention"}, "--passes 1", "a whole draft: its layers, map and head"),
         ("thinking.py", {"latent_exits": True, "latent_exit_threshold": 0.1}, "--questions 2", "both"),
+        ("chunk_decoder.py", None, "", "seconds"),
         ("train_step.py", None, "--rows 2 --only ours --count_only", "ours"),
     ],
 )
