@@ -49,7 +49,8 @@ PRIVATE_NAMES = {
 # Those of vLLM, by file. `tests/engines/` checks them, where it is installed.
 VLLM_NAMES = {
     "sampling_params.py": "_stop_token_ids_set",
-    "v1/request.py": "_all_token_ids _output_token_ids",
+    "v1/request.py": "_all_token_ids _block_hasher _output_token_ids",
+    "v1/engine/output_processor.py": "_new_completion_output",
     "v1/core/sched/scheduler.py": "_preempt_request _refresh_queued_workload",
 }
 # These have an underscore, and are public; or they are the ends of names, or a key in a file.

@@ -3,7 +3,7 @@
     latents/export.json             the form, and what the export found out about the engine
     latents/config.json             the `LatentConfig`
     latents/generation_config.json
-    latents/model.safetensors       `thinker.*` and `halt_head.*`, as in a checkpoint
+    latents/model.safetensors       `codec.*`, or `thinker.*` and `halt_head.*`, as in a checkpoint
     latents/results.json            that of the training run, if it has one
 
 An extra tensor would stop a GGUF file from loading, so these stand apart.
@@ -28,6 +28,7 @@ from ..model.checkpoint.load import hub_options
 from ..model.checkpoint.weights import copy_weights, find_file, read_weights
 from ..model.configuration_latent import FORMAT_VERSION
 from ..model.latents.modules import HaltHead, LatentProjector, set_state_scalers
+from ..model.readable.codec import ChunkCodec
 
 logger = logging.getLogger(__name__)
 
@@ -56,7 +57,11 @@ class ExportedLatents(nn.Module):
         self.run, weights = read_results(source, hub), read_weights(str(source), hub)
         self.thinker: LatentProjector | None = None
         self.halt_head: HaltHead | None = None
-        if self.config.num_latent_steps:
+        self.codec: ChunkCodec | None = None
+        if self.config.is_readable:
+            size = len(weights.get("codec.token_scaler.mean", ())) or self.config.hidden_size
+            self.codec = ChunkCodec(size, self.config.vocab_size)
+        elif self.config.num_latent_steps:
             size = len(weights.get("thinker.start", ())) or self.config.hidden_size
             self.thinker, self.halt_head = LatentProjector(size, 1.0, self.config.latent_projection), HaltHead(size)
             set_state_scalers(self.thinker, self.halt_head, self.config.scales_states)
@@ -96,7 +101,10 @@ def write_latents(model: LatentForCausalLM, folder: Path, record: dict[str, Any]
     config.format_version, config.base_model_name_or_path, config.text_config.name_or_path = FORMAT_VERSION, None, ""
     config.to_json_file(subfolder / "config.json")
     model.generation_config.save_pretrained(subfolder)
-    weights = {name: w.float() for name, w in model.state_dict().items() if name.startswith(("thinker.", "halt_head."))}
+    weights = {
+        name: w for name, w in model.state_dict().items() if name.startswith(("thinker.", "halt_head.", "codec."))
+    }
+    weights = {name: w.float() if w.is_floating_point() else w for name, w in weights.items()}
     (subfolder / "model.safetensors").write_bytes(save(weights))
     if run := read_results(model.name_or_path, hub_options(options)):
         (subfolder / RESULTS).write_text(render_results(run))

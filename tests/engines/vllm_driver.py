@@ -20,7 +20,11 @@ def describe(result):
     output = result.outputs[0]
     logprobs = [step[token].logprob for step, token in zip(output.logprobs or (), output.token_ids, strict=False)]
     found = {"tokens": list(output.token_ids), "logprobs": logprobs, "text": output.text, "end": output.finish_reason}
-    return found | {"cached": result.num_cached_tokens, "prompt": result.prompt_token_ids}
+    return found | {
+        "thoughts": output.thought_ids,
+        "cached": result.num_cached_tokens,
+        "prompt": result.prompt_token_ids,
+    }
 
 
 def run_round(llm, prompts, params=None, preempt_at=(), abort=False, zero_latents=False, beams=None, choice=None):
@@ -33,7 +37,8 @@ def run_round(llm, prompts, params=None, preempt_at=(), abort=False, zero_latent
     sampling = SamplingParams(**{"temperature": 0, "max_tokens": 5} | (params or {}), **structured)
     for index, prompt in enumerate(inputs):
         engine.add_request(str(index), prompt, sampling)
-    hook = state.modules.thinker.register_forward_hook(lambda _, __, z: 0 * z if zero_latents else z)
+    maker = state.modules.thinker or state.modules.codec.encoder
+    hook = maker.register_forward_hook(lambda _, __, z: 0 * z if zero_latents else z)
     results, steps, preempted = {}, 0, 0
     while engine.has_unfinished_requests():
         results |= {result.request_id: result for result in engine.step()}
@@ -49,7 +54,7 @@ def run_round(llm, prompts, params=None, preempt_at=(), abort=False, zero_latent
         engine.step()
     hook.remove()
     outputs = [] if abort else [describe(results[str(index)]) for index in range(len(inputs))]
-    kept = len(state.slot_of) + len(state.preempted) + len(core.scheduler.chains)
+    kept = len(state.slot_of) + len(state.preempted) + len(core.scheduler.chains) + len(core.scheduler.thoughts)
     are_masked = bool(state.compute_sample_logits(state.embeds[:1])[0, state.script.placeholder :].isneginf().all())
     return {"outputs": outputs, "preempted": preempted, "kept": kept, "placeholders_are_masked": are_masked}
 

@@ -82,6 +82,11 @@ def export_gguf(
             exact.rename(contents / MODEL_FILE)
         else:
             quantize(exact, contents / MODEL_FILE, quantization)
+        if model.config.is_readable:
+            from .embeddings import locate_embeddings
+
+            ids = torch.linspace(0, min(len(model.tokenizer), model.config.vocab_size) - 1, PROBE_TOKENS).long()
+            record["embeddings"] = locate_embeddings(contents / MODEL_FILE, ids, model.embed(ids).detach())
         model.tokenizer.save_pretrained(contents)
         write_latents(model, contents, record, **options)
         (contents / "README.md").write_text(f"A GGUF export made with `hf_latent`. {STOCK_WARNING}\n")

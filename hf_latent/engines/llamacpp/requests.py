@@ -55,6 +55,7 @@ class Request(_Strict):
     logit_bias: dict[int, float] | None = None
     seed: int | None = None
     reasoning: Literal["latent", "explicit", "auto"] | None = None
+    chunk_threshold: Annotated[float, Field(ge=0, le=1)] | None = None
     # Clients send these at their defaults, or only for their own records.
     n: Literal[1] | None = None
     logprobs: Literal[False] | None = None

@@ -22,6 +22,8 @@ from ...model.generation.prompts import plan_reply
 from ...model.latents.layout import END, LATENT, START, ReplyLayout
 from ...model.latents.options import ReasoningOptions
 from ...model.latents.thinking import CHAIN, Thinking
+from ...model.readable.rollout import sampler
+from ...model.readable.writing import Chain, Choose, ChunkWriter
 from ...model.text.tokenizer import eos_ids
 from ..base import Engine, kind_of
 from ..exported import ExportedLatents, read_record
@@ -30,7 +32,7 @@ from .context import Context, Sampler, Sampling
 MODEL_FILE = "model.gguf"
 # The cache is allocated whole, and some models allow a hundred times this.
 DEFAULT_CONTEXT = 4096
-OPTIONS = {"reasoning", "num_latent_steps", "halt_threshold", "min_confidence", "latent_hook"}
+OPTIONS = {"reasoning", "num_latent_steps", "halt_threshold", "min_confidence", "chunk_threshold", "latent_hook"}
 OPTIONS |= {"max_new_tokens", "do_sample", "temperature", "top_k", "top_p"}
 
 
@@ -46,10 +48,11 @@ class Reply:
     latents: list[Tensor] = field(default_factory=list)
     used_chain: bool | None = None
     confidence: float | None = None
+    chain: Chain | None = None
 
-    def latent_at(self, step: int, _: Tensor) -> Tensor:
+    def latent_at(self, step: int, _: Tensor) -> Tensor | None:
         """A `latent_hook` that gives another reply these latents."""
-        return self.latents[step][None]
+        return self.latents[step][None] if step < len(self.latents) else None
 
 
 class LlamaCppEngine(Engine):
@@ -92,6 +95,10 @@ class LlamaCppEngine(Engine):
         self.context = Context(Path(path), self.length, is_exact, record["vector_scale"], threads, gpu_layers)
         self.kind, self.run, self.runs_on = kind_of(self.config), self.modules.run, f"llama.cpp, {record['quantize']}"
         self.hardware = hardware(threads=self.context.threads) + (f", GPU layers: {gpu_layers}" if gpu_layers else "")
+        if self.config.is_readable:
+            from .embeddings import Embeddings
+
+            self.embeddings = Embeddings(Path(path), **record["embeddings"])
         # The tokens at the start of the cache.
         self.reuses_prefix, self.cached = reuses_prefix, list[int]()
 
@@ -119,13 +126,46 @@ class LlamaCppEngine(Engine):
 
     def write(self, reply: Reply) -> Iterator[int]:
         """Think, and then yield each chosen token. While one is yielded, `context.logits()` are those that chose it."""
-        self._read_prompt(reply)
+        for _ in self.think(reply):
+            pass
+        yield from self.answer(reply)
+
+    def think(self, reply: Reply) -> Iterator[list[int]]:
+        """Feed all that comes before the answer. Yields the tokens of each readable latent."""
+        if reply.layout.is_readable:
+            yield from self._write_thoughts(reply)
+        else:
+            self._read_prompt(reply)
+
+    def answer(self, reply: Reply) -> Iterator[int]:
         sample = Sampler(self.context, reply.sampling, reply.max_tokens)
         for count in range(1, reply.max_tokens + 1):
             yield (token := sample())
             if token in self.eos_ids or count == reply.max_tokens:
                 return
             self.context.feed([token], "logits")
+
+    def _write_thoughts(self, reply: Reply) -> Iterator[list[int]]:
+        options, cue, opening = reply.options, reply.layout.cue, [*reply.prompt, *reply.layout.opener]
+        assert self.modules.codec is not None
+        writer = ChunkWriter(
+            self.modules.codec, self.embeddings, options.chunk_threshold, _for_thoughts(reply.sampling)
+        )
+        most = min(options.num_latent_steps, self.length - len(opening) - len(cue))
+        chain = reply.chain = Chain(opening, cue, most, self.eos_ids)
+        # The last token waits, since asking for its state would run the head on all that is fed with it.
+        self._feed_from_start(opening[:-1], False, self.cached if self.reuses_prefix else [])
+        pending: list[int | Tensor] = [opening[-1]]
+        while chain.is_choosing:
+            self.context.feed(pending, "state")
+            with torch.inference_mode():
+                first = writer.choose(self.context.logits()[None]).tolist()
+                latent = writer.write([chain], self.context.state()[None], first)
+                reply.latents.append(options.hooked(latent[None], len(reply.latents))[0, 0])
+            pending = [reply.latents[-1]]
+            yield chain.chunks[-1]
+        self.context.feed([*pending, *chain.forced], "logits")
+        reply.max_tokens = min(reply.max_tokens, self.length + 1 - self.context.position)
 
     def _feed_from_start(self, tokens: list[int], wants_logits: bool, cached: list[int]) -> None:
         """Make the cache hold just `tokens`, given that it starts with `cached`."""
@@ -136,7 +176,6 @@ class LlamaCppEngine(Engine):
         self.cached = tokens
 
     def _read_prompt(self, reply: Reply) -> None:
-        """Feed all that comes before the first chosen token."""
         layout, cached = reply.layout, self.cached if self.reuses_prefix else []
         if not layout.has_latents:
             self._feed_from_start([*reply.prompt, *layout.slots()], True, cached)
@@ -188,7 +227,7 @@ class LlamaCppEngine(Engine):
         limit, sampling = options.pop("max_new_tokens", None), self.default_sampling(**options)
         replies = [self.plan(prompt, limit, sampling, **options) for prompt in self.encoder.prompt_ids(as_rows(rows))]
         for reply, prompt in zip(replies, donors, strict=False):
-            self._read_prompt(donor := self.plan(prompt, **options | {"halt_threshold": None}))
+            list(self.think(donor := self.plan(prompt, **options | {"halt_threshold": None})))
             reply.options = replace(reply.options, latent_hook=donor.latent_at)
         return list(
             map(self._predict, tqdm(replies, desc=progress, leave=False, disable=None) if progress else replies)
@@ -200,4 +239,15 @@ class LlamaCppEngine(Engine):
         seconds, depth = time.perf_counter() - start, self.config.get_text_config().num_hidden_layers
         tokens, count = [*layout.opener, *([] if reply.used_chain else layout.closer), *chosen], len(reply.latents)
         written = Written(tokens, [depth] * len(tokens), count, [depth] * count, reply.used_chain, reply.confidence)
+        if reply.chain is not None:
+            written = written._replace(chunks=reply.chain.chunks, ran_out=reply.chain.ran_out)
         return read_prediction(written, self.tokenizer, self.config, self.eos_ids, reply.options.reasoning, seconds)
+
+
+def _for_thoughts(sampling: Sampling) -> Choose | None:
+    """As in `generate`, a bias and the penalties are for the answer alone."""
+    if not sampling.temperature:
+        return None
+    generator = torch.Generator()
+    generator.seed() if sampling.seed is None else generator.manual_seed(sampling.seed % 2**63)
+    return sampler(sampling.temperature, sampling.top_k, sampling.top_p, sampling.min_p, generator)

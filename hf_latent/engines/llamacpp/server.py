@@ -25,7 +25,7 @@ from ...model.generation.prompts import thinking_is_closed
 from .context import Sampling
 from .requests import ChatRequest, CompletionRequest, Request
 from .runner import LlamaCppEngine, Reply
-from .text import ReplyText
+from .text import ReplyText, stream_thoughts
 
 ROUTES: dict[str, type[Request]] = {"create_chat_completion": ChatRequest, "create_completion": CompletionRequest}
 Chunk = dict[str, Any]
@@ -55,7 +55,8 @@ class ServedModel:
             prompt = given if given and isinstance(given[0], int) else engine.tokenizer("".join(given))["input_ids"]
         asked = {item.name: value for item in fields(Sampling) if (value := getattr(request, item.name)) is not None}
         sampling = replace(engine.default_sampling(), **asked)
-        return Job(request, engine.plan(prompt, request.max_tokens, sampling, reasoning=request.reasoning))
+        options = {"reasoning": request.reasoning, "chunk_threshold": request.chunk_threshold}
+        return Job(request, engine.plan(prompt, request.max_tokens, sampling, **options))
 
     def __call__(self, **unused: object) -> Iterator[Chunk] | JSONResponse:
         job: Job = context["job"]
@@ -84,19 +85,22 @@ class ServedModel:
 
     def _write(self, job: Job) -> Iterator[tuple[str, str, tuple[str, Chunk] | None]]:
         """New reasoning and new content. The last also has the reason for the end, and the usage."""
-        text, count, has_ended = None, 0, False
-        for token in self.engine.write(job.reply):
-            # Under "auto", only the latents show whether a chain follows.
-            text, count = text or self._text_of(job), count + 1
-            if not (has_ended := token in self.engine.eos_ids):
+        engine, reply, count, has_ended = self.engine, job.reply, 0, False
+        for thought in stream_thoughts(engine.tokenizer, engine.think(reply), list(reply.layout.cue), engine.eos_ids):
+            yield thought if isinstance(job.request, ChatRequest) else "", "", None
+        # Under "auto", only the latents show whether a chain follows.
+        text = self._text_of(job)
+        for token in engine.answer(reply):
+            count += 1
+            if not (has_ended := token in engine.eos_ids):
                 yield *text.add(token), None
             if text.has_stopped:
                 break
-        assert text is not None
-        rest, prompt = text.finish(has_ended), len(job.reply.prompt)
+        thought_tokens, ran_out = (0, False) if reply.chain is None else (len(reply.chain.tokens), reply.chain.ran_out)
+        rest, prompt, count = text.finish(has_ended), len(reply.prompt), count + thought_tokens
         usage: Chunk = {"prompt_tokens": prompt, "completion_tokens": count, "total_tokens": prompt + count}
-        usage["completion_tokens_details"] = {"reasoning_tokens": text.reasoning_tokens}
-        yield *rest, ("stop" if has_ended or text.has_stopped else "length", usage)
+        usage["completion_tokens_details"] = {"reasoning_tokens": text.reasoning_tokens + thought_tokens}
+        yield *rest, ("stop" if (has_ended or text.has_stopped) and not ran_out else "length", usage)
 
     def _text_of(self, job: Job) -> ReplyText:
         """A chat's content is the answer alone. A completion's text is all that the model chose."""

@@ -1,16 +1,35 @@
 """`ReplyText`: a reply's tokens as its reasoning and its content, the same whether it is streamed or not."""
 
-from collections.abc import Iterable, Sequence
+from collections import deque
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 
 from tokenizers.decoders import DecodeStream
 from transformers import PreTrainedTokenizerBase
+
+from ...model.readable.text import read_thoughts
 
 
 def _without_start_of(text: str, marks: Iterable[str]) -> str:
     """`text` without an ending that could be the start of one of `marks`."""
     sizes = [size for mark in marks for size in range(1, len(mark)) if text.endswith(mark[:size])]
     return text[: len(text) - max(sizes, default=0)]
+
+
+def stream_thoughts(
+    tokenizer: PreTrainedTokenizerBase, chunks: Iterable[list[int]], cue: list[int], eos_ids: Collection[int]
+) -> Iterator[str]:
+    """New text for each of `chunks` as it is written, and then what was held back. Joined, it is the stripped chain."""
+    stream, written, held, decoded, sent = DecodeStream(), [], deque[int](), "", 0
+    for chunk in chunks:
+        written.append(chunk)
+        held.extend(chunk)
+        # The last tokens may turn out to be the cue.
+        while len(held) > len(cue):
+            decoded += stream.step(tokenizer.backend_tokenizer, held.popleft()) or ""
+        new, sent = decoded.strip()[sent:], len(decoded.strip())
+        yield new
+    yield "".join(read_thoughts(tokenizer, written, cue, eos_ids)).strip()[sent:]
 
 
 @dataclass

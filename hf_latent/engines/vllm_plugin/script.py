@@ -15,6 +15,8 @@ from ..exported import SUBFOLDER, read_record
 
 # Before a request's id, it tells the workers that the request has ended for good, and was not only preempted.
 ENDED = "\0ended:"
+# The key under which an output carries a request's readable thoughts from the scheduler to the front.
+THOUGHTS = "hf_latent_thoughts"
 
 
 @dataclass(frozen=True)
@@ -29,6 +31,11 @@ class Script:
     options: ReasoningOptions
     placeholder: int
     fall_back: int
+
+    def chunk_threshold(self, params: Any) -> float:
+        """That of a request with these `SamplingParams`. A bad one is refused."""
+        asked = (params.extra_args or {}).get("chunk_threshold")
+        return ReasoningOptions.resolve(self.config, {"chunk_threshold": asked}).chunk_threshold
 
     def layout_after(self, prompt: list[int]) -> ReplyLayout:
         """It has no latents after a closed think block. A prefilled reply is refused."""

@@ -1,6 +1,7 @@
-"""A worker's side: each request's latents, the vectors that its placeholders stand for, and which tokens are forced.
+"""A worker's side: the vectors that placeholders stand for, and which tokens are forced.
 
-It all follows from a token's position and a few numbers for each request, on the device, so a step needs no sync.
+Each kind of latents keeps its own `Replies`: tensors on the device, with a row for each of vLLM's request slots. They
+are read and written by position, so a step needs no sync, and one whose output was dropped can be taken again.
 """
 
 from typing import Any
@@ -9,57 +10,39 @@ import torch
 from torch import Tensor
 from vllm.v1.worker.gpu.model_states.default import DefaultModelState
 
-from ...model.latents.layout import LATENT
-from ...model.latents.thinking import CHAIN
 from ..exported import ExportedLatents
+from .projected import ProjectedReplies
+from .readable import ReadableReplies
 from .script import ENDED, hub_of, script_of
-from .thinking import RequestsThinking
-
-# The position of START in a request that has no latents.
-NEVER = 1 << 40
 
 
 class LatentModelState(DefaultModelState):
-    """The tensors have a row for each of vLLM's request slots.
-
-    Attributes:
-        start_positions: Where START is.
-        prompt_ends, first_new: The first position after the prompt, and the first that has not been sampled yet.
-        latents: `[slots, N + 1, D]`. The last of each row takes the writes that must have no effect.
-    """
-
     supports_prompt_embeds = False
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         self.script = script_of(self.model_config)
         self.modules = ExportedLatents(self.model_config.model, hub_of(self.model_config)).to(self.device)
-        assert self.modules.thinker is not None and self.modules.halt_head is not None
-        self.projector, self.halt_head = self.modules.thinker, self.modules.halt_head
-        self.most, slots, size = self.script.options.num_latent_steps, self.max_num_reqs, self.inputs_embeds_size
+        kind = ReadableReplies if self.script.config.is_readable else ProjectedReplies
         with torch.device(self.device):
-            self.thinking = RequestsThinking(self.script.options, self.script.config.reply_layout(), slots)
             # At one address, as CUDA graphs need.
-            self.embeds = torch.zeros(self.max_num_tokens, size, dtype=self.dtype)
-            self.latents = torch.zeros(slots, self.most + 1, size, dtype=self.dtype)
-            self.start_positions = torch.full((slots,), NEVER)
-            self.prompt_ends, self.first_new = self.start_positions.clone(), self.start_positions.clone()
+            self.embeds = torch.zeros(self.max_num_tokens, self.inputs_embeds_size, dtype=self.dtype)
+            self.replies = kind(
+                self.script, self.modules, self.model.embed_input_ids, self.max_num_reqs, self.max_model_len, self.dtype
+            )
         self.slot_of: dict[str, int] = {}
         # A preempted request comes back with all its placeholders in one chunk, so its latents must be kept.
         self.preempted: dict[str, list[Tensor]] = {}
-        self.sampled_states = self.embeds[:0]
-
-    def _kept(self) -> list[Tensor]:
-        return [self.latents, self.thinking.counts, self.thinking.confidences, self.thinking.fell_back]
+        # Those of the step that is being sampled.
+        self.sampled: tuple[Tensor, Tensor] | None = None
 
     def add_request(self, req_index: int, new_req_data: Any) -> None:
         super().add_request(req_index, new_req_data)
-        length, tokens = new_req_data.prompt_len, new_req_data.prefill_token_ids
-        layout, self.slot_of[new_req_data.req_id] = self.script.layout_after(list(tokens[:length])), req_index
-        self.start_positions[req_index] = length + len(layout.opener) if layout.has_latents else NEVER
-        self.prompt_ends[req_index], self.first_new[req_index] = length if layout.has_latents else NEVER, len(tokens)
-        values: list[Any] = self.preempted.pop(new_req_data.req_id, [0, self.most, 0, False])
-        for tensor, value in zip(self._kept(), values, strict=True):
+        self.slot_of[new_req_data.req_id], tokens = req_index, new_req_data.prefill_token_ids
+        self.replies.admit(
+            req_index, list(tokens[: new_req_data.prompt_len]), len(tokens), new_req_data.sampling_params
+        )
+        for tensor, value in zip(self.replies.kept, self.preempted.pop(new_req_data.req_id, ()), strict=False):
             tensor[req_index] = value
 
     def remove_request(self, req_id: str) -> None:
@@ -69,52 +52,28 @@ class LatentModelState(DefaultModelState):
             self.slot_of.pop(req_id.removeprefix(ENDED), None)
             self.preempted.pop(req_id.removeprefix(ENDED), None)
         elif (slot := self.slot_of.pop(req_id, None)) is not None:
-            self.preempted[req_id] = [tensor[slot].clone() for tensor in self._kept()]
+            self.preempted[req_id] = [tensor[slot].clone() for tensor in self.replies.kept]
 
     def prepare_inputs(self, input_batch: Any, req_states: Any) -> dict[str, Tensor | None]:
-        count, requests = input_batch.num_tokens, input_batch.num_reqs
-        ids, ends = input_batch.input_ids[:count].long(), input_batch.query_start_loc[1 : requests + 1].contiguous()
-        rows = torch.searchsorted(ends, torch.arange(count, device=self.device), right=True).clamp(max=requests - 1)
-        slots = input_batch.idx_mapping[rows].long()
-        offsets = input_batch.positions[:count] - self.start_positions[slots]
-        meant = torch.where(ids == self.script.placeholder, self.thinking.slots_at(slots, offsets), ids)
-        embeds = self.model.embed_input_ids(meant.clamp(min=0))
-        embeds = torch.where(meant[:, None] < 0, self.projector.slot_vectors(meant).to(embeds), embeds)
-        latents = self.latents[slots, (offsets - 1).clamp(0, self.most)]
-        self.embeds[:count] = torch.where(meant[:, None] == LATENT, latents, embeds)
-        return self.prepare_dummy_inputs(requests, input_batch.num_tokens_after_padding)
+        self.embeds[: input_batch.num_tokens] = self.replies.inputs(input_batch)
+        return self.prepare_dummy_inputs(input_batch.num_reqs, input_batch.num_tokens_after_padding)
 
     def prepare_dummy_inputs(self, num_reqs: int, num_tokens: int) -> dict[str, Tensor | None]:
         return {"input_ids": None, "inputs_embeds": self.embeds[:num_tokens]}
 
     def compute_sample_logits(self, hidden_states: Tensor) -> Tensor:
-        self.sampled_states, logits = hidden_states, super().compute_sample_logits(hidden_states)
+        logits = super().compute_sample_logits(hidden_states)
         logits[:, self.script.placeholder :] = -torch.inf
+        # A copy, since a grammar, a bias or a penalty is for the answer, and must not reach a thought.
+        self.sampled = hidden_states, logits.clone() if self.script.config.is_readable else logits
         return logits
 
     def custom_sampler(self, sampler: Any) -> tuple["ForcingSampler", None]:
         return ForcingSampler(sampler, self), None
 
-    def advance(self, input_batch: Any, sampled: Tensor) -> Tensor:
-        """Take a latent step where one is due, and return the `sampled` tokens `[R]` with the forced ones in place."""
-        states, self.sampled_states = self.sampled_states, self.embeds[:0]
-        if not len(states):  # A run that only measures the sampler's memory.
-            return sampled
-        slots, positions = (
-            input_batch.idx_mapping[: len(states)].long(),
-            input_batch.positions[input_batch.logits_indices],
-        )
-        offsets, is_new = positions - self.start_positions[slots], positions + 1 >= self.first_new[slots]
-        following, is_hidden = self.thinking.advance(slots, offsets, is_new, self.halt_head(states).sigmoid())
-        self.latents[slots, torch.where(following == LATENT, offsets, self.most)] = self.projector(states).to(
-            self.dtype
-        )
-        tokens = sampled.masked_fill(is_hidden & (positions + 1 >= self.prompt_ends[slots]), self.script.placeholder)
-        return tokens.masked_fill(following == CHAIN, self.script.fall_back)
-
 
 class ForcingSampler:
-    """vLLM's sampler, with the last word on the tokens. No sampling option can then disturb the latents."""
+    """vLLM's sampler, with the last word on the tokens. No option for the answer can then disturb the latents."""
 
     def __init__(self, sampler: Any, state: LatentModelState) -> None:
         self.sampler, self.state = sampler, state
@@ -123,6 +82,9 @@ class ForcingSampler:
         return getattr(self.sampler, name)
 
     def __call__(self, logits: Tensor, input_batch: Any) -> Any:
-        output = self.sampler(logits, input_batch)
-        output.sampled_token_ids = self.state.advance(input_batch, output.sampled_token_ids[:, 0])[:, None]
+        output, sampled, self.state.sampled = self.sampler(logits, input_batch), self.state.sampled, None
+        # There is none in a run that only measures the sampler's memory.
+        if sampled is not None and len(logits):
+            tokens = self.state.replies.advance(input_batch, *sampled, output.sampled_token_ids[:, 0])
+            output.sampled_token_ids = tokens[:, None]
         return output
