@@ -32,7 +32,9 @@ def score_pairs(
                 pad_sequence(x, batch_first=True, padding_side=side)
                 for x in (tensors, [*map(torch.ones_like, tensors)])
             ]
-        hook = {"latent_hook": donor_hook(model, donors[start : start + batch_size], settings)} if donors else {}
+        hook: dict[str, Any] = (
+            {"latent_hook": donor_hook(model, donors[start : start + batch_size], settings)} if donors else {}
+        )
         output: Any = model.score(padded[0], padded[2], padded[1], padded[3], **settings | hook)
         columns = output.logprobs.sum(1), output.is_greedy.all(1), output.latent_counts
         results += zip(*(column.tolist() for column in columns), strict=True)

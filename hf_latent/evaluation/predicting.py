@@ -155,7 +155,7 @@ def read_prediction(
     found = Prediction(answer.strip(), text, *costs, used_chain, confidence, latent_depths[:latents])
     if chunks:
         found.thoughts, found.thought_tokens = (
-            read_thoughts(tokenizer, chunks, config.cue_ids, eos),
+            read_thoughts(tokenizer, chunks, config.cue_ids or [], eos),
             sum(map(len, chunks)),
         )
     return found

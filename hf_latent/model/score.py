@@ -146,8 +146,6 @@ def _through_thoughts(
     thought_ids: Tensor | None,
 ) -> tuple[Tensor, dict[str, Tensor]]:
     """The same for readable latents, whose outputs `[n, D]` are those before the real tokens."""
-    if options.latent_hook is not None:
-        raise ValueError("score cannot take latent_hook with readable latents; change the thought_ids")
     prompts, cue = unpadded(ids, mask), model.config.cue_ids
     if thought_ids is None:
         _check_length(model, max(map(len, prompts)) + len(cue) + 1)
@@ -156,7 +154,7 @@ def _through_thoughts(
     check_thought_ids(thought_ids := thought_ids.to(model.device), len(ids), model.config.vocab_size)
     rows = zip(prompts, chunks_of(thought_ids), completions, strict=True)
     _check_length(model, max(len(prompt) + len(with_cue(chunks, cue)) + len(end) for prompt, chunks, end in rows))
-    found, is_first = score_thoughts(model, prompts, thought_ids, completions), thought_ids[..., 0] != PADDING
+    found, is_first = score_thoughts(model, options, prompts, thought_ids, completions), thought_ids[..., 0] != PADDING
     first = found.decoded.new_zeros(is_first.shape)
     if is_first.any():
         first = first.masked_scatter(

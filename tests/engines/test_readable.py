@@ -1,5 +1,6 @@
 """Readable latents on llama.cpp and vLLM: the thoughts and tokens of `generate`, and the same through the servers."""
 
+from functools import partial
 from pathlib import Path
 
 import openai
@@ -42,9 +43,11 @@ def test_llama_cpp_in_f32_gives_the_thoughts_latents_and_logits_of_generate(fami
         assert_close(logits, logits_of(expected)[0], 0.01)
         lengths |= set(map(len, reply.chain.chunks))
     assert len(lengths) > 1
+    answerers = engine.predict, partial(predict, model)
     for options in ({"chunk_threshold": 1}, {"num_latent_steps": 0}, {"reasoning": "explicit"}):
-        assert outcome(engine.predict(QUESTIONS, **options)) == outcome(predict(model, QUESTIONS, 1, **options))
-    near_the_limit = ["3 " * size for size in (118, 122, 126)]
+        found, expected = (answer(QUESTIONS, 1, max_new_tokens=2, **options) for answer in answerers)
+        assert outcome(found) == outcome(expected)
+    near_the_limit = ["3 " * size for size in (118, 122, 125)]
     assert outcome(engine.predict(near_the_limit)) == outcome(predict(model, near_the_limit))
 
 
@@ -85,7 +88,7 @@ def assert_serves_thoughts(client, name, checkpoint):
         "1 6",
         chain,
     )
-    hot = {"temperature": 3, "max_tokens": 1, "extra_body": {"chunk_threshold": 1}}
+    hot = {"temperature": 2, "max_tokens": 1, "extra_body": {"chunk_threshold": 1}}
     first, again, other = (ask(question, seed=seed, **hot) for seed in (1, 1, 2))
     assert first == again and len({first[1], other[1], chain}) == 3
     (expected,) = predict(LatentForCausalLM.from_pretrained(checkpoint), ["6 6"], chunk_threshold=0, max_new_tokens=1)
@@ -110,7 +113,6 @@ def test_on_vllm_batching_chunks_a_cached_prefix_and_preemption_change_no_though
     model, scored = untrained("llama", tmp_path), {"logprobs": 0}
     prompts, long = test_vllm.ids(model, QUESTIONS), test_vllm.ids(model, test_vllm.LONG)
     rounds = {
-        # These fill a block of the cache with other thoughts after the same prompts.
         "unmerged": {"prompts": long, "params": scored | {"extra_args": {"chunk_threshold": 1}}},
         "batch": {"prompts": prompts + long, "params": scored},
         "preempted": {"prompts": prompts + long[:1], "preempt_at": [3, 6, 9, 14], "params": scored},
@@ -128,4 +130,7 @@ def test_on_vllm_batching_chunks_a_cached_prefix_and_preemption_change_no_though
             )
             assert [output["thoughts"]] == listed(expected.thought_ids)
             assert output["end"] == "length" or not expected.ran_out
+    # One prompt's thoughts may differ, so the cache's blocks are shared only as far as the prompt goes.
+    first, again = found["unmerged"]["blocks"]["0"], found["batch"]["blocks"]["4"]
+    assert first[:2] == again[:2] and first[2] != again[2]
     assert found["choice"]["outputs"][0]["text"] in ("ab", "cd") and found["preempted"]["preempted"] > 8

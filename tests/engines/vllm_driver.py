@@ -39,9 +39,11 @@ def run_round(llm, prompts, params=None, preempt_at=(), abort=False, zero_latent
         engine.add_request(str(index), prompt, sampling)
     maker = state.modules.thinker or state.modules.codec.encoder
     hook = maker.register_forward_hook(lambda _, __, z: 0 * z if zero_latents else z)
-    results, steps, preempted = {}, 0, 0
+    results, blocks, steps, preempted = {}, {}, 0, 0
     while engine.has_unfinished_requests():
         results |= {result.request_id: result for result in engine.step()}
+        for name, request in core.scheduler.requests.items():
+            blocks[name.partition("-")[0]] = [block.hex() for block in request.block_hashes]
         if (steps := steps + 1) in preempt_at:
             preempted += len(core.scheduler.running)
             core.scheduler.reset_prefix_cache(reset_running_requests=True)
@@ -56,7 +58,8 @@ def run_round(llm, prompts, params=None, preempt_at=(), abort=False, zero_latent
     outputs = [] if abort else [describe(results[str(index)]) for index in range(len(inputs))]
     kept = len(state.slot_of) + len(state.preempted) + len(core.scheduler.chains) + len(core.scheduler.thoughts)
     are_masked = bool(state.compute_sample_logits(state.embeds[:1])[0, state.script.placeholder :].isneginf().all())
-    return {"outputs": outputs, "preempted": preempted, "kept": kept, "placeholders_are_masked": are_masked}
+    found = {"outputs": outputs, "preempted": preempted, "kept": kept, "placeholders_are_masked": are_masked}
+    return found | {"blocks": blocks}
 
 
 def preempting(scheduler):

@@ -68,6 +68,19 @@ def test_a_checkpoint_of_format_3_keeps_its_scaled_states_and_its_halting():
     assert {name: output[name].tolist() for name in expected} == expected
 
 
+def test_a_checkpoint_of_format_4_keeps_its_thoughts_and_their_probabilities():
+    folder = FOLDER.with_name("format_4")
+    questions = json.loads((FOLDER / "expected.json").read_text())["questions"]
+    model = AutoModel.from_pretrained(folder, base_model_name_or_path=str(FOLDER / "base"))
+    inputs = AutoTokenizer.from_pretrained(FOLDER / "small")(questions, padding=True, return_tensors="pt")
+    output = model.generate(**inputs, max_new_tokens=8, return_dict_in_generate=True)
+    expected = json.loads((folder / "expected.json").read_text())
+    scored = model.score(completion_ids=output.sequences[:, -1:], thought_ids=output.thought_ids, **inputs)
+    assert model.config.format_version == 4 and output.thought_ids.shape[2] > 2
+    assert_close(scored.thought_logprobs.sum((1, 2)), torch.tensor(expected.pop("thought_logprobs")), 1e-3)
+    assert {name: output[name].tolist() for name in expected} == expected
+
+
 def test_a_checkpoint_of_format_3_keeps_its_teacher_forced_exits_and_its_plain_replies():
     folder = FOLDER.with_name("format_3") / "exits"
     questions = json.loads((FOLDER / "expected.json").read_text())["questions"]

@@ -94,6 +94,8 @@ def test_a_changed_thought_changes_the_answers_logits(reader):
     assert (reader.score(inputs.input_ids, answer, thought_ids=changed).logprobs - expected).abs().max() > 1e-5
     zeroed = generate(reader, PROMPTS[1:2], latent_hook=lambda step, z: 0 * z)
     assert (zeroed.logits[0] - output.logits[0]).abs().max() > 0.05
+    scored = reader.score(inputs.input_ids, zeroed.sequences[:, -6:], latent_hook=lambda step, z: 0 * z)
+    assert_close(scored.logprobs, logits_of(zeroed).log_softmax(-1).amax(-1))
 
 
 def test_score_and_its_gradients_equal_the_reference_on_sampled_chains():
@@ -239,3 +241,10 @@ print(json.dumps([output.thoughts, output.sequences.tolist()]))
 """
     expected = reader.generate(**encode(reader, PROMPTS[2:3]), return_dict_in_generate=True)
     assert run_outside(script, checkpoint, PROMPTS[2], cwd=tmp_path) == [expected.thoughts, expected.sequences.tolist()]
+
+
+def test_a_model_in_16_bits_thinks_and_scores(reader):
+    inputs, model = encode(reader, PROMPTS[1:2]), reader.to(torch.bfloat16)
+    output = model.generate(**inputs, return_dict_in_generate=True)
+    assert "".join(output.thoughts[0]).strip() == "\n".join(ROWS[1]["steps"])
+    assert model.score(inputs.input_ids, output.sequences[:, inputs.input_ids.shape[1] :]).is_greedy.all()

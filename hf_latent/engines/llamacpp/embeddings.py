@@ -18,8 +18,8 @@ TABLE = "token_embd.weight"
 def locate_embeddings(path: Path, ids: Tensor, expected: Tensor) -> dict[str, Any]:
     """What `Embeddings` needs, since reading a file's header takes seconds. `expected` are the vectors of `ids`."""
     table = next(tensor for tensor in gguf.GGUFReader(path).tensors if tensor.name == TABLE)
-    rows = len(table.data)
-    place = {"offset": table.data_offset, "shape": [rows, table.n_bytes // rows], "type": table.tensor_type.name}
+    shape = [len(table.data), table.n_bytes // len(table.data)]
+    place: dict[str, Any] = {"offset": table.data_offset, "shape": shape, "type": table.tensor_type.name}
     # Some families scale their embeddings outside the table.
     found = Embeddings(path, **place, scale=1.0)(ids)
     scale = float((found * expected).sum() / found.square().sum())

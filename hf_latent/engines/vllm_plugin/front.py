@@ -74,7 +74,7 @@ def _add_to_chats() -> None:
                 if getattr(output, "thought_ids", None) and output.index not in seen:
                     seen.add(output.index)
                     script, tokenizer = script_of(server.model_config), server.renderer.tokenizer
-                    ends = script.config.cue_ids, eos_ids(script.generation_config)
+                    ends = script.config.cue_ids or [], eos_ids(script.generation_config)
                     unsent[output.index] = "".join(read_thoughts(tokenizer, output.thought_ids, *ends)).strip()
             yield result
 

@@ -64,7 +64,7 @@ class LatentScheduler(AsyncScheduler):
     def _take_readable(self, request: Request, written: Any, is_stale: bool) -> tuple[list[int], bool]:
         """`written` is a row of `ReadableReplies.advance`, which stands where vLLM expects one token."""
         (token, *chunk), chunks = written, self.thoughts.setdefault(request.request_id, [])
-        is_hidden, cue = token == self.script.placeholder, self.script.config.cue_ids
+        is_hidden, cue = token == self.script.placeholder, self.script.config.cue_ids or []
         was_hidden = list(request.output_token_ids[-1:]) == [self.script.placeholder]
         request.max_tokens += is_hidden
         _, has_ended = super()._update_request_with_output(request, [token], is_stale)

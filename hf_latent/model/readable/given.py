@@ -40,7 +40,7 @@ class GivenChains:
         tokens, contexts = described["chain_tokens"], described["chain_contexts"]
         embeds = runner.embed(tokens[None])[0]
         self.embeds = F.embedding(contexts[:, NEWEST], embeds.float())
-        self.contexts = F.embedding(contexts, codec.token_features(embeds).float())
+        self.contexts = F.embedding(contexts, codec.token_features(embeds).to(codec.keys))
         self.ids, self.guesses = tokens[contexts[:, NEWEST]], tokens[contexts[:, GUESS]]
 
     @torch.no_grad()
@@ -87,7 +87,7 @@ class ChunkedBatch:
         """What the decoder would write after each token, given the pass's `states` `[B, P, D]` after the final norm."""
         chains, codec = self.chains, self.chains.codec
         before = codec.state_features(states.flatten(0, 1).index_select(0, self.latent_positions.to(states.device) - 1))
-        state = F.embedding((self.offsets == 0).cumsum(0) - 1, before.float())
+        state = F.embedding((self.offsets == 0).cumsum(0) - 1, before.to(codec.keys))
         inputs = self.keyed, chains.contexts, chains.matches, self.offsets, chains.guesses
         return codec.decode(state, *inputs, codec.count_tokens())
 

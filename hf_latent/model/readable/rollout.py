@@ -64,7 +64,7 @@ class ChunkRollout:
         embeds, layer_pass = model.embed(prompts[:, decoder.length :]), LayerPass()
         states = decoder.feed(embeds, None if decoder.length else mask, layer_pass)[:, -1:]
         self.output, self.latents, self.states = layer_pass.output[:, -1:], [embeds[:, :0]], [states[:, :0]]
-        while not all(is_done := [chain.is_done for chain in self.chains]):
+        while self._goes_on(is_done := [chain.is_done for chain in self.chains]):
             is_choosing = any(chain.is_choosing for chain in self.chains)
             first_tokens = writer.choose(model.readout(self.output)[:, 0]).tolist() if is_choosing else []
             latents = self._hooked(options, writer, states[:, 0], first_tokens).to(embeds)
@@ -76,6 +76,13 @@ class ChunkRollout:
                 decoder.restore_rows(before, rows)
             self.latents.append(latents)
             self.states.append(states)
+
+    def _goes_on(self, is_done: list[bool]) -> bool:
+        """The ranks of a sharded model must all take the same number of passes."""
+        if not self.model.is_sharded:
+            return not all(is_done)
+        torch.distributed.all_reduce(waiting := torch.tensor(is_done.count(False), device=self.model.device))
+        return bool(waiting)
 
     def _new_chain(self, prompt: list[int], most: int) -> Chain:
         config = self.model.config

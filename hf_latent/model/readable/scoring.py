@@ -9,8 +9,8 @@ from torch.nn import functional as F
 from torch.nn.utils.rnn import pad_sequence
 
 from ..backbone.layer_pass import LayerPass
+from ..latents.options import ReasoningOptions
 from ..modules import LatentModules
-from ..tensor_ops import pick
 from .codec import LONGEST_CHUNK
 from .given import ChunkedBatch, GivenChains, describe_chains, offsets_of
 from .rollout import PADDING, chunks_of
@@ -41,7 +41,11 @@ def with_cue(chunks: list[list[int]], cue: list[int]) -> list[list[int]]:
 
 
 def score_thoughts(
-    model: LatentModules, prompts: list[list[int]], thought_ids: Tensor, completions: list[list[int]]
+    model: LatentModules,
+    options: ReasoningOptions,
+    prompts: list[list[int]],
+    thought_ids: Tensor,
+    completions: list[list[int]],
 ) -> ScoredThoughts:
     """`prompts` end with any opener."""
     assert model.codec is not None
@@ -60,24 +64,27 @@ def score_thoughts(
     described = {name: values.to(device) for name, values in describe_chains(prompts, chains).items()}
     given, offsets = GivenChains(model.codec, model.runner, described), offsets_of(map(len, chain(*fed))).to(device)
     batch = ChunkedBatch(given, offsets, ids, mask, span(starts, list(map(len, chains)), ids.shape[1]))
+    is_used, width = thought_ids[..., 0] != PADDING, batch.mask.shape[1]
+    is_latent = span(starts, list(map(len, thoughts)), width)
+
+    def by_latent(values: Tensor) -> Tensor:
+        """`[B, P, D]` to `[B, N, D]`."""
+        return values.new_zeros(*is_used.shape, values.shape[-1]).masked_scatter(is_used[..., None], values[is_latent])
+
+    latents = by_latent(batch.embeds)
+    latents = options.hooked(latents, 0) * is_used[..., None] if is_used.any() else latents
     layer_pass = LayerPass(checkpoint=model.checkpoints_layers and torch.is_grad_enabled())
-    # A copy, since CTRL scales its input in place.
-    states = model.runner.run(batch.embeds.clone(), {"use_cache": False}, layer_pass)
-    outputs, width = layer_pass.output.to(device), batch.mask.shape[1]
+    embeds = batch.embeds.masked_scatter(is_latent[..., None], latents[is_used])
+    states, outputs = (
+        model.runner.run(embeds, {"use_cache": False}, layer_pass).to(device),
+        layer_pass.output.to(device),
+    )
 
     choices = batch.decode(states)
     logprobs = F.pad(choices.logits.log_softmax(1), (0, 1), value=-torch.inf)
     following = logprobs.gather(1, choices.column_of(given.ids.roll(-1))[:, None])[:, 0]
     is_decoded = (thought_ids != PADDING) & (torch.arange(thought_ids.shape[2], device=device) > 0)
     decoded = following.new_zeros(thought_ids.shape).masked_scatter(is_decoded, following[~batch.ends_chunk])
-    is_used, at = (
-        thought_ids[..., 0] != PADDING,
-        span(starts, list(map(len, thoughts)), width).flatten().nonzero()[:, 0],
-    )
-    latents, latent_states = (
-        x.new_zeros(*is_used.shape, x.shape[-1]).masked_scatter(is_used[..., None], pick(x, at))
-        for x in (batch.embeds, states.to(device))
-    )
     ends = [start + len(chunks) - 1 for start, chunks in zip(starts, fed, strict=True)]
     before_completions = outputs[span(ends, list(map(len, completions)), width)]
-    return ScoredThoughts(before_completions, pick(outputs, at - 1), decoded, latents, latent_states)
+    return ScoredThoughts(before_completions, outputs[is_latent.roll(-1, 1)], decoded, latents, by_latent(states))

@@ -83,9 +83,9 @@ class Readable(Method):
             return []
         encoded = encoder({name: [row[name] for row in rows] for name in rows[0]})
         chains = [ids[len(encoder.layout.opener) : -len(encoder.cue_ids)] for ids in encoded["written_ids"]]
-        if _holds(chains, config.cue_ids):
+        if _holds(chains, encoder.cue_ids):
             notices.append(self._change_cue(encoder, chains, "cue" in request.unset_fields))
-        counts = Counter(token for chain in chains for token in {*chain, *config.cue_ids})
+        counts = Counter(token for chain in chains for token in {*chain, *(config.cue_ids or ())})
         self.tokens = [token for token, _ in counts.most_common()]
         # Rows that were not sampled may be as long as `max_length` allows.
         longest = max(map(len, chains)) if len(rows) == getattr(request.examples, "num_rows", None) else None
@@ -99,7 +99,7 @@ class Readable(Method):
 
     def _change_cue(self, encoder: Encoder, chains: list[list[int]], is_unset: bool) -> str:
         """Thinking ends at the first cue, so no chain may hold it."""
-        config, cue = self.config, self.config.cue
+        config, cue = self.config, encoder.cue
         others = [other + cue[len(cue.rstrip()) :] for other in OTHER_CUES if is_unset and not config.think_close_ids]
         for other, ids in zip(others, encoder.text_ids(others), strict=True):
             if not _holds(chains, ids):
@@ -139,7 +139,8 @@ class Readable(Method):
     def adamw_weights(self, model: LatentForCausalLM) -> set[Tensor]:
         codec, modules = model.codec, filter(None, [model.codec, model.exit_maps, model.pmps])
         assert codec is not None
-        return {weight for module in modules for weight in module.parameters()} - codec.hidden_matrices()
+        weights: set[Tensor] = {weight for module in modules for weight in module.parameters()}
+        return weights - codec.hidden_matrices()
 
     def collate(self, rows: Rows, collator: Collator) -> dict[str, Tensor]:
         return collate_whole_chains(rows, collator)
