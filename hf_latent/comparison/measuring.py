@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from ..data.summary import spread
 from ..engines.base import KINDS, Engine
 from ..evaluation.controls import Rows
 from ..evaluation.paired import CONFIDENCE, paired_difference
@@ -35,8 +36,8 @@ def measure(
     answers |= {dial[value]: partial(answers["latent"], chunk_threshold=value) for value in dial if value != own}
     predictions = {kind: answer(rows, batch_size, progress=KINDS.get(kind, kind)) for kind, answer in answers.items()}
     scores = {kind: score_all(scorer, found, rows) for kind, found in predictions.items()}
-    verdict = engines["latent"].judge_latents(_spread(rows, CONTROL_ROWS), scorer, batch_size)
-    timed = predict_in_turns(answers, _spread(rows, timed_rows))
+    verdict = engines["latent"].judge_latents(spread(rows, CONTROL_ROWS), scorer, batch_size)
+    timed = predict_in_turns(answers, spread(rows, timed_rows))
     described = {
         kind: _describe(engines.get(kind, engines["latent"]), predictions[kind], scores[kind], timed[kind])
         for kind in answers
@@ -82,11 +83,6 @@ def measure(
     return report | {"notes": _notes(report)}, lines
 
 
-def _spread(rows: Rows, count: int) -> Rows:
-    """Evenly spaced, since a file may be sorted by difficulty."""
-    return [rows[index * len(rows) // min(count, len(rows))] for index in range(min(count, len(rows)))]
-
-
 def _describe(engine: Engine, found: list[Prediction], scores: list[float], timed: list[Prediction]) -> dict[str, Any]:
     summary, settings = summarize(found, scores), engine.run.get("settings", {})
     seconds = [prediction.seconds for prediction in timed]
@@ -102,6 +98,7 @@ def _describe(engine: Engine, found: list[Prediction], scores: list[float], time
         "training": {
             "updates": settings.get("updates"),
             "rows_per_update": settings.get("global_batch"),
+            "rows": engine.run.get("data", {}).get("rows"),
             "seconds": engine.run.get("training_seconds"),
             "hardware": settings.get("hardware"),
         },
@@ -132,6 +129,12 @@ def _notes(report: Mapping[str, Any]) -> list[str]:
     if len({(model["training"]["updates"], model["training"]["rows_per_update"]) for model in models.values()}) > 1:
         notes.append(
             "The models are not known to have had equal training, so this compares them, and not their methods."
+        )
+    own, chain = (models[kind]["training"]["rows"] for kind in ("latent", "chain"))
+    if "dial" in report and own and chain and own < chain:
+        notes.append(
+            f"The latent model trained on {own:,} rows and the chain-only one on {chain:,}. Without held-out rows, "
+            "readable latents set some aside to measure chunk_threshold on."
         )
     return notes + [
         f"{model['cut_off']} of the {KINDS[kind]} model's answers were cut off at max_new_tokens or the position "

@@ -50,4 +50,4 @@ def _continues(before: str, piece: str) -> bool:
 
 def training_steps(steps: list[str]) -> list[str]:
     """A row's steps, for the ways of training that need some. A lone one is split, or it would be the whole chain."""
-    return split_sentences(steps[0]) if len(steps) == 1 else [step.rstrip() for step in steps]
+    return split_sentences(steps[0]) if len(steps) == 1 else [step.strip() for step in steps]

@@ -1,10 +1,10 @@
 """What a dataset holds, in the terms that decide how to train on it."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from itertools import islice
 from statistics import fmean
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -13,6 +13,7 @@ from .holdout import prompt_key
 from .reading.columns import OWN_COLUMNS, listing
 from .sentences import training_steps
 
+Row = TypeVar("Row")
 FEW_ROWS = 10_000
 PERCENTILES = {"min": 0, "median": 50, "95%": 95, "max": 100}
 # Unrolled training takes one pass per latent, and no published run that worked used more.
@@ -32,6 +33,23 @@ def sample_rows(examples: Any, size: int = COUNTED_ROWS) -> list[dict[str, Any]]
         return list(islice(examples, COUNTED_STREAM_ROWS))
     columns = examples[:: max(1, len(examples) // size)]
     return [dict(zip(columns, values, strict=True)) for values in zip(*columns.values(), strict=True)]
+
+
+def spread(rows: Sequence[Row], count: int) -> list[Row]:
+    """At most `count`, evenly spaced, since a file may be sorted by difficulty."""
+    return [rows[index * len(rows) // min(count, len(rows))] for index in range(min(count, len(rows)))]
+
+
+def extreme_rows(examples: Any, texts: Iterable[str], count: int) -> list[dict[str, Any]]:
+    """What a sample could miss: the `count` longest chains, and as many with each of `texts`. A stream has none."""
+    if not hasattr(examples, "__len__"):
+        return []
+    import pyarrow.compute as pc
+
+    chains = pc.binary_join(examples.with_format("arrow")["steps"][:], "\n")
+    found = [pc.top_k_unstable(pc.binary_length(chains), count)]
+    found += [pc.indices_nonzero(pc.match_substring(chains, text))[:count] for text in texts]
+    return list(examples.select(sorted({index for indices in found for index in indices.to_pylist()})))
 
 
 def share_with_steps(examples: Any) -> float:

@@ -186,11 +186,11 @@ class LatentTrainer(BaseTrainer):
         if not self.request.has_own_collator:
             self.data_collator = self.objective.collator(self.encoder, eos_ids(model.generation_config)[0])
 
-    def encode(self, rows: Any) -> tuple[Any, int]:
+    def encode(self, rows: Any, most_dropped: float | None = None) -> tuple[Any, int]:
         """The rows that fit `max_length` as ids, and how many do not."""
         max_length = min(self.args.max_length, self.model.config.position_limit or self.args.max_length)
         with self.args.main_process_first(desc="tokenizing"):
-            return encode_examples(rows, self.encoder, max_length, self.args.max_dropped_ratio)
+            return encode_examples(rows, self.encoder, max_length, most_dropped or self.args.max_dropped_ratio)
 
     def _encode_training_rows(self, eval_dataset: Any) -> tuple[Any, int]:
         """Without an `eval_dataset`, the method may keep some of them for the end of the run."""
@@ -298,14 +298,16 @@ class LatentTrainer(BaseTrainer):
             print(found["text"])
         return found
 
-    def _sample(self, rows: Any, size: int) -> Rows:
+    def _sample(self, rows: Any, size: int, most_dropped: float | None = None) -> Rows:
         """Encoded rows of the first held-out set."""
-        return sample_rows(self.encode(next(iter(rows.values())) if isinstance(rows, dict) else rows)[0], size)
+        return sample_rows(
+            self.encode(next(iter(rows.values())) if isinstance(rows, dict) else rows, most_dropped)[0], size
+        )
 
     def _finish(self) -> dict[str, Any]:
-        rows = self._held_out if self.eval_dataset is None else self.eval_dataset
+        rows, most_dropped = (self._held_out, 1) if self.eval_dataset is None else (self.eval_dataset, None)
         return self.objective.method.finish(
-            self.validation, lambda size: [] if rows is None else self._sample(rows, size)
+            self.validation, lambda size: [] if rows is None else self._sample(rows, size, most_dropped)
         )
 
     def _check_latents(self) -> dict[str, Any] | None:

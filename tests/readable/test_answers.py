@@ -5,7 +5,7 @@ from itertools import chain
 
 import pytest
 import torch
-from transformers import DynamicCache
+from transformers import ByT5Tokenizer, DynamicCache, LlamaTokenizer
 
 from hf_latent.evaluation import predict, predict_controls
 from hf_latent.evaluation.timing import count_passes
@@ -76,6 +76,16 @@ def test_a_character_whose_bytes_are_in_several_latents_stays_whole(size):
         and len(thoughts) == len(chunks)
         and thoughts[2] == tokenizer().decode(chunks[2])
     )
+
+
+def test_thoughts_are_read_after_broken_bytes_and_with_a_tokenizer_in_python():
+    words = ["<unk>", "<s>", "</s>", "▁a", "b", "<0x0A>", "<0xE6>", "<0xBC>"]
+    llama = LlamaTokenizer(vocab={word: index for index, word in enumerate(words)}, merges=[])
+    chunks = [[3], [5], [6], [7], [4], [3], [4]]
+    thoughts = read_thoughts(llama, chunks, [0], [2])
+    assert "".join(thoughts) == llama.decode([*chain(*chunks)]) and thoughts[-2:] == [" a", "b"]
+    ids = ByT5Tokenizer()("é!", add_special_tokens=False).input_ids
+    assert read_thoughts(ByT5Tokenizer(), [[token] for token in ids], [0], [1]) == ["", "é", "!"]
 
 
 def test_passes_are_counted_as_the_backbone_runs(reader):
@@ -210,6 +220,7 @@ def test_the_controls_take_the_thoughts_away(reader):
         ({"halt_threshold": 0.5}, "cannot take halt_threshold"),
         ({"reasoning": "auto"}, "cannot take reasoning='auto'"),
         ({"latent_iterations": 2}, "cannot take latent_iterations"),
+        ({"do_sample": True, "num_beams": 2}, "cannot be sampled in a beam search"),
         ({"cache_implementation": "static"}, "cannot be used with readable latents"),
     ],
     ids=str,

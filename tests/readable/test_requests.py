@@ -8,7 +8,7 @@ import pytest
 import torch
 from torch.overrides import TorchFunctionMode
 
-from hf_latent.engines.vllm_plugin.readable import ReadableReplies, sample
+from hf_latent.engines.vllm_plugin.readable import ReadableReplies, draw_uniform, sample
 from hf_latent.engines.vllm_plugin.script import Script
 from hf_latent.model.latents.options import ReasoningOptions
 from hf_latent.model.readable.rollout import sampler
@@ -87,3 +87,9 @@ def test_a_request_samples_as_generate_does(options):
     expected = Counter(sampler(*options)(logits).tolist())
     assert found == pytest.approx(expected, abs=350) and len(found) > 1
     assert sample(logits, torch.rand(20_000), 0 * per_row[0], *per_row[1:]).eq(logits[0].argmax()).all()
+
+
+def test_a_requests_draws_are_independent():
+    digits = (10 * draw_uniform(torch.arange(40_000)[:, None], torch.arange(20, 23))).long()
+    counts = Counter(map(tuple, digits.tolist()))
+    assert len(counts) == 1000 and max(counts.values()) < 75

@@ -206,3 +206,31 @@ def test_the_commands_show_the_thoughts_as_text(checkpoint, reader, tmp_path, ca
     assert main(["eval", str(checkpoint), str(path), "--controls", "--output_dir", str(tmp_path / "eval")]) == 0
     modes = json.loads((tmp_path / "eval/results.json").read_text())["sets"][str(path)]
     assert modes["latent"]["accuracy"] == 1 and modes["latent"]["tokens_per_latent"] > 2 and "auto" not in modes
+
+
+def test_a_chain_that_the_sample_misses_still_changes_the_cue_and_fits_the_limit(monkeypatch):
+    monkeypatch.setattr("hf_latent.training.methods.readable.method.SAMPLED_ROWS", 2)
+    rows = [dict(ROW) for _ in range(300)]
+    rows[1]["steps"], rows[3]["steps"] = ["So The answer is:"], ["3 " * 100]
+    config = readable_trainer(new_model(), rows=rows).model.config
+    assert config.cue == "Final answer:" and config.num_latent_steps > 200
+
+
+def test_a_long_row_among_the_held_out_ones_does_not_stop_the_measurement():
+    rows = generate_rows("chain", size=150)
+    held = readable_trainer(new_model(), rows=rows)._held_out[0]["prompt"]
+    rows = [row | {"steps": ["3 " * 200]} if row["prompt"] == held else row for row in rows]
+    trainer = readable_trainer(new_model(), rows=rows, eval_generation_rows=1, max_steps=1)
+    trainer.train()
+    assert trainer.findings["rows"] == 1
+
+
+def test_a_run_that_cannot_measure_keeps_the_checkpoints_threshold(reader):
+    trainer_for(reader).train()
+    assert reader.config.chunk_threshold == 0.7
+
+
+def test_annotations_are_dropped_without_the_white_space_around_them(tmp_path):
+    row = {"question": "3", "answer": "So:\n  <<2+2=4>>\n  a is <<2*2=4>>4\n#### 4"}
+    (path := tmp_path / "rows.jsonl").write_text(json.dumps(row))
+    assert load_examples(str(path))[0]["steps"] == ["So:", "  <<2+2=4>>", "  a is 4"]

@@ -126,7 +126,7 @@ def split_steps(trace: str, separator: str | None, by_lines: bool = False) -> li
 
 
 def only_equations(text: str) -> bool:
-    return text.startswith("<<") and not EQUATION.sub("", text).strip()
+    return text.lstrip().startswith("<<") and not EQUATION.sub("", text).strip()
 
 
 def equations_of(steps: list[str]) -> list[str]:
@@ -137,7 +137,7 @@ def without_annotations(step: str) -> str:
     """Prose without its calculator annotations. A step that is only equations stays."""
     if "<<" not in step or only_equations(step):
         return step
-    return CALCULATION.sub("", step).strip()
+    return step.replace(step.strip(), CALCULATION.sub("", step).strip())
 
 
 def split_final_answer(text: str) -> tuple[str, str] | None:

@@ -16,6 +16,13 @@ def _without_start_of(text: str, marks: Iterable[str]) -> str:
     return text[: len(text) - max(sizes, default=0)]
 
 
+def _next_text(stream: DecodeStream, tokenizer: PreTrainedTokenizerBase, token: int) -> str:
+    try:
+        return stream.step(tokenizer.backend_tokenizer, token) or ""
+    except Exception:  # The stream's only kind, for bytes that spoil earlier text. The rest then comes at the end.
+        return ""
+
+
 def stream_thoughts(
     tokenizer: PreTrainedTokenizerBase, chunks: Iterable[list[int]], cue: list[int], eos_ids: Collection[int]
 ) -> Iterator[str]:
@@ -26,7 +33,7 @@ def stream_thoughts(
         held.extend(chunk)
         # The last tokens may turn out to be the cue.
         while len(held) > len(cue):
-            decoded += stream.step(tokenizer.backend_tokenizer, held.popleft()) or ""
+            decoded += _next_text(stream, tokenizer, held.popleft())
         new, sent = decoded.strip()[sent:], len(decoded.strip())
         yield new
     yield "".join(read_thoughts(tokenizer, written, cue, eos_ids)).strip()[sent:]
@@ -61,7 +68,7 @@ class ReplyText:
     def add(self, token: int) -> tuple[str, str]:
         """The new reasoning and the new content. Text that a later token could change is held back."""
         self.tokens.append(token)
-        self.decoded += self.stream.step(self.tokenizer.backend_tokenizer, token) or ""
+        self.decoded += _next_text(self.stream, self.tokenizer, token)
         return self._update(is_final=False, has_ended=False)
 
     def finish(self, has_ended: bool) -> tuple[str, str]:

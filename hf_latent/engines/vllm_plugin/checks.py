@@ -12,9 +12,9 @@ from . import ARCHITECTURES
 SCHEDULER = f"{__package__}.scheduler.LatentScheduler"
 # These count or report the positions after the prompt, or force tokens of their own there.
 REFUSED_PARAMS: tuple[str, ...] = ("min_tokens", "prompt_logprobs", "prompt_logprob_token_ids", "thinking_token_budget")
-REFUSED_PARAMS += ("trace_decode_token_ids",)
+REFUSED_PARAMS += ("trace_decode_token_ids", "repetition_detection")
 # These would apply to a hidden chain too.
-REFUSED_WITH_AUTO = ("logprobs", "logprob_token_ids", "structured_outputs", "allowed_token_ids", "repetition_detection")
+REFUSED_WITH_AUTO = ("logprobs", "logprob_token_ids", "structured_outputs", "allowed_token_ids")
 
 
 class LatentServerConfig(VerifyAndUpdateConfig):

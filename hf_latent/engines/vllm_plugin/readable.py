@@ -101,8 +101,7 @@ class ReadableReplies:
         thresholds, *sampling = self._sent(options).T
 
         def choose(logits: Tensor, lengths: Tensor) -> Tensor:
-            uniform = scrambled(seeds, lengths, 0) / PRIME
-            return sample(logits, uniform, *sampling) if options[:, 1].any() else logits.argmax(1)
+            return sample(logits, draw_uniform(seeds, lengths), *sampling) if options[:, 1].any() else logits.argmax(1)
 
         # No text is longer than this, which saves searching all of its row.
         taken = batch.num_computed_tokens_np[: len(states)] + batch.num_scheduled_tokens - integers[:, 0] + 1
@@ -169,6 +168,13 @@ class _Texts:
         match, place = (best := (matches * width + places).amax(1)) // width, best % width
         guess = self.tokens.gather(1, place[:, None]).where(match[:, None] > 0, ending[:, -1:])
         return torch.cat([ending[:, -RECENT:], guess], dim=1), match
+
+
+def draw_uniform(seeds: Tensor, positions: Tensor) -> Tensor:
+    """From 0 to 1. After one round of `scrambled`, two draws of a seed would fix all its others."""
+    for round_ in range(3):
+        seeds = scrambled(seeds ^ (seeds >> 15), positions, round_)
+    return seeds / PRIME
 
 
 def sample(logits: Tensor, uniform: Tensor, temperature: Tensor, top_k: Tensor, top_p: Tensor, min_p: Tensor) -> Tensor:

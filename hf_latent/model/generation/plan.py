@@ -315,6 +315,8 @@ def _check_model_and_streamer(
         )
     if generation.cache_implementation == "static" and plan.layout.is_readable:
         raise ValueError("cache_implementation='static' cannot be used with readable latents; leave it out")
+    if plan.layout.is_readable and generation.do_sample and generation.num_beams > 1:
+        raise ValueError("readable latents cannot be sampled in a beam search; leave out do_sample or num_beams")
     streams_late_tags = given.get("streamer") is not None and options.reasoning == "auto" and plan.layout.closer
     if streams_late_tags and max(rows, generation.num_return_sequences) > 1:
         raise ValueError("with reasoning='auto', a thinking model streams only one sequence at a time")

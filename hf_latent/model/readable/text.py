@@ -1,9 +1,10 @@
 """The chunks of a chain as text."""
 
+import operator
 from collections.abc import Collection
-from itertools import pairwise
+from functools import partial
+from itertools import accumulate, pairwise, takewhile
 
-from tokenizers.decoders import DecodeStream
 from transformers import PreTrainedTokenizerBase
 
 
@@ -19,8 +20,13 @@ def read_thoughts(
     tokens = [token for chunk in chunks for token in chunk]
     has_cue = tokens[-len(cue) :] == cue
     kept = tokens[: -len(cue)] if has_cue else [token for token in tokens if token not in eos_ids]
-    text = tokenizer.decode(kept, clean_up_tokenization_spaces=False).removesuffix("\n" if has_cue else "")
-    stream, ends = DecodeStream(), [0]
-    for chunk in chunks[:-1]:
-        ends.append(ends[-1] + sum(len(stream.step(tokenizer.backend_tokenizer, token) or "") for token in chunk))
-    return [text[start:end] for start, end in pairwise([*ends, len(text)])]
+    decode = partial(tokenizer.decode, clean_up_tokenization_spaces=False)
+    text = decode(kept).removesuffix("\n" if has_cue else "")
+    # The tokens up to `start` are the text up to `at`. Those from `context` on decide how the next ones are spelt.
+    context, start, at, ends = 0, 0, 0, [0]
+    for end in accumulate(map(len, chunks[:-1])):
+        new = decode(kept[context:end])[len(decode(kept[context:start])) :]
+        ends.append(max(ends[-1], at + sum(takewhile(bool, map(operator.eq, new, text[at : at + len(new)])))))
+        if new and ends[-1] == at + len(new):
+            context, start, at = start, end, ends[-1]
+    return [text[first:last] for first, last in pairwise([*ends, len(text)])]

@@ -9,10 +9,11 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from ....data.encoding import Encoder
-from ....data.summary import sample_rows, share_with_steps
+from ....data.summary import extreme_rows, sample_rows, share_with_steps, spread
 from ....evaluation.chunk_thresholds import MEASURED_ROWS, choose_threshold
 from ....model import LatentConfig, LatentForCausalLM
-from ....model.configuration_latent import DEFAULT_CHUNK_THRESHOLD, MOST_LATENTS
+from ....model.configuration_latent import MOST_LATENTS
+from ....model.latents.options import ReasoningOptions
 from ...arguments import LatentTrainingArguments
 from ...runtime.validation import Validation
 from ...step.method import Method, RunRequest, latent_only_drawbacks, latent_only_obstacles
@@ -23,15 +24,12 @@ from ...step.terms import LossTerm
 from .passes import collate_whole_chains, run_with_chunks
 from .terms import ChunkTokens, HeadTokens, PrototypeMatching
 
-SAMPLED_ROWS = 4000
+SAMPLED_ROWS, EXTREME_ROWS = 4000, 100
 # A chain is taken to be endless after this many latents for each token of the longest one in training, and some more.
 ENDLESS_FACTOR, ENDLESS_MARGIN = 2, 32
 # The default cue gives way to the first of these that no chain holds.
 OTHER_CUES = ("Final answer:", "The final answer follows:")
 HELD_OUT_SHARE, FEWEST_HELD_OUT = 0.1, 10
-UNMEASURED = (
-    f"There are no held-out answers to measure chunk_threshold on, so it is {DEFAULT_CHUNK_THRESHOLD}, untested."
-)
 
 
 class Readable(Method):
@@ -81,15 +79,15 @@ class Readable(Method):
         config, notices = self.config, []
         if not (rows := [] if request.examples is None else sample_rows(request.examples, SAMPLED_ROWS)):
             return []
+        rows += extreme_rows(request.examples, (encoder.cue.strip(), *OTHER_CUES), EXTREME_ROWS)
         encoded = encoder({name: [row[name] for row in rows] for name in rows[0]})
         chains = [ids[len(encoder.layout.opener) : -len(encoder.cue_ids)] for ids in encoded["written_ids"]]
         if _holds(chains, encoder.cue_ids):
             notices.append(self._change_cue(encoder, chains, "cue" in request.unset_fields))
         counts = Counter(token for chain in chains for token in {*chain, *(config.cue_ids or ())})
         self.tokens = [token for token, _ in counts.most_common()]
-        # Rows that were not sampled may be as long as `max_length` allows.
-        longest = max(map(len, chains)) if len(rows) == getattr(request.examples, "num_rows", None) else None
-        longest = min(self.args.max_length, longest or ENDLESS_FACTOR * max(map(len, chains)))
+        longest = max(map(len, chains)) if hasattr(request.examples, "__len__") else self.args.max_length
+        longest = min(longest, self.args.max_length)
         if _has_count(request) and not self.trained_count:
             notices.append("readable latents take as many as a chain needs, so num_latent_steps has no effect on them")
         config.num_latent_steps = min(MOST_LATENTS, max(self.trained_count, ENDLESS_FACTOR * longest + ENDLESS_MARGIN))
@@ -154,10 +152,14 @@ class Readable(Method):
     def finish(self, validation: Validation, held_out: Callable[[int], Rows]) -> dict[str, Any]:
         if self.args.chunk_threshold is not None:
             return {}
-        model, rows = validation.model, validation.questions(held_out(MEASURED_ROWS))[:MEASURED_ROWS]
-        found: dict[str, Any] = {"chunk_threshold": DEFAULT_CHUNK_THRESHOLD, "text": UNMEASURED}
-        if rows := rows[: self.args.eval_generation_rows]:
+        model, asked = validation.model, self.args.eval_generation_rows
+        count = MEASURED_ROWS if asked is None else min(asked, MEASURED_ROWS)
+        if rows := spread(validation.questions(held_out(MEASURED_ROWS)), count):
             found = choose_threshold(validation.with_short_answers(rows), rows)
+        else:
+            kept = ReasoningOptions.resolve(model.config, {}).chunk_threshold
+            text = f"There are no held-out answers to measure chunk_threshold on, so it is {kept:g}, untested."
+            found = {"chunk_threshold": kept, "text": text}
         model.config.chunk_threshold = model.unset_fields["chunk_threshold"] = found["chunk_threshold"]
         return found
 
