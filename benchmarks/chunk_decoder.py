@@ -32,7 +32,7 @@ def main() -> None:
         # At a threshold of 0, with no cue to end it, a chunk takes every token that it can.
         chain = Chain(prompt[0, -8:].tolist(), [-1], 1, [])
         ChunkWriter(codec, model.embed, 0, lambda logits: logits.softmax(1).multinomial(1)[:, 0]).write(
-            [chain], state, [first]
+            [chain], state, {0: first}
         )
         assert len(chain.tokens) == LONGEST_CHUNK
 

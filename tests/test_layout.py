@@ -65,7 +65,7 @@ def test_no_way_of_training_imports_another_and_only_the_choice_of_one_imports_a
         for name in names
         if way(name) not in (None, way(module))
     }
-    ways = ("baselines", "teacher_forcing", "token_exits", "unrolled")
+    ways = ("baselines", "readable", "teacher_forcing", "token_exits", "unrolled")
     assert crossing == {("hf_latent.training.setup.method_choice", name) for name in ways}
 
 

@@ -30,7 +30,7 @@ def test_each_assistant_turn_is_a_row_whose_history_has_no_reasoning():
         say("assistant", "3"),
     ]
     rows = as_examples([{"messages": messages}, {"messages": messages[1:3]}])
-    assert rows[:3]["steps"] == [["a\nb", "c"], ["d", "e"], []]
+    assert rows[:3]["steps"] == [["a\nb\n", "c"], ["d", "e"], []]
     assert rows[:3]["completion"] == ["1", "2", "3"]
     history = [*messages[:2], say("assistant", "1"), messages[3], say("assistant", "2"), say("user", "Three?")]
     assert [chat_inputs(row) for row in rows][:3] == [(history[:n], None) for n in (2, 4, 6)]

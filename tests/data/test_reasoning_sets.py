@@ -12,6 +12,7 @@ from hf_latent.data.reading import json_files
 Q, TRACE = "How many legs have 3 hens and a cat?", ["Hens give 6.", "The cat adds 4."]
 SOLUTION = ["Three hens have 6 legs.", "With the cat that is $\\boxed{10}$."]
 THOUGHT, WRITTEN = "\n\n".join(TRACE), "\n".join(SOLUTION)
+PARAGRAPHS = [f"{TRACE[0]}\n", TRACE[1]]
 MARKED = f"<|begin_of_thought|>\n{THOUGHT}\n<|end_of_thought|>\n\n<|begin_of_solution|>\n{WRITTEN}\n<|end_of_solution|>"
 
 
@@ -26,25 +27,25 @@ def lines(*rows):
 SETS = {
     "OpenR1-Math": (
         {"problem": Q, "solution": "x", "answer": "10", "messages": chat(f"<think>{THOUGHT}</think>{WRITTEN}")},
-        TRACE,
+        PARAGRAPHS,
     ),
     "Bespoke-Stratos": (
         {"system": "", "conversations": [{"from": "user", "value": Q}, {"from": "assistant", "value": MARKED}]},
-        TRACE,
+        PARAGRAPHS,
     ),
     "OpenThoughts": (
         {"problem": Q, "deepseek_reasoning": THOUGHT, "deepseek_solution": WRITTEN, "ground_truth_solution": "x"},
-        TRACE,
+        PARAGRAPHS,
     ),
     "s1K": (
         {"question": Q, "solution": "x", "cot": None, "thinking_trajectories": [THOUGHT], "attempt": WRITTEN},
-        TRACE,
+        PARAGRAPHS,
     ),
     "NuminaMath": ({"problem": Q, "solution": WRITTEN, "messages": chat(WRITTEN)}, SOLUTION),
     "MATH": ({"problem": Q, "level": "Level 1", "solution": WRITTEN}, SOLUTION),
     "MetaMathQA": ({"query": Q, "response": "\n".join([*TRACE, "#### 10", "The answer is: 10"])}, TRACE),
-    "GSM8k-Aug-NL": ({"question": Q, "cot": " ".join(TRACE), "answer": "10"}, TRACE),
-    "answer tags": ({"question": Q, "response": f"<think>{THOUGHT}</think>\n<answer> 10 </answer>"}, TRACE),
+    "GSM8k-Aug-NL": ({"question": Q, "cot": " ".join(TRACE), "answer": "10"}, [" ".join(TRACE)]),
+    "answer tags": ({"question": Q, "response": f"<think>{THOUGHT}</think>\n<answer> 10 </answer>"}, PARAGRAPHS),
     "a list of one answer": ({"question": Q, "final_answer": [10.0]}, []),
 }
 
@@ -81,7 +82,7 @@ def test_the_choice_between_a_trace_and_a_reference_solution_is_said_and_can_be_
         ("We get\n\\begin{align}\nx &= 1\n\\end{align}\nso $\\boxed 1$.", 3, "1"),
         ("\\boxed{7}", 0, "7"),
         ("So $\\boxed{12}$.\nThe answer is correct.", 2, "12"),
-        ("It is \\boxed{3}, I thought. Really it is \\boxed 1.5 here.", 2, "1.5"),
+        ("It is \\boxed{3}, I thought. Really it is \\boxed 1.5 here.", 1, "1.5"),
         ("Add.\nThe answer is therefore a*.", 1, "a*"),
         ("Add.\nThe answer is #### 4", 2, "4"),
         ("Count them. So the answer is **(B)**.", 1, "(B)"),
@@ -105,7 +106,7 @@ def test_a_final_answer_is_taken_only_where_it_is_marked(reply, steps, answer):
 
 def test_the_whole_reply_can_be_kept(save):
     rows = load_examples(save("a.jsonl", lines(SETS["Bespoke-Stratos"][0])), completion="whole")
-    assert (rows[0]["steps"], rows[0]["completion"]) == (TRACE, WRITTEN)
+    assert (rows[0]["steps"], rows[0]["completion"]) == (PARAGRAPHS, WRITTEN)
 
 
 def test_a_system_column_opens_the_chat_and_alpacas_history_precedes_its_instruction():
@@ -129,7 +130,7 @@ def test_llama_factorys_parts_and_function_calls_load():
     (row,) = as_examples(
         [{"messages": chat([{"type": "reasoning", "value": THOUGHT}, {"type": "text", "value": "10"}])}]
     )
-    assert (row["steps"], row["completion"]) == (TRACE, "10")
+    assert (row["steps"], row["completion"]) == (PARAGRAPHS, "10")
 
 
 @pytest.mark.parametrize(

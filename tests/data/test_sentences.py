@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from hf_latent.data import as_examples
-from hf_latent.data.sentences import split_sentences
+from hf_latent.data.sentences import split_sentences, training_steps
 from hf_latent.data.tasks import generate_rows
 
 from ..helpers import latent_model, trainer_for
@@ -39,9 +39,10 @@ def test_splitting_loses_no_text(text):
 @pytest.mark.parametrize(
     "columns", [{"cot": "{}", "answer": "10"}, {"answer": "{} #### 10"}, {"answer": "<think>{}</think>10"}]
 )
-def test_a_chain_in_one_paragraph_is_read_as_its_sentences(columns):
+def test_a_chain_in_one_paragraph_is_kept_whole_and_trains_as_its_sentences(columns):
     row = {name: value.format(" ".join(PARAGRAPH)) for name, value in columns.items()}
-    assert as_examples([{"question": "q", **row}])[0]["steps"] == PARAGRAPH
+    steps = as_examples([{"question": "q", **row}])[0]["steps"]
+    assert (steps, training_steps(steps)) == ([" ".join(PARAGRAPH)], PARAGRAPH)
 
 
 def test_dropping_the_last_step_keeps_the_other_sentences_of_a_lone_step():

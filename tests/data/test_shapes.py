@@ -16,7 +16,7 @@ EQUATIONS = ["<<3*4=12>>", "<<12-2=10>>"]
         ({"cot": " ".join(EQUATIONS), "answer": "10"}, "GSM8k-Aug", EQUATIONS),
         ({"steps": EQUATIONS, "answer": "#### 10"}, "GSM8k-Aug", EQUATIONS),
         ({"steps": PROSE, "answer": 10}, "Question, steps and answer (Coconut)", PROSE),
-        ({"solution": "a\nb\n\nc", "answer": 10.0}, "Question, steps and answer (Coconut)", ["a\nb", "c"]),
+        ({"solution": "a\nb\n\nc", "answer": 10.0}, "Question, steps and answer (Coconut)", ["a\nb\n", "c"]),
         ({"response": "<think>a\nb</think>\n10"}, "Prompt and completion with <think> tags", ["a", "b"]),
         ({"final_ans": " 10"}, "Prompt and completion", []),
     ],

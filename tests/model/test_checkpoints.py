@@ -171,8 +171,8 @@ def test_a_base_model_that_lacks_a_weight_is_refused(base):
 def test_a_format_from_the_future_is_refused(model, tmp_path):
     model.save_pretrained(tmp_path / "out")
     path = tmp_path / "out/config.json"
-    path.write_text(json.dumps(json.loads(path.read_text()) | {"format_version": 4}))
-    with pytest.raises(ValueError, match="format_version 4"):
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"format_version": 5}))
+    with pytest.raises(ValueError, match="format_version 5"):
         AutoModel.from_pretrained(tmp_path / "out")
 
 

@@ -259,3 +259,10 @@ def test_a_model_in_16_bits_thinks_and_scores(reader):
     output = model.generate(**inputs, return_dict_in_generate=True)
     assert "".join(output.thoughts[0]).strip() == "\n".join(ROWS[1]["steps"])
     assert model.score(inputs.input_ids, output.sequences[:, inputs.input_ids.shape[1] :]).is_greedy.all()
+
+
+def test_a_row_that_has_come_to_its_cue_takes_no_more_passes_while_others_think(reader):
+    widths = []
+    reader.backbone.model.layers[0].mlp.register_forward_hook(lambda _, args, __: widths.append(len(args[0])))
+    counts = generate(reader, PROMPTS, 1, chunk_threshold=1).latent_counts
+    assert sum(widths[1:]) == counts.sum() < len(PROMPTS) * counts.max()

@@ -58,8 +58,8 @@ def row_by_row(trainer, step, bias):
 def test_the_one_pass_and_its_gradients_equal_a_row_by_row_reference(family):
     rows = uneven_rows(4)
     # Long enough for two of PMPS's windows.
-    rows[0]["steps"] = (rows[0]["steps"] * 40)[:40]
-    trainer = stirred_trainer(family, {"max_position_embeddings": 512}, rows=rows, position_bias_start=1)
+    rows[0]["steps"] = (rows[0]["steps"] * 70)[:70]
+    trainer = stirred_trainer(family, {"max_position_embeddings": 1024}, rows=rows, position_bias_start=1)
     logs, gradients = loss_and_gradients(trainer, step=8, total_steps=16)
     assert all(gradient.any() for name, gradient in gradients.items() if name.startswith("codec."))
     assert_matches(trainer, logs, gradients, row_by_row(trainer, 8, 0.5))

@@ -61,7 +61,7 @@ def test_the_command_outlasts_an_endpoints_faults_reads_its_reasoning_and_never_
         flags = f"--teacher wise --endpoint {endpoint.url} --api_key_variable MY_KEY --samples 1 --batch_size 2"
         assert [main(["trace", "rows.csv", "out.jsonl", *flags.split()]) for _ in range(2)] == [1, 0]
     out, err = capsys.readouterr()
-    assert [row["steps"] for row in written("out.jsonl")] == [["a"], ["First this.", "Then that."], ["z"]]
+    assert [row["steps"] for row in written("out.jsonl")] == [["a"], ["First this.\n", "Then that."], ["z"]]
     assert "check the key in MY_KEY" in err and "Traced 3 of 5 rows (60.0%)" in out and "cut off" in out
     assert endpoint.keys == {f"Bearer {KEY}"}
     assert all(KEY not in text for text in (out, err, *(file.read_text() for file in tmp_path.iterdir())))

@@ -9,6 +9,7 @@ from decimal import Decimal
 from itertools import pairwise
 from typing import Any
 
+from ..sentences import split_sentences
 from .columns import Options, normalize_column_name
 from .records import TOO_DEEP, brief
 
@@ -120,6 +121,9 @@ def split_steps(trace: str, separator: str | None, by_lines: bool = False) -> li
         return [step for part in trace.split(separator) if (step := part.strip())]
     if only_equations(trace):
         return EQUATION.findall(trace)
+    if "\n" not in trace and CALCULATION.search(trace):
+        # An annotation can show where a sentence ends, and is about to be dropped.
+        return split_sentences(trace)
     ending = BLANK_LINES if not by_lines and BLANK_LINES.search(trace) else LINE_END
     starts = [0, *(found.end() for found in ending.finditer(trace)), len(trace) + 1]
     return [trace[start : end - 1] for start, end in pairwise(starts) if trace]

@@ -159,7 +159,7 @@ class LlamaCppEngine(Engine):
         while chain.is_choosing:
             self.context.feed(pending, "state")
             with torch.inference_mode():
-                first = writer.choose(self.context.logits()[None]).tolist()
+                first = {0: int(writer.choose(self.context.logits()[None]))}
                 latent = writer.write([chain], self.context.state()[None], first)
                 reply.latents.append(options.hooked(latent[None], len(reply.latents))[0, 0])
             pending = [reply.latents[-1]]

@@ -1,5 +1,7 @@
 """`ChunkRollout`: a batch's way from its prompts through readable latents to the answer, a chunk of each row a pass."""
 
+from collections.abc import Iterable
+
 import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
@@ -64,25 +66,54 @@ class ChunkRollout:
         embeds, layer_pass = model.embed(prompts[:, decoder.length :]), LayerPass()
         states = decoder.feed(embeds, None if decoder.length else mask, layer_pass)[:, -1:]
         self.output, self.latents, self.states = layer_pass.output[:, -1:], [embeds[:, :0]], [states[:, :0]]
-        while self._goes_on(is_done := [chain.is_done for chain in self.chains]):
-            is_choosing = any(chain.is_choosing for chain in self.chains)
-            first_tokens = writer.choose(model.readout(self.output)[:, 0]).tolist() if is_choosing else []
+        # The rows that the decoder still holds, and those that wait for the answer with their own part of it.
+        self.rows, self.waiting = list(range(len(prompts))), list[tuple[list[int], IncrementalDecoder]]()
+        while self._goes_on():
+            self._set_aside_done_rows(decoder)
+            rows, layer_pass = torch.tensor(self.rows, device=states.device), LayerPass()
+            if self.chains[self.rows[0]].is_done:
+                decoder.fork().feed(self.latents[-1][rows])
+                continue
+            chosen = writer.choose(model.readout(self.output[rows])[:, 0]).tolist()
+            first_tokens = dict(zip(self.rows, chosen, strict=True))
             latents = self._hooked(options, writer, states[:, 0], first_tokens).to(embeds)
-            before, layer_pass = decoder.fork() if any(is_done) else None, LayerPass()
-            states = decoder.feed(latents, layer_pass=layer_pass)
-            rows = torch.tensor(is_done, device=self.output.device)
-            self.output = self.output.where(rows[:, None, None], layer_pass.output)
-            if before is not None:
-                decoder.restore_rows(before, rows)
+            states = states.index_copy(0, rows, decoder.feed(latents[rows.to(latents.device)], layer_pass=layer_pass))
+            self.output = self.output.index_copy(0, rows, layer_pass.output)
             self.latents.append(latents)
             self.states.append(states)
+        self._rejoin(decoder)
 
-    def _goes_on(self, is_done: list[bool]) -> bool:
+    def _goes_on(self) -> bool:
         """The ranks of a sharded model must all take the same number of passes."""
-        if not self.model.is_sharded:
-            return not all(is_done)
-        torch.distributed.all_reduce(waiting := torch.tensor(is_done.count(False), device=self.model.device))
-        return bool(waiting)
+        thinking = sum(not self.chains[row].is_done for row in self.rows)
+        if self.model.is_sharded:
+            torch.distributed.all_reduce(total := torch.tensor(thinking, device=self.model.device))
+            thinking = int(total)
+        return thinking > 0
+
+    def _set_aside_done_rows(self, decoder: IncrementalDecoder) -> None:
+        """A few long chains must not drag the whole batch along."""
+        done = [row for row in self.rows if self.chains[row].is_done]
+        if 0 < len(done) < len(self.rows):
+            going = [row for row in self.rows if row not in done]
+            self.waiting.append((done, aside := decoder.fork()))
+            aside.keep_rows(self._places(done, self.rows))
+            decoder.keep_rows(self._places(going, self.rows))
+            self.rows = going
+
+    def _rejoin(self, decoder: IncrementalDecoder) -> None:
+        everyone = range(len(self.chains))
+        if self.waiting:
+            decoder.keep_rows(self._places(everyone, self.rows))
+        while self.waiting:
+            rows, aside = self.waiting.pop()
+            aside.keep_rows(self._places(everyone, rows))
+            decoder.restore_rows(aside, torch.tensor([row in rows for row in everyone]))
+
+    def _places(self, rows: Iterable[int], among: list[int]) -> Tensor:
+        """The index of each of `rows` in `among`; 0 for one that is not there."""
+        places = {row: place for place, row in enumerate(among)}
+        return torch.tensor([places.get(row, 0) for row in rows], device=self.model.device)
 
     def _new_chain(self, prompt: list[int], most: int) -> Chain:
         config = self.model.config
@@ -90,7 +121,7 @@ class ChunkRollout:
             most = min(most, config.position_limit - len(prompt) - len(config.cue_ids))
         return Chain(prompt, config.cue_ids, most, eos_ids(self.model.generation_config))
 
-    def _hooked(self, options: ReasoningOptions, writer: ChunkWriter, states: Tensor, tokens: list[int]) -> Tensor:
+    def _hooked(self, options: ReasoningOptions, writer: ChunkWriter, states: Tensor, tokens: dict[int, int]) -> Tensor:
         """The next inputs `[B, 1, D]`. A forced cue is no latent, so the caller's hook does not change it."""
         is_latent = [chain.is_choosing for chain in self.chains]
         fed = writer.write(self.chains, states, tokens)[:, None]

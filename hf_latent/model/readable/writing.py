@@ -3,7 +3,7 @@
 vLLM has a form of this without host-device syncs, which the tests hold to this one.
 """
 
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 
 import torch
 from torch import Tensor
@@ -66,7 +66,7 @@ class ChunkWriter:
         # The input vector and the features of each token that has come up.
         self.known: dict[int, tuple[Tensor, Tensor]] = {}
 
-    def write(self, chains: Sequence[Chain], states: Tensor, first_tokens: Sequence[int]) -> Tensor:
+    def write(self, chains: Sequence[Chain], states: Tensor, first_tokens: Mapping[int, int]) -> Tensor:
         """The next input `[B, D]` of each chain, from its last state `[B, D]`. One that is done gets any token."""
         choosing = [row for row, chain in enumerate(chains) if chain.is_choosing]
         fed = [[chain.forced.pop(0) if chain.forced else 0] for chain in chains]

@@ -84,9 +84,13 @@ class Validation:
         return judge_latents(self.with_short_answers(asked), self.model.config, asked, is_correct, self.args.seed)
 
     def with_short_answers(self, rows: Rows) -> Predict:
-        """An untrained model may ramble, and an answer that is far longer than every reference is wrong anyway."""
+        """An untrained model may ramble, and a reply that is far longer than every reference is wrong anyway."""
         longest = max(len(row["answer_ids"]) for row in rows)
-        return partial(self.answers, max_new_tokens=None if self.model.config.reasoning == "mixed" else 2 * longest + 8)
+        limits = {"max_new_tokens": None if self.model.config.reasoning == "mixed" else 2 * longest + 8}
+        if self.model.config.is_readable and all(row["step_ids"] for row in rows):
+            longest = max(len(row["written_ids"]) for row in rows)
+            limits["num_latent_steps"] = min(self.model.config.num_latent_steps, longest + longest // 4 + 8)
+        return partial(self.answers, **limits)
 
     def questions(self, rows: Rows) -> Rows:
         """The rows that accuracy is measured on. Beside rows with steps, ordinary chats have no one right answer."""

@@ -155,6 +155,8 @@ class Readable(Method):
         model, asked = validation.model, self.args.eval_generation_rows
         count = MEASURED_ROWS if asked is None else min(asked, MEASURED_ROWS)
         if rows := spread(validation.questions(held_out(MEASURED_ROWS)), count):
+            if self.args.should_log:
+                print(f"Measuring chunk_threshold on {len(rows)} held-out rows", flush=True)
             found = choose_threshold(validation.with_short_answers(rows), rows)
         else:
             kept = ReasoningOptions.resolve(model.config, {}).chunk_threshold
