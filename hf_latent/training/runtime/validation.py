@@ -86,7 +86,7 @@ class Validation:
     def with_short_answers(self, rows: Rows) -> Predict:
         """An untrained model may ramble, and a reply that is far longer than every reference is wrong anyway."""
         longest = max(len(row["answer_ids"]) for row in rows)
-        limits = {"max_new_tokens": None if self.model.config.reasoning == "mixed" else 2 * longest + 8}
+        limits: dict[str, Any] = {} if self.model.config.reasoning == "mixed" else {"max_new_tokens": 2 * longest + 8}
         if self.model.config.is_readable and all(row["step_ids"] for row in rows):
             longest = max(len(row["written_ids"]) for row in rows)
             limits["num_latent_steps"] = min(self.model.config.num_latent_steps, longest + longest // 4 + 8)

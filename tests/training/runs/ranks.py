@@ -97,10 +97,11 @@ def run(folder, variant, ranks, resume=None, **options):
             if len(w) > 1
         ],
         "logs": [
-            {k: v for k, v in entry.items() if k.startswith(("loss", "pmps/", "chunk/", "grad_norm"))}
+            {k: v for k, v in entry.items() if k.startswith(("loss", "pmps/", "grad_norm"))}
             for entry in trainer.state.log_history[:4]
         ],
         "eval_loss": metrics["eval_loss"],
+        "tokens_per_latent": trainer.state.log_history[3].get("chunk/tokens_per_latent", 1),
         "findings": trainer.findings,
         "answers": sorted(map(list, answers)),
     }

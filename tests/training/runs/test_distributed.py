@@ -52,7 +52,8 @@ def test_two_ranks_train_evaluate_save_and_resume_like_one_process(engine, tmp_p
         for ours, expected in zip(report["logs"], alone["logs"], strict=True):
             assert ours == pytest.approx(expected, abs=1e-3, rel=1e-3)
         assert report["eval_loss"] == pytest.approx(alone["eval_loss"], abs=1e-4)
-        assert report["findings"] == alone["findings"] and ("measured" in alone["findings"]) == (variant == "readable")
+        assert report["findings"] == alone["findings"]
+        assert ("measured" in alone["findings"]) == (report["tokens_per_latent"] > 1.1) == (variant == "readable")
         assert report["answers"] == alone["answers"] and len(report["answers"]) == 5
         assert_close(weights(tmp_path / variant), weights(tmp_path / f"{variant}-alone"), 1e-4)
     for resumed, whole in RESUMED.items():
