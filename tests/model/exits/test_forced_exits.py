@@ -169,7 +169,7 @@ def test_a_teacher_forced_checkpoint_can_be_given_exits_and_keeps_them(tmp_path)
     trainer.save_model(tmp_path / "exits")
     loaded, options = AutoModel.from_pretrained(tmp_path / "exits"), {"latent_exit_threshold": 0.0, "max_new_tokens": 3}
     assert all(head.state_scaler.mean.any() for head in loaded.latent_exits.heads().values())
-    assert (loaded.config.latent_training, loaded.config.format_version) == ("teacher_forced", 3)
+    assert (loaded.config.latent_training, loaded.config.format_version) == ("teacher_forced", 4)
     ours, theirs = (predict(model.eval(), QUESTIONS, **options) for model in (loaded, trainer.model))
     assert [one.token_ids for one in ours] == [one.token_ids for one in theirs] and ours[0].latent_depths[0] == 1
 
