@@ -133,7 +133,7 @@ def test_transformers_serve_answers_with_the_tokens_of_generate(trained, flags):
 def test_serve_returns_a_thinking_models_answer_as_content_and_its_fallback_as_reasoning(tmp_path):
     model, _ = chat_model(TEMPLATES["the model opens"])
     rows = [{"prompt": f"{n} + 1 ?", "steps": [f"{n} + 1"] * n, "completion": f"{n + 1}"} for n in (1, 3)]
-    options = {"max_steps": 80, "drop_last_step": False, "halt_weight": 0}
+    options = {"max_steps": 160, "written_chain_interval": 2, "halt_weight": 0}
     (trainer := trainer_for(model, tmp_path / "model", rows, **options)).train()
     scramble(model.halt_head, std=0.1)
     confidences = [one.confidence for one in predict(model, rows, reasoning="auto")]

@@ -34,13 +34,13 @@ def learnt(model, folder, rows=ROWS, **options):
 
 
 @torch.no_grad()
-def stir(codec):
-    """Its gate is then open about half of the time, and its decoder sure of some tokens and not of others."""
+def stir(codec, opening=1):
+    """Its gate is then open at some tokens, at more with a larger `opening`, and its decoder sure of only some."""
     scramble(codec.encoder, codec.first, codec.second, codec.head, codec.gate.output, std=0.3)
     for table in (codec.offsets, codec.matches, codec.gate.offsets, codec.gate.matches):
         table.normal_(std=0.5)
     codec.head.weight.mul_(3)
-    codec.gate.output.bias.fill_(1)
+    codec.gate.output.bias.fill_(opening)
 
 
 def random_model(family="llama", model=None):

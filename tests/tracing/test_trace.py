@@ -242,5 +242,7 @@ def test_a_checkpoint_teaches_the_same_chains_in_this_process_and_through_transf
     with serving(tmp_path / "teacher") as url:
         assert main(["trace", "rows.csv", "served.jsonl", *common, "--endpoint", url, "--instruction", ""]) == 0
     for name in ("local.jsonl", "served.jsonl"):
-        assert load_examples(name).select_columns(["prompt", "steps", "completion"]).to_list() == rows
+        traced = load_examples(name).select_columns(["prompt", "steps", "completion"])
+        # The test's tokenizer writes a space on each side of a line break.
+        assert [row | {"steps": [step.strip() for step in row["steps"]]} for row in traced] == rows
     assert written("local.jsonl")[0]["written_by"] == "teacher"

@@ -51,7 +51,7 @@ def make_trainer(folder, variant, ranks, **options):
     model = latent_model(family, base=calm, pmps_options=pmps, **exits, **way)
     scramble(*filter(None, [model.exit_gates, model.halt_head]), std=0.05)
     if way:
-        stir(model.codec)
+        stir(model.codec, opening=5)
     settings = {
         "optim": "sgd",
         "learning_rate": 0.05,
