@@ -102,13 +102,16 @@ class ChunkRollout:
             self.rows = going
 
     def _rejoin(self, decoder: IncrementalDecoder) -> None:
-        everyone = range(len(self.chains))
-        if self.waiting:
-            decoder.keep_rows(self._places(everyone, self.rows))
-        while self.waiting:
-            rows, aside = self.waiting.pop()
-            aside.keep_rows(self._places(everyone, rows))
-            decoder.restore_rows(aside, torch.tensor([row in rows for row in everyone]))
+        """The earliest first, so that the whole batch is copied at the longest chain's length only once."""
+        (rows, joined), *later = *self.waiting, (self.rows, decoder)
+        self.waiting.clear()
+        while later:
+            own, part = later.pop(0)
+            both = sorted(rows + own)
+            part.keep_rows(self._places(both, own))
+            joined.keep_rows(self._places(both, rows))
+            part.restore_rows(joined, torch.tensor([row in rows for row in both]))
+            rows, joined = both, part
 
     def _places(self, rows: Iterable[int], among: list[int]) -> Tensor:
         """The index of each of `rows` in `among`; 0 for one that is not there."""
