@@ -17,7 +17,7 @@ from .models import decoder_after, gate_after, new_model, readable_trainer, stir
 
 def stirred_trainer(family="llama", base=None, **options):
     trainer = readable_trainer(with_random_lora(new_model(family, base)), **{"gate_weight": 0} | options)
-    stir(trainer.model.codec, opening=3.5)
+    stir(trainer.model.codec)
     # So that some tokens are copied, and some cannot be written.
     trainer.model.codec.vocabulary[-3 + trainer.model.codec.count_tokens() :] = -1
     return trainer

@@ -11,9 +11,8 @@ from ....model.tensor_ops import PRIME, pick, scrambled
 from ...step.sequences import IGNORED, Collator, Rows, row_seeds, run_sequence
 from ...step.states import LatentStates
 
-# A model learns the cuts that it is trained on, so at each update each row draws one of these thresholds. Tidy chains
-# merge fully even at high ones. Low ones merge prose into more than a backbone can read, and spoil its unmerged chain.
-THRESHOLDS = (0.8, 0.9, 0.9, 0.9, 0.97, 0.97, 0.97, 0.99, 0.99, 1.0)
+# A model learns the cuts that it is trained on, so at each update each row draws one of these thresholds.
+THRESHOLDS = (0.5, 0.5, 0.7, 0.7, 0.7, 0.8, 0.9, 0.9, 0.97, 1.0)
 # In answering, a chunk also ends where the decoder is unsure, which the gate cannot foresee.
 RANDOM_CUTS = 0.05
 
