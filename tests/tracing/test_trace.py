@@ -244,5 +244,5 @@ def test_a_checkpoint_teaches_the_same_chains_in_this_process_and_through_transf
     for name in ("local.jsonl", "served.jsonl"):
         traced = load_examples(name).select_columns(["prompt", "steps", "completion"])
         # The test's tokenizer writes a space on each side of a line break.
-        assert [row | {"steps": [step.strip() for step in row["steps"]]} for row in traced] == rows
+        assert traced.to_list() == [row | {"steps": " \n ".join(row["steps"]).split("\n")} for row in rows]
     assert written("local.jsonl")[0]["written_by"] == "teacher"
