@@ -18,7 +18,7 @@ test: install
 	$(BIN)/pytest -n 2 --dist worksteal -m 'not slow and not engines' $(ARGS)
 
 test-slow: install
-	$(BIN)/pytest -n 2 --dist worksteal -m slow $(ARGS)
+	$(BIN)/pytest -n 2 --dist worksteal -m 'slow and not engines' $(ARGS)
 
 test-engines: install-engines
 	$(BIN)/pytest -n 2 --dist loadfile -m engines $(ARGS)

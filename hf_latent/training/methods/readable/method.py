@@ -16,7 +16,7 @@ from ....model.configuration_latent import MOST_LATENTS
 from ....model.latents.options import ReasoningOptions
 from ...arguments import LatentTrainingArguments
 from ...runtime.validation import Validation
-from ...step.method import Method, RunRequest, latent_only_drawbacks, latent_only_obstacles
+from ...step.method import Method, RunRequest, keep_in_graph, latent_only_drawbacks, latent_only_obstacles
 from ...step.scaling import chain_states, fit_scaler
 from ...step.sequences import Collator, Rows
 from ...step.states import LatentStates, Update
@@ -30,6 +30,8 @@ ENDLESS_FACTOR, ENDLESS_MARGIN = 2, 32
 # The default cue gives way to the first of these that no chain holds.
 OTHER_CUES = ("Final answer:", "The final answer follows:")
 HELD_OUT_SHARE, FEWEST_HELD_OUT = 0.1, 10
+# Token exits that only watch the backbone train on one update in this many. On short rows they cost a quarter of one.
+EXIT_INTERVAL = 4
 
 
 class Readable(Method):
@@ -145,9 +147,15 @@ class Readable(Method):
 
     def plan_update(self, update: Update) -> None:
         update.branches = ("answer",)
+        exits = {name: term for name, term in self.active.items() if "exits" in term.passes}
+        if update.step % EXIT_INTERVAL and not any(term.moves_backbone for term in exits.values()):
+            update.terms = [name for name in update.terms if name not in exits]
 
     def run(self, states: LatentStates) -> LatentStates:
-        return run_with_chunks(states, self.has_extra_terms)
+        states = run_with_chunks(states, self.has_extra_terms)
+        if len(states.update.terms) < len(self.active):
+            keep_in_graph(states, [states.model.exit_gates, states.model.exit_maps])
+        return states
 
     def finish(self, validation: Validation, held_out: Callable[[int], Rows]) -> dict[str, Any]:
         if self.args.chunk_threshold is not None:

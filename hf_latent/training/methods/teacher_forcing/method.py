@@ -3,15 +3,13 @@
 from collections.abc import Mapping
 from typing import Any, cast
 
-import torch
 from torch import Tensor, nn
 
 from ....data.encoding import Encoder, Steps
 from ....data.summary import sample_rows
 from ....model import LatentConfig, LatentForCausalLM
 from ...arguments import LatentTrainingArguments
-from ...step.head_loss import with_gradients
-from ...step.method import Method, RunRequest, latent_only_drawbacks, latent_only_obstacles
+from ...step.method import Method, RunRequest, keep_in_graph, latent_only_drawbacks, latent_only_obstacles
 from ...step.sequences import Collator, Rows, run_sequence
 from ...step.states import LatentStates, Update
 from ...step.terms import Answer, LossTerm, Teacher
@@ -152,9 +150,5 @@ class TeacherForcing(Method):
             return run_with_latents(states, self.args.latent_noise, self.has_extra_terms)
         model = states.model
         run_sequence(states, "teacher", model.embed(states.batch["teacher_ids"]))
-        # DDP waits for a gradient of every trained weight, also of those that a written chain does not reach.
-        modules = filter(None, [model.thinker, model.halt_head, model.pmps, model.latent_exits, model.extra_losses])
-        idle: list[Tensor] = [weight for module in modules for weight in module.parameters() if weight.requires_grad]
-        zero = torch.zeros((), device=model.device)
-        states.graph_anchor = states.graph_anchor + with_gradients(zero, idle, [torch.zeros_like(x) for x in idle])
+        keep_in_graph(states, [model.thinker, model.halt_head, model.pmps, model.latent_exits, model.extra_losses])
         return states
