@@ -31,9 +31,8 @@ def main() -> None:
     def whole_chunk(first: int) -> None:
         # At a threshold of 0, with no cue to end it, a chunk takes every token that it can.
         chain = Chain(prompt[0, -8:].tolist(), [-1], 1, [])
-        ChunkWriter(codec, model.embed, 0, lambda logits: logits.softmax(1).multinomial(1)[:, 0]).write(
-            [chain], state, {0: first}
-        )
+        writer = ChunkWriter(codec, model.embed, 0, lambda logits: logits.softmax(1).multinomial(1)[:, 0])
+        writer.write([chain], state, torch.eye(TURNS, device=args.device)[first, None].log(), [0])
         assert len(chain.tokens) == LONGEST_CHUNK
 
     contenders = {"chunk": whole_chunk, "pass": lambda token: decoder.feed_token(prompt.new_tensor([[token]]))}

@@ -12,13 +12,18 @@ import time
 from collections import Counter
 from contextlib import contextmanager, suppress
 
+import pytest
 import torch
 from peft import LoraConfig
 from transformers import AutoConfig, AutoModelForCausalLM
+from transformers.testing_utils import CaptureLogger
+from transformers.utils import logging
 
 from hf_latent import LatentForCausalLM, LatentTrainer, LatentTrainingArguments
 from hf_latent.data.tasks import generate_rows
 from hf_latent.data.tiny import tiny_tokenizer
+from hf_latent.evaluation.calibration.familiarity import measure_replies, with_replies
+from hf_latent.model.trust.familiar import Familiar, distances, state_scale
 
 GROUPED = {"num_key_value_heads": 2, "intermediate_size": 48}
 FAMILIES = {
@@ -104,6 +109,24 @@ def with_random_halting(family="llama", **config):
         second, third = logits[:, :-1].amax(1).sort().values[1:3]
         model.halt_head.ready.bias -= (second + third) / 2
     return model
+
+
+def with_split_flags(model):
+    """Of QUESTIONS, all are familiar prompts, but some have unfamiliar states and some unsure answers."""
+    config, prompts = model.config, model.tokenizer(QUESTIONS).input_ids
+    replies = measure_replies(model, prompts)
+    config.familiar = with_replies(config, Familiar.from_prompts(config, prompts), replies) | {"most_new_pairs": 1}
+    output = generate(model, tokens=5)
+    states = zip(output.latent_states, output.latent_counts, strict=True)
+    far = sorted(float(distances(own[: count - 1], state_scale(config)).mean()) for own, count in states if count > 1)
+    config.familiar["most_distance"] = sum(far[-2:]) / 2
+    config.error_bound = {"unsure_below": float(output.confidence.sort().values[-2:].mean())}
+    return model
+
+
+def doubts(prediction):
+    """To compare with those of another engine."""
+    return pytest.approx(prediction.confidence, rel=0.03, abs=1e-30), prediction.unsure, prediction.unfamiliar_reason
 
 
 def with_random_ranking(model):
@@ -226,6 +249,13 @@ def states_of(trainer, rows=None):
     """What the terms would read in the first update, on the encoded `rows` or on all."""
     batch = trainer.data_collator(rows or list(trainer.train_dataset))
     return trainer.objective.run(trainer.model, batch, trainer.objective.plan_update([batch]))
+
+
+def warnings_of(call):
+    """What the code that ships in a checkpoint logs."""
+    with CaptureLogger(logging.get_logger("transformers.hf_latent")) as captured:
+        call()
+    return captured.out
 
 
 def assert_close(actual, expected, tolerance=1e-4):

@@ -28,8 +28,8 @@ PUBLIC += [getattr(kind, name) for kind, names in METHODS.items() for name in na
 ENGINE = "transformers.generation.continuous_batching"
 PRIVATE_NAMES = {
     "transformers.Trainer": "_defer_fsdp_gradient_reduction _finish_current_push _get_grad_norm _internal_call "
-    "_load_best_model _load_from_checkpoint _load_optimizer_and_scheduler _save_checkpoint "
-    "_save_optimizer_and_scheduler _save_rng_state _save_scaler _track_num_input_tokens _wrap_model",
+    "_load_best_model _load_from_checkpoint _load_optimizer_and_scheduler _save_checkpoint _prepare_inputs "
+    "_run_epoch _save_optimizer_and_scheduler _save_rng_state _save_scaler _track_num_input_tokens _wrap_model",
     "transformers.PreTrainedModel": "_from_auto _from_config _from_pipeline _supports_attention_backend "
     "_supports_flash_attn _supports_flex_attn _supports_sdpa",
     "transformers.PreTrainedConfig": "_attn_implementation",
@@ -37,7 +37,8 @@ PRIVATE_NAMES = {
     "transformers.GenerationConfig": "_from_model_config _get_default_generation_params",
     "transformers.utils.hub": "_raise_exceptions_for_missing_entries",
     "transformers.ContinuousBatchingManager": "_cached_continuous_batching_manager _generation_step "
-    "_original_attn_impl _request_counter _request_lock _wake_up_loop",
+    "_build_cache_and_batch_processor _original_attn_impl _request_counter _request_lock _wake_up_loop",
+    f"{ENGINE}.model_runner.ModelRunner": "_sample",
     f"{ENGINE}.scheduler.Scheduler": "_schedule_request",
     f"{ENGINE}.requests.RequestState": "_eos_token_ids _true_initial_tokens",
     "accelerate.hooks": "_hf_hook",
@@ -54,7 +55,9 @@ VLLM_NAMES = {
     "v1/core/sched/scheduler.py": "_preempt_request _refresh_queued_workload",
 }
 # These have an underscore, and are public; or they are the ends of names, or a key in a file.
-NOT_PRIVATE = "_asdict _exit _replace _column _confidence _config _generated_rows _ids _per_second _preparation_time "
+NOT_PRIVATE = (
+    "_asdict _fields _exit _replace _column _confidence _config _generated_rows _ids _per_second _preparation_time "
+)
 NOT_PRIVATE += "_mask _data_files _probability _checkpoint _runtime _threshold _weight"
 
 

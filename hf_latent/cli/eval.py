@@ -28,7 +28,7 @@ from ..evaluation.controls import run_controls
 from ..evaluation.paired import Difference, paired_difference
 from ..evaluation.predicting import score_all
 from ..evaluation.scoring import Scorer, load_scorer
-from ..evaluation.summary import majority_baseline
+from ..evaluation.summary import COVERAGES, majority_baseline
 from ..evaluation.verdict import CONTROLS, latents_verdict
 from ..hub.cards import RESULTS
 from ..model.configuration_latent import CHOICES
@@ -93,8 +93,9 @@ def _modes(engine: Engine, options: EvalOptions) -> list[str]:
     if config.reasoning == "mixed":
         return ["mixed", "explicit"]
     if config.is_readable:
-        return ["latent", "explicit"]
-    return ["latent", "explicit", *(["auto"] if config.latent_iterations is None else [])]
+        # Its own chain is its latents at a threshold of 1.
+        return ["latent", *["auto"] * (config.reasoning == "auto")]
+    return ["latent", "explicit", "auto"]
 
 
 def _runs(engine: Engine, rows: list[Any], options: EvalOptions, generation: dict[str, Any]) -> Runs:
@@ -244,7 +245,26 @@ def _show(reports: list[dict[str, Any]]) -> None:
     if any("own chain" in row for row in rows):
         say(OWN_CHAIN)
     if any(row[-1] for row in rows):
-        say("Answers that were cut off reached max_new_tokens or the position limit before they ended.")
+        say("Answers that were cut off reached max_new_tokens, the position limit or their last latent too soon.")
+    _show_coverage(reports)
     for report in reports:
         for name, verdict in report["verdicts"].items():
             say(f"{report['checkpoint']} on {name}: {verdict['text']}")
+
+
+def _show_coverage(reports: list[dict[str, Any]]) -> None:
+    """Each model in its first way of reasoning. A plain one's confidence is not about its answer alone."""
+    rows = [
+        [
+            report["checkpoint"] if len(reports) > 1 else "",
+            Path(name).name if Path(name).exists() else name,
+            *(f"{point['accuracy']:.1%}" for point in result["by_coverage"]),
+            *(f"{result[flag] / result['rows']:.1%}" for flag in ("unsure", "unfamiliar")),
+        ]
+        for report in reports
+        for name, (result, *_) in ((name, modes.values()) for name, modes in report["sets"].items())
+        if report["kind"] != "plain"
+    ]
+    if rows:
+        columns = ["model", "set", *(f"{share:.0%}" for share in COVERAGES), "unsure", "unfamiliar"]
+        show_table("Accuracy against coverage: that of the most confident share of the answers", columns, rows)

@@ -4,7 +4,7 @@ hf-latent generate out "Tom has 3 bags of 4 pens. How many pens is that?"
 hf-latent generate out "3 + 5 * 2 ?" --reasoning explicit
 hf-latent generate out --batch_size 16 < questions.txt
 
-Answers go to standard output, and the thoughts of readable latents to standard error.
+Answers go to standard output, and their thoughts, confidence and flags to standard error.
 """
 
 import sys
@@ -13,11 +13,12 @@ from itertools import islice
 
 from ..engines.opening import gguf_quantization
 from ..engines.pytorch import TorchEngine
+from ..evaluation import Prediction
 from ..model.configuration_latent import CHOICES
 from ..option import option
 from .options import GenerateOptions, LoadOptions, options_set, with_system
 from .parser import Parser
-from .terminal import as_plain_text, say, show_thoughts
+from .terminal import as_plain_text, say, say_if_nothing_is_familiar, show_thoughts
 
 
 @dataclass
@@ -45,11 +46,21 @@ def run(argv: list[str]) -> None:
         print("Type a question on each line. Ctrl-D ends.", file=sys.stderr)
     questions = iter(given_args.questions or filter(None, map(str.strip, sys.stdin)))
     writes_steps = generation.get("reasoning", engine.config.reasoning) != "latent"
-    limit = " or --num_latent_steps" * engine.config.is_readable
+    say_if_nothing_is_familiar(engine.config)
     while rows := [with_system({"prompt": text}, options.system) for text in islice(questions, options.batch_size)]:
         for prediction in engine.predict(rows, len(rows), **generation):
             if prediction.thoughts:
                 print(as_plain_text(f"thoughts: {show_thoughts(prediction.thoughts)}"), file=sys.stderr, flush=True)
             say(prediction.text.strip() if writes_steps else prediction.answer)
-            if prediction.cut_off:
-                print(f"(cut off before its end; raise --max_new_tokens{limit})", file=sys.stderr)
+            print(_doubts(prediction), file=sys.stderr, flush=True)
+
+
+def _doubts(prediction: Prediction) -> str:
+    lines = [f"confidence: {prediction.confidence:.3g}" + ", unsure" * prediction.unsure]
+    if prediction.unfamiliar:
+        lines.append(f"unfamiliar, so do not trust this answer: {prediction.unfamiliar_reason}")
+    if prediction.cut_off:
+        lines.append(
+            f"(cut off before its end; raise --max_new_tokens{' or --num_latent_steps' * bool(prediction.latents)})"
+        )
+    return "\n".join(lines)

@@ -117,7 +117,7 @@ class LoadOptions:
 @dataclass
 class GenerateOptions:
     max_new_tokens: int | None = option(None, "The most tokens to write. By default the checkpoint's own limit.")
-    min_confidence: float | None = option(None, "With auto, a row whose confidence is below this writes its chain.")
+    min_confidence: float | None = option(None, "With auto, an answer with less confidence gives way to the chain.")
     num_latent_steps: int | None = option(None, "How many latents to use. By default as many as were trained.")
     chunk_threshold: float | None = option(
         None, "A readable latent takes another token while its confidence is above this; 1 goes token by token."

@@ -13,7 +13,7 @@ from ..engines.opening import check_exists
 from ..option import option
 from .options import options_set
 from .parser import Parser
-from .terminal import say
+from .terminal import say, say_if_nothing_is_familiar
 
 logger = logging.getLogger(__name__)
 
@@ -53,6 +53,7 @@ def run(argv: list[str]) -> None:
             "anyone who can reach %s can use this model; set %s to ask for a key", options.host, KEY_VARIABLE
         )
     name = options.name or Path(given_args.folder).resolve().name
+    say_if_nothing_is_familiar(engine.config)
     app = create_app(engine, name, key or None)
     say(f"Serving {name} at /v1/chat/completions and /v1/completions, on port {options.port}; --port chooses another.")
     uvicorn.run(app, host=options.host, port=options.port)

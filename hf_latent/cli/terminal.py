@@ -1,5 +1,6 @@
 """Printing. Users' text is never read as markup or as terminal escapes."""
 
+import sys
 import unicodedata
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -7,6 +8,8 @@ from typing import Any
 from rich.console import Console
 from rich.table import Table
 from rich.text import Text
+
+from ..model import LatentConfig
 
 # The characters that reorder the text around them.
 _DIRECTIONAL = {*map(chr, range(0x202A, 0x202F)), *map(chr, range(0x2066, 0x206A))}
@@ -24,6 +27,14 @@ def as_plain_text(value: Any) -> str:
 
 def say(value: Any = "") -> None:
     print(as_plain_text(value), flush=True)
+
+
+def say_if_nothing_is_familiar(config: LatentConfig) -> None:
+    if config.familiar is None:
+        print(
+            "This model cannot flag unfamiliar questions until `hf-latent calibrate --familiar` has run.",
+            file=sys.stderr,
+        )
 
 
 def show_thoughts(thoughts: Iterable[str]) -> str:

@@ -29,7 +29,7 @@ NO_LATENTS = {"num_latent_steps": 0, "latent_exits": False}
 # Arguments that change where a run writes, what it reports and how its rows are fetched, but not its weights.
 INCIDENTAL = re.compile(
     r"output_dir|overwrite_output_dir|resume_from_checkpoint|report_to|run_name|project|disable_tqdm|local_rank|do_eval"
-    r"|enable_jit_checkpoint|token|device_map|(logging|log|save|hub|trackio|dataloader|per_device_eval)_.*"
+    r"|enable_jit_checkpoint|example_question|token|device_map|(logging|log|save|hub|trackio|dataloader|per_device_eval)_.*"
     r"|eval_(?!generation_rows).*"
 )
 

@@ -1,7 +1,7 @@
 """Holds out part of a Dataset so that no conversation and no prompt is on both sides."""
 
 import random
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from functools import partial
 from itertools import islice
 from typing import TYPE_CHECKING, Any
@@ -13,6 +13,8 @@ if TYPE_CHECKING:
 
 # A stream counts as if it ended here.
 STREAM_ROWS = 2000
+# Fewer different questions cannot spare any.
+FEWEST_ROWS = 100
 
 
 def split_examples(dataset: "Dataset", size: int | float, seed: int = 0) -> tuple["Dataset", "Dataset"]:
@@ -48,8 +50,12 @@ def split_examples(dataset: "Dataset", size: int | float, seed: int = 0) -> tupl
     return dataset.select([row for row in range(total) if row not in held]), dataset.select(sorted(held))
 
 
-def hold_out(examples: Any, size_for: Callable[[int], int], seed: int) -> tuple[Any, Any]:
-    """The training rows, and `size_for(their count)` held-out ones or None. A stream gives up its first rows."""
+def hold_out(examples: Any, most: int, seed: int) -> tuple[Any, Any]:
+    """The training rows, and a tenth of them up to `most`, or None. A stream gives up its first rows."""
+
+    def size_for(count: int) -> int:
+        return min(count // 10, most) if count >= FEWEST_ROWS else 0
+
     if not hasattr(examples, "select"):
         first = {prompt_key(row["prompt"]): row for row in islice(examples, size_for(STREAM_ROWS) and STREAM_ROWS)}
         held = dict(islice(first.items(), size_for(len(first))))

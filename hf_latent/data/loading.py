@@ -161,7 +161,9 @@ def _from_task(source: str, parts: list[Part], options: Options) -> "Dataset":
             yield from _numbered(rows[start:], f"{source}, row")
 
     code = sorted(Path(tasks.__file__).parent.glob("*.py"))
-    return cached_dataset(records, source, options, lambda: [source, list(map(asdict, parts)), digest(code)])
+    dataset = cached_dataset(records, source, options, lambda: [source, list(map(asdict, parts)), digest(code)])
+    dataset.info.dataset_name = source
+    return dataset
 
 
 def _from_hub(source: str, parts: list[Part], options: Options, **hub: Any) -> Any:

@@ -1,5 +1,6 @@
 """What a dataset holds, in the terms that decide how to train on it."""
 
+import random
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from itertools import islice
@@ -12,9 +13,10 @@ from .encoding import Encoder, Steps, tokenize
 from .holdout import prompt_key
 from .reading.columns import OWN_COLUMNS, listing
 from .sentences import training_steps
+from .tasks import generate_rows
 
 Row = TypeVar("Row")
-FEW_ROWS = 10_000
+FEW_ROWS = 3000
 PERCENTILES = {"min": 0, "median": 50, "95%": 95, "max": 100}
 # Unrolled training takes one pass per latent, and no published run that worked used more.
 MOST_SUGGESTED_LATENTS = 24
@@ -28,26 +30,28 @@ def no_steps_notice(columns: Iterable[str]) -> str:
 
 
 def sample_rows(examples: Any, size: int = COUNTED_ROWS) -> list[dict[str, Any]]:
-    """The rows that settings are chosen from: evenly spaced, as a file may be sorted, or the start of a stream."""
+    """The rows that settings are chosen from: `spread` over a Dataset, or the start of a stream."""
     if not hasattr(examples, "__len__"):
         return list(islice(examples, COUNTED_STREAM_ROWS))
-    columns = examples[:: max(1, len(examples) // size)]
+    columns = examples[:] if len(examples) <= size else examples[spread(range(len(examples)), size)]
     return [dict(zip(columns, values, strict=True)) for values in zip(*columns.values(), strict=True)]
 
 
 def spread(rows: Sequence[Row], count: int) -> list[Row]:
-    """At most `count`, evenly spaced, since a file may be sorted by difficulty."""
-    return [rows[index * len(rows) // min(count, len(rows))] for index in range(min(count, len(rows)))]
+    """At most `count`: one at random from each equal stretch, since a file may be sorted, or cycle through kinds."""
+    count, rng = min(count, len(rows)), random.Random(0)
+    return [rows[rng.randrange(index * len(rows) // count, (index + 1) * len(rows) // count)] for index in range(count)]
 
 
 def extreme_rows(examples: Any, texts: Iterable[str], count: int) -> list[dict[str, Any]]:
-    """What a sample could miss: the `count` longest chains, and as many with each of `texts`. A stream has none."""
+    """What a sample could miss: `count` each of the longest chains, of most steps, and with each of `texts`."""
     if not hasattr(examples, "__len__"):
         return []
     import pyarrow.compute as pc
 
-    chains = pc.binary_join(examples.with_format("arrow")["steps"][:], "\n")
+    chains = pc.binary_join(steps := examples.with_format("arrow")["steps"][:], "\n")
     found = [pc.top_k_unstable(pc.binary_length(chains), count)]
+    found += [pc.top_k_unstable(pc.list_value_length(steps), count)]
     found += [pc.indices_nonzero(pc.match_substring(chains, text))[:count] for text in texts]
     return list(examples.select(sorted({index for indices in found for index in indices.to_pylist()})))
 
@@ -115,8 +119,16 @@ def as_the_model_sees(
     }
 
 
+def generated_question(examples: Any) -> str | None:
+    """One that is held out of the generated task which the rows came from, if they did."""
+    name = (examples is not None and examples.info.dataset_name) or ""
+    return generate_rows(name.removeprefix("task:"), "test", 1)[0]["prompt"] if name.startswith("task:") else None
+
+
 def few_rows_notice(rows: int | None) -> str | None:
     """For a run that trains latents. A stream's rows are not counted."""
     if rows is None or rows >= FEW_ROWS:
         return None
-    return f"{rows:,} rows may be too few to learn from: latents have needed tens of thousands."
+    return (
+        f"{rows:,} rows may be too few to learn from: the fewest that latents have learnt a task from is {FEW_ROWS:,}."
+    )

@@ -80,6 +80,8 @@ def load_for_engine(checkpoint: str, engine: str, **options: Any) -> LatentForCa
     if config.early_exit != "off" or config.latent_exit_threshold is not None:
         logger.warning("%s runs every layer, so the export leaves this checkpoint's exits off", engine)
         config.early_exit, config.latent_exit_threshold, config.calibration = "off", None, None
+    if config.error_bound is not None:
+        logger.warning("the bound on errors was measured in PyTorch; fewer bits may change which answers are unsure")
     return model
 
 

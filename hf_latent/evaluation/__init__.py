@@ -1,6 +1,8 @@
 """Scoring answers, calibrating exits, and showing what the latents do."""
 
 from .auto_calibration import calibrate_auto
+from .calibration.errors import calibrate_errors
+from .calibration.familiarity import record_familiar
 from .calibration.thresholds import calibrate
 from .choices import predict_choices
 from .controls import predict_controls
@@ -12,9 +14,11 @@ __all__ = [
     "Prediction",
     "calibrate",
     "calibrate_auto",
+    "calibrate_errors",
     "is_correct",
     "predict",
     "predict_choices",
     "predict_controls",
+    "record_familiar",
     "summarize",
 ]

@@ -9,7 +9,9 @@ from torch.nn.utils.rnn import pad_sequence
 
 from ..data.encoding import Encoder
 from ..model import LatentForCausalLM
+from ..model.latents.options import ReasoningOptions
 from ..model.text.tokenizer import eos_ids
+from ..model.trust.evidence import Evidence, assess
 from .predicting import Prediction, donor_hook
 
 Pair = tuple[list[int], list[int]]
@@ -77,7 +79,13 @@ def predict_choices(
     donor_prompts = [ids for ids, texts in zip(encoder.prompt_ids(donors), choices, strict=False) for _ in texts]
     scored = iter(zip(score_pairs(model, pairs, batch_size, donor_prompts, **settings), pairs, strict=True))
     seconds, predictions = (time.perf_counter() - start) / len(rows), []
+    options = ReasoningOptions.resolve(model.config, settings | {"reasoning": "latent"})
     for texts in choices:
-        text, ((_, _, latents), (_, ids)) = max(zip(texts, scored, strict=False), key=lambda choice: choice[1][0][0])
-        predictions.append(Prediction(text, text, ids, [model.runner.depth] * len(ids), latents, False, seconds))
+        text, ((logprob, _, latents), (prompt, ids)) = max(
+            zip(texts, scored, strict=False), key=lambda choice: choice[1][0][0]
+        )
+        found = assess(model.config, options, prompt, Evidence(ids, [logprob]))._asdict()
+        predictions.append(
+            Prediction(text, text, ids, [model.runner.depth] * len(ids), latents, False, seconds, **found)
+        )
     return predictions

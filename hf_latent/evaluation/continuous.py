@@ -8,6 +8,7 @@ from transformers import ContinuousBatchingConfig
 
 from ..model import LatentForCausalLM
 from ..model.latents.options import REASONING_OPTIONS, ReasoningOptions
+from ..model.trust.evidence import Assessment
 
 # How many batches' worth of prompts the engine gets at once.
 CONTINUOUS_BATCHES = 16
@@ -25,10 +26,10 @@ class Written(NamedTuple):
     depths: list[int]
     latents: int
     latent_depths: list[int]
+    ran_out: bool
+    assessment: Assessment
     used_chain: bool | None = None
-    confidence: float | None = None
     chunks: list[list[int]] | None = None  # the tokens of each readable latent
-    ran_out: bool = False
 
 
 def uses_continuous_batching(model: LatentForCausalLM, rows: int, options: dict[str, Any]) -> bool:
@@ -59,8 +60,8 @@ def write_continuously(
     from ..model.batching.startup import CPU_PAGE_SIZE
 
     engine = ContinuousBatchingConfig(max_requests_per_batch=batch_size)
+    reasoning = ReasoningOptions.resolve(model.config, options)
     if model.device.type == "cpu":
-        reasoning = ReasoningOptions.resolve(model.config, options)
         slots = len(model.config.reply_layout(reasoning.reasoning, reasoning.num_latent_steps).slots())
         pages = math.ceil((max(map(len, prompts)) + slots + options["max_new_tokens"]) / CPU_PAGE_SIZE) + 1
         # Half as much again, since the engine keeps a margin free.
@@ -76,8 +77,9 @@ def write_continuously(
             [depth] * len(output.generated_tokens),
             output.latent_count,
             [depth] * output.latent_count,
-            None if output.confidence is None else output.used_chain,
-            output.confidence,
+            output.ran_out,
+            Assessment(*(getattr(output, name) for name in Assessment._fields)),
+            output.used_chain if reasoning.reasoning == "auto" else None,
         )
         for output in outputs
     ]

@@ -16,6 +16,7 @@ from ..model.latents.options import LatentHook, ReasoningOptions
 from ..model.readable.rollout import chunks_of
 from ..model.readable.text import read_thoughts
 from ..model.text.tokenizer import eos_ids
+from ..model.trust.evidence import Assessment
 from .continuous import CONTINUOUS_BATCHES, Written, uses_continuous_batching, write_continuously
 from .scoring import Scorer
 
@@ -34,12 +35,16 @@ class Prediction:
         text: Everything that was written.
         token_ids, exit_depths: Its tokens with the EOS, and the layers that each ran.
         latents: How many latents it used.
-        cut_off: Whether it reached `max_new_tokens` or the position limit before an EOS, or its thoughts had no end.
+        cut_off: Whether it reached `max_new_tokens` or the position limit before an EOS, or its latents ran out.
         seconds: Its share of the batch's time.
-        used_chain, confidence: With `reasoning="auto"`, whether it wrote the chain, and the halting head's value.
+        used_chain: With `reasoning="auto"`, whether it wrote the chain.
+        confidence: From 0 to 1: the answer's probability, times that of the least likely token of its thoughts or
+            written chain. Under "auto" it is that of the answer from the latents, which decided.
         latent_depths: The layers that each of its latents ran.
         thoughts: A string for each readable latent. Joined, they are the chain. One that holds only the cue is empty.
         thought_tokens: How many tokens those latents hold, with the cue's.
+        unsure: Whether the confidence is below the threshold that `calibrate_errors` has stored.
+        unfamiliar, unfamiliar_reason: Whether and how the question is unlike those of training.
     """
 
     answer: str
@@ -50,10 +55,13 @@ class Prediction:
     cut_off: bool
     seconds: float
     used_chain: bool | None = None
-    confidence: float | None = None
+    confidence: float = 0.0
     latent_depths: list[int] = field(default_factory=list)
     thoughts: list[str] = field(default_factory=list)
     thought_tokens: int = 0
+    unsure: bool = False
+    unfamiliar: bool = False
+    unfamiliar_reason: str = ""
 
 
 def predict(
@@ -142,7 +150,7 @@ def read_prediction(
     seconds: float,
 ) -> Prediction:
     """What any engine wrote under `reasoning`, as text and an answer."""
-    tokens, depths, latents, latent_depths, used_chain, confidence, chunks, ran_out = written
+    tokens, depths, latents, latent_depths, ran_out, assessment, used_chain, chunks = written
     end = next((index for index, token in enumerate(tokens) if token in eos), len(tokens))
     text = answer = tokenizer.decode(tokens[:end])
     is_cut_off = end == len(tokens)
@@ -152,7 +160,9 @@ def read_prediction(
         if not has_cue and (is_cut_off or not config.plain_replies):
             answer = ""
     costs = tokens[: end + 1], depths[: end + 1], latents, is_cut_off or ran_out, seconds
-    found = Prediction(answer.strip(), text, *costs, used_chain, confidence, latent_depths[:latents])
+    found = Prediction(
+        answer.strip(), text, *costs, used_chain, latent_depths=latent_depths[:latents], **assessment._asdict()
+    )
     if chunks:
         found.thoughts, found.thought_tokens = (
             read_thoughts(tokenizer, chunks, config.cue_ids or [], eos),
@@ -181,18 +191,19 @@ def _write(
                 return [written for prompt in prompts for written in _write(model, tokenizer, [prompt], options)]
             limits = [min(limits)] * len(prompts)
         options = options | {"max_new_tokens": max(limits)}
-    unpadded = [torch.tensor(prompt) for prompt in prompts]
-    ids = pad_sequence(unpadded, True, tokenizer.pad_token_id, "left").to(model.device)
-    mask = pad_sequence([*map(torch.ones_like, unpadded)], True, 0, "left").to(model.device)
-    output = model.generate(input_ids=ids, attention_mask=mask, return_dict_in_generate=True, **options)
+    output = generate_from(model, tokenizer, prompts, **options)
     columns = [output.sequences[:, width:], output.exit_depths, output.latent_counts, output.latent_depths]
-    columns += [output.used_chain, output.confidence] if output.used_chain is not None else []
-    rows = [Written(*row) for row in zip(*(column.tolist() for column in columns), strict=True)]
+    flags = (column.tolist() for column in (output.confidence, output.unsure, output.unfamiliar))
+    parts = [
+        *(column.tolist() for column in (*columns, output.ran_out)),
+        map(Assessment, *flags, output.unfamiliar_reasons),
+    ]
+    parts += [] if output.used_chain is None else [output.used_chain.tolist()]
+    rows = [Written(*row) for row in zip(*parts, strict=True)]
     if output.thought_ids is not None:
-        thoughts = zip(rows, chunks_of(output.thought_ids), output.ran_out.tolist(), strict=True)
-        rows = [row._replace(chunks=chunks, ran_out=ran_out) for row, chunks, ran_out in thoughts]
+        rows = [row._replace(chunks=chunks) for row, chunks in zip(rows, chunks_of(output.thought_ids), strict=True)]
         if config.position_limit is not None:
-            added = (row.latents - (0 if row.ran_out else len(layout.cue)) for row in rows)
+            added = (0 if row.used_chain else row.latents - (0 if row.ran_out else len(layout.cue)) for row in rows)
             limits = [min(options["max_new_tokens"], room - more) for room, more in zip(rooms, added, strict=True)]
     # A row that reached its own limit is padded, or has gone on past the position limit, beside its neighbours.
     ends = [
@@ -200,6 +211,16 @@ def _write(
         for row, limit in zip(rows, limits, strict=True)
     ]
     return [row._replace(tokens=row.tokens[:end], depths=row.depths[:end]) for row, end in zip(rows, ends, strict=True)]
+
+
+def generate_from(
+    model: LatentForCausalLM, tokenizer: PreTrainedTokenizerBase, prompts: Sequence[list[int]], **options: Any
+) -> Any:
+    """The dict output of `generate`, for prompts without padding."""
+    unpadded = [torch.tensor(prompt) for prompt in prompts]
+    ids = pad_sequence(unpadded, True, tokenizer.pad_token_id, "left").to(model.device)
+    mask = pad_sequence([*map(torch.ones_like, unpadded)], True, 0, "left").to(model.device)
+    return model.generate(input_ids=ids, attention_mask=mask, return_dict_in_generate=True, **options)
 
 
 def _rescales_positions(config: LatentConfig) -> bool:

@@ -9,6 +9,8 @@ from typing import Any
 from .predicting import Prediction
 from .scoring import Scorer
 
+COVERAGES = (1.0, 0.9, 0.75, 0.5, 0.25)
+
 
 def interval(mean: float, count: int) -> tuple[float, float]:
     """Wilson's 95% interval. For scores between 0 and 1 it errs on the wide side."""
@@ -31,6 +33,15 @@ def costs(predictions: Sequence[Prediction]) -> dict[str, float]:
     }
 
 
+def by_coverage(predictions: Sequence[Prediction], scores: Sequence[float]) -> list[dict[str, float]]:
+    """The accuracy of each of `COVERAGES` of the answers, the most confident first. Equal ones stay together."""
+    ordered, points = sorted((prediction.confidence for prediction in predictions), reverse=True), []
+    for least in (ordered[math.ceil(share * len(ordered)) - 1] for share in COVERAGES):
+        kept = [score for one, score in zip(predictions, scores, strict=True) if one.confidence >= least]
+        points.append({"coverage": len(kept) / len(scores), "accuracy": fmean(kept), "least_confidence": least})
+    return points
+
+
 def summarize(predictions: Sequence[Prediction], scores: Sequence[float]) -> dict[str, Any]:
     """A row of `eval`'s table.
 
@@ -39,8 +50,8 @@ def summarize(predictions: Sequence[Prediction], scores: Sequence[float]) -> dic
         scores: Each one's score, from 0 to 1.
 
     Returns:
-        The rows, the accuracy with its 95% interval, the mean costs, and how many answers were cut off. With
-        `reasoning="auto"`, also the share that wrote a chain.
+        The rows, the accuracy with its 95% interval, the mean costs, how many answers were cut off, unsure
+        and unfamiliar, and the accuracy `by_coverage`. With `reasoning="auto"`, also the share that wrote a chain.
     """
     accuracy = fmean(scores)
     return {
@@ -48,7 +59,8 @@ def summarize(predictions: Sequence[Prediction], scores: Sequence[float]) -> dic
         "accuracy": accuracy,
         "interval": interval(accuracy, len(scores)),
         **costs(predictions),
-        "cut_off": sum(prediction.cut_off for prediction in predictions),
+        **{name: sum(getattr(one, name) for one in predictions) for name in ("cut_off", "unsure", "unfamiliar")},
+        "by_coverage": by_coverage(predictions, scores),
         **(
             {}
             if predictions[0].used_chain is None

@@ -27,8 +27,10 @@ def count_passes(config: LatentConfig, prediction: Prediction) -> int:
         return prediction.latents + chosen
     if not layout.has_latents:
         return chosen
-    # The prompt with START, and then each latent. The last that the model can take shares a pass with END.
+    # The prompt with START, and then each latent. Unless the model must halt there, its last shares a pass with END.
     thinking = 1 + min(prediction.latents, config.num_latent_steps - 1)
     if config.latent_iterations is not None:
         thinking = min(config.latent_iterations, config.num_latent_steps)
-    return thinking + chosen + (config.reasoning == "auto")
+    elif config.trained_halt_threshold is not None and config.halt_threshold is not None:
+        thinking = 1 + prediction.latents
+    return thinking + chosen

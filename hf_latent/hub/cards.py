@@ -15,6 +15,7 @@ from huggingface_hub.repocard_data import EvalResult
 from jinja2 import Environment, StrictUndefined, Template
 
 from ..model import LatentConfig, LatentForCausalLM
+from ..model.checkpoint.code import ENTRY_FILE, shipped_code
 from ..model.checkpoint.staging import staged
 from ..model.checkpoint.upload import CARD, stamp, write_card
 from ..model.checkpoint.weights import find_file
@@ -23,6 +24,8 @@ from ..version import __version__
 
 RESULTS = "results.json"
 UNNAMED_ROWS = "held-out rows"
+LICENCE, HUB = ("license", "license_name", "license_link"), "https://huggingface.co"
+PLACEHOLDER = "A question like those that it was trained on"
 MODEL_SETTINGS = (
     "reasoning",
     "num_latent_steps",
@@ -51,12 +54,17 @@ def hardware(device: torch.device | str = "cpu", threads: int | None = None) -> 
 
 
 @functools.cache
-def _licence(base: str, revision: str | None, token: str | None) -> str | None:
+def _licence(base: str, revision: str | None, token: str | None) -> dict[str, str]:
     try:
         path = find_file(base, CARD, {"revision": revision, "token": token})
-        return ModelCard.load(path, ignore_metadata_errors=True).data.get("license") if path else None
+        stated = ModelCard.load(path, ignore_metadata_errors=True).data.to_dict() if path else {}
     except Exception:  # A card must never be the reason that a checkpoint is not saved.
-        return None
+        return {}
+    link = stated.get("license_link")
+    if isinstance(link, str) and "://" not in link:
+        # It names a file of the base's own repo.
+        stated["license_link"] = None if Path(base).is_absolute() else f"{HUB}/{base}/blob/{revision or 'main'}/{link}"
+    return {name: stated[name] for name in LICENCE if stated.get(name)}
 
 
 def describe_model(model: LatentForCausalLM, name: str, token: str | None = None) -> dict[str, Any]:
@@ -68,11 +76,11 @@ def describe_model(model: LatentForCausalLM, name: str, token: str | None = None
         # A local path means nothing to a reader, and may be private.
         "base_model": Path(base).name if is_local else base,
         "base_is_on_hub": base is not None and not is_local,
-        "license": base and _licence(base, config.base_revision, token),
+        **{"license": None} | (_licence(base, config.base_revision, token) if base else {}),
         "model_type": config.text_config.model_type,
         "is_chat": config.prompt_format == "chat",
         "settings": {key: getattr(config, key) for key in MODEL_SETTINGS} | {"lora": config.adapter_config},
-        "calibration": config.calibration,
+        **_calibrated(config),
         "data": {},
         "metrics": {},
         "versions": {
@@ -100,15 +108,24 @@ def write_results(folder: Path, run: dict[str, Any]) -> None:
         write_card(scratch, folder, render_card(run).encode())
 
 
-def store_calibration(folder: Path, calibration: Any) -> None:
-    """Put a `Calibration` in a local checkpoint's config and card. The weights are not touched."""
+def store_calibration(folder: Path, calibrations: list[Any], familiar: dict[str, Any] | None) -> LatentConfig:
+    """Put them in a local checkpoint's config and card. The weights are not touched."""
     config = LatentConfig.from_pretrained(folder)
-    calibration.apply(config)
-    config.format_version = FORMAT_VERSION
+    for calibration in calibrations:
+        calibration.apply(config)
+    config.format_version, config.familiar = FORMAT_VERSION, familiar
     with staged(folder) as scratch:
         config.to_json_file(scratch / "config.json")
-    if (folder / RESULTS).exists():
-        write_results(folder, json.loads((folder / RESULTS).read_text()) | {"calibration": config.calibration})
+        # Older code would refuse this format.
+        for name, text in shipped_code().items() if (folder / ENTRY_FILE).exists() else ():
+            (scratch / name).write_text(text, encoding="utf-8")
+    if (run := read_results(folder)) and (folder / CARD).exists():
+        write_results(folder, run | _calibrated(config))
+    return config
+
+
+def _calibrated(config: LatentConfig) -> dict[str, Any]:
+    return {"calibration": config.calibration, "error_bound": config.error_bound, "flags": config.familiar is not None}
 
 
 def _text(value: Any) -> str:
@@ -118,7 +135,7 @@ def _text(value: Any) -> str:
 
 
 def _python(text: str) -> str:
-    return ascii(text).replace("`", r"\x60")
+    return '"' + text.encode("unicode_escape").decode().replace('"', r"\"").replace("`", r"\x60") + '"'
 
 
 def _dataset_id(held_out: str) -> str:
@@ -144,12 +161,14 @@ def render_card(run: dict[str, Any]) -> str:
         tags=["hf_latent", "latent-reasoning", "custom_code"],
         base_model=run["base_model"] if run["base_is_on_hub"] else None,
         license=run["license"],
+        license_name=run.get("license_name"),
+        license_link=run.get("license_link"),
         datasets=[run["data"]["name"]] if run["data"].get("is_on_hub") else None,
         model_name=run["name"],
         eval_results=None
         if accuracy is None
         else [EvalResult("text-generation", _dataset_id(held_out), held_out, "accuracy", accuracy)],
     )
-    return stamp(
-        _template().render(metadata=metadata.to_yaml(), **{"notes": [], "holds_code": True} | run).encode()
-    ).decode()
+    unstated = {"notes": [], "holds_code": True, "error_bound": None, "flags": False, "license_name": None}
+    values = unstated | run | {"example_question": run.get("example_question") or PLACEHOLDER}
+    return stamp(_template().render(metadata=metadata.to_yaml(), **values).encode()).decode()

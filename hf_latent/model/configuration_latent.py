@@ -57,10 +57,6 @@ def check_settings(**settings: Any) -> None:
         raise ValueError("halting needs sequential latents; set halt_threshold or latent_iterations to None")
     if iterations is not None and settings["latent_exit_threshold"] is not None:
         raise ValueError("exits in latent steps need sequential latents; unset latent_exit_threshold")
-    if iterations is not None and settings["reasoning"] == "auto":
-        raise ValueError(
-            "reasoning='auto' asks the halting head, which needs sequential latents; unset latent_iterations"
-        )
 
 
 def _of_backbone(name: str) -> property:
@@ -83,7 +79,7 @@ class LatentConfig(PreTrainedConfig):
         latent_iterations: Refine all latents together this many times. None takes them one by one.
         reasoning: "latent" answers after the latents, "explicit" writes the chain, and "mixed" writes what is left
             of the chain after the latents. "auto" is "latent" where the model is confident, and else "explicit".
-        min_confidence: The halting head's least confidence for that. 0 never writes a chain, and 1 always does.
+        min_confidence: An answer's least confidence for that. 0 never writes a chain, and 1 always does.
         latent_projection: If false, a latent is the last hidden state itself, as in Coconut.
         projection_gain: The first scale of the projection's output. By default that of the embeddings.
         pmps_options: The options of `PMPSLatentSupervisor`.
@@ -125,6 +121,12 @@ class LatentConfig(PreTrainedConfig):
     skip_min_probability: float = 0.0
     halt_threshold: float | None = None
     calibration: dict[str, Any] | None = None
+    # What `calibrate --max_error_rate` promises for the answers whose confidence is at least its "unsure_below".
+    error_bound: dict[str, Any] | None = None
+    # The fields of `Familiar`.
+    familiar: dict[str, Any] | None = None
+    # Before format 4, "auto" went by the halting head. A checkpoint that was saved so keeps the answers that it had.
+    auto_by_halting: bool = False
 
     # How the latents were trained; None while they are new. A checkpoint that does not say was unrolled.
     latent_training: str | None = "unrolled"
@@ -177,6 +179,10 @@ class LatentConfig(PreTrainedConfig):
         }
         self.check()
 
+    @classmethod
+    def from_dict(cls, config_dict: dict[str, Any], **kwargs: Any) -> Any:
+        return super().from_dict({"auto_by_halting": config_dict.get("reasoning") == "auto"} | config_dict, **kwargs)
+
     def check(self) -> None:
         thresholds = ("exit_threshold", "skip_min_probability", "halt_threshold", "min_confidence", "chunk_threshold")
         names = (*CHOICES, "num_latent_steps", "latent_iterations", "latent_exit_threshold", *thresholds)
@@ -205,7 +211,7 @@ class LatentConfig(PreTrainedConfig):
         """Refuse those of a config's or a call's `settings` that belong to the other kinds of latents."""
         refused = [name for name in ("halt_threshold", "latent_iterations") if settings[name] is not None]
         refused += ["latent_exits"] * self.latent_exits
-        refused += [f"reasoning={settings['reasoning']!r}"] * (settings["reasoning"] in ("auto", "mixed"))
+        refused += ["reasoning='mixed'"] * (settings["reasoning"] == "mixed")
         if self.is_readable and refused:
             raise ValueError(f"readable latents cannot take {' or '.join(refused)}; their one dial is chunk_threshold")
 
@@ -234,9 +240,15 @@ class LatentConfig(PreTrainedConfig):
             cue_is_fed=bool(self.think_close_ids) or not self.plain_replies,
         )
 
+    def take_calibration(self, settings: Mapping[str, Any]) -> None:
+        """Other settings give other answers, for which a bound on errors no longer holds."""
+        if any(getattr(self, name) != value for name, value in settings.items()):
+            self.error_bound = None
+        self.update(dict(settings))
+
     def forget_calibration(self) -> None:
         self.calibration, self.early_exit, self.latent_exit_threshold = None, "off", None
-        self.halt_threshold = self.trained_halt_threshold
+        self.halt_threshold, self.auto_by_halting = self.trained_halt_threshold, False
         self.exit_threshold, self.min_confidence = DEFAULT_EXIT_THRESHOLD, DEFAULT_MIN_CONFIDENCE
 
     def get_text_config(self, decoder: bool | None = None, encoder: bool | None = None) -> PreTrainedConfig:

@@ -119,7 +119,9 @@ class LatentTrainingArguments(BaseArguments):
     """
 
     learning_rate: float = option(
-        None, "The peak rate. By default 1.5e-3 for LoRA with Muon, less on a wide model, and 5e-5 without LoRA."
+        None,
+        "The peak rate. By default 1.5e-3 for LoRA with Muon, and 5e-5 without LoRA; less on a wide model, or in a "
+        "short run on a trained one.",
     )
     warmup_steps: float = option(None, "Updates of warm-up, or their share. By default 0.03 with LoRA, else 0.")
     adam_beta2: float = option(None, "AdamW's second beta. By default 0.98 with LoRA, else 0.999.")
@@ -174,8 +176,8 @@ class LatentTrainingArguments(BaseArguments):
     )
     halt_target: str = option(
         None,
-        "When the halting head should say ready. By default, `correct`, once a row's chain has fitted its latents, or "
-        "when unrolled, its answer is right; with `steps`, once its steps are done or the latents have run out.",
+        "When the halting head should say ready: once a row's `steps` are done, the default with teacher forcing; or "
+        "only once it is `correct`: that its answer is right when unrolled, else that its chain has fitted.",
         choices=CHOICES["halt_target"],
     )
     position_bias_start: float = option(50.0, "PMPS's position bias at the first update.")
@@ -187,9 +189,16 @@ class LatentTrainingArguments(BaseArguments):
         None, "The limit for generated answers, saved with the model. By default it fits the longest training target."
     )
     eval_generation_rows: int | None = option(None, "Generate answers for only this many held-out rows; 0 for none.")
+    max_held_out_rows: int = option(
+        None, "Without rows to evaluate on, a tenth of the training rows are held out, up to this many. By default 500."
+    )
     disable_dropout: bool | None = option(None, "Turn the backbone's own dropout off. By default with LoRA.")
     use_muon: bool | None = option(
         None, "Muon for the hidden matrices, and AdamW for the rest. By default with LoRA, unless under FSDP."
+    )
+    example_question: str | None = option(
+        None,
+        "For the usage example on the model card, which is public. By default a placeholder, or a generated task's.",
     )
     logging_steps: float = option(10, "Log the loss terms this often: in updates, or as a share of the run.")
 
@@ -267,6 +276,7 @@ class LatentTrainingArguments(BaseArguments):
 WEIGHTS = tuple(field.name for field in fields(LatentTrainingArguments) if field.name.endswith("_weight"))
 RANGES: dict[str, tuple[float, float]] = {
     **dict.fromkeys((*WEIGHTS, "position_bias_start", "eval_generation_rows", "latent_noise"), (0, math.inf)),
+    "max_held_out_rows": (0, math.inf),
     **dict.fromkeys(("step_decay", "position_bias_ratio", "max_dropped_ratio", "chunk_threshold"), (0, 1)),
     **dict.fromkeys(("exit_sample_size", "max_length", "max_new_tokens", "tokens_per_latent"), (1, math.inf)),
     "written_chain_interval": (2, math.inf),
@@ -277,5 +287,5 @@ PLANNED = tuple(
     for field in fields(LatentTrainingArguments)
     if field.name in LatentTrainingArguments.__annotations__
     and field.default is None
-    and field.name not in ("eval_strategy", "eval_generation_rows", "max_new_tokens")
+    and field.name not in ("eval_strategy", "eval_generation_rows", "max_new_tokens", "example_question")
 )

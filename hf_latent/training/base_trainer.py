@@ -86,6 +86,13 @@ class BaseTrainer(Trainer):
             self.was_preempted = preemption.has_saved
         return result
 
+    def _run_epoch(self, *args: Any, **kwargs: Any) -> None:
+        """The stock loop makes one more update after it has resumed from a run's last."""
+        if self.state.global_step < self.state.max_steps:
+            super()._run_epoch(*args, **kwargs)
+        else:
+            self.control.should_training_stop = True
+
     def get_train_dataloader(self) -> DataLoader[Any]:
         loader = super().get_train_dataloader()
         inner = getattr(loader, "base_dataloader", loader)

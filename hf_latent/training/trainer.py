@@ -2,8 +2,7 @@
 
 import copy
 import logging
-import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from functools import partial
@@ -14,32 +13,32 @@ import torch
 from peft import LoraConfig
 from torch import Tensor, nn
 from transformers import PreTrainedModel, PreTrainedTokenizerBase, set_seed
-from transformers.trainer_utils import PredictionOutput, TrainOutput, speed_metrics
+from transformers.trainer_utils import TrainOutput
 
 from ..data import as_examples
-from ..data.encoding import Encoder, encode_examples
+from ..data.encoding import Encoder
 from ..data.holdout import hold_out
-from ..data.loading import as_prompts
-from ..data.summary import sample_rows
+from ..data.summary import generated_question
 from ..hub.cards import describe_model, read_results
 from ..model import LatentConfig
 from ..model.backbone.attention import attention_of, in_place_of_flash, set_attention, stock_attention, using_attention
 from ..model.text.tokenizer import eos_ids
 from .arguments import PLANNED, WEIGHTS, LatentTrainingArguments
-from .base_trainer import BaseTrainer, check_trainable
+from .base_trainer import check_trainable
+from .measuring_trainer import MeasuringTrainer
 from .runtime.checkpoint_folders import checkpoint_to_resume
-from .runtime.progress import REPORTED_ROWS, AccuracyReports, Forecast
+from .runtime.progress import AccuracyReports, Forecast
 from .runtime.record import write_record
 from .runtime.report import COLLAPSED, run_metrics, run_settings
 from .runtime.sharding import hidden_from_accelerate, shard, wants_sharding
 from .runtime.update_log import CollapseMonitor
-from .runtime.validation import CHECKED_ROWS, Validation
 from .setup.model import (
     as_latent_model,
     check_given,
     fit_latent_modules,
     fitting_new_tokens,
     forget_calibration,
+    is_trained,
     latent_modules,
     refuse_stock_hooks,
     unset_fields,
@@ -49,7 +48,6 @@ from .setup.untrained_tokens import drop_trainable_tokens, with_untrained_tokens
 from .step.dropout import dropout_rates
 from .step.fast_paths import can_cache
 from .step.method import RunRequest
-from .step.sequences import Rows
 from .step.states import Update
 from .step.terms import as_terms
 
@@ -57,10 +55,10 @@ logger = logging.getLogger(__name__)
 
 # The objective and the encoded rows are built from these, so assigning one afterwards could have no effect.
 BUILT_FROM = {*WEIGHTS, "latent_training", "tokens_per_latent", "drop_last_step", "disable_dropout", "torch_compile"}
-BUILT_FROM |= {"max_length", "max_new_tokens", "chunk_threshold"}
+BUILT_FROM |= {"max_length", "max_new_tokens", "chunk_threshold", "max_held_out_rows"}
 
 
-class LatentTrainer(BaseTrainer):
+class LatentTrainer(MeasuringTrainer):
     """A `Trainer` that teaches a model to reason in latents and to exit early.
 
     Args:
@@ -68,6 +66,7 @@ class LatentTrainer(BaseTrainer):
         args: `LatentTrainingArguments`. The trainer's own `args` are a copy, with what was unset resolved.
         data_collator: Leave it out; the trainer builds its own.
         train_dataset, eval_dataset: Rows of prompt, steps and completion, in any shape that `as_examples` takes.
+            Without an `eval_dataset`, up to `max_held_out_rows` of the training rows stand in for one.
         processing_class: The tokenizer, if the model has none.
         peft_config: A `LoraConfig`. Without it every weight trains, or only the adapters if the model has some.
         extra_losses: Maps a name to a term and its weight. A term is a `LossTerm`, or any module that takes a
@@ -106,6 +105,7 @@ class LatentTrainer(BaseTrainer):
             uses_lora=peft_config is not None or model.config.adapter_config is not None,
             has_own_collator=data_collator is not None,
             can_use_muon=not (self._shards or optimizer or kwargs.get("optimizer_cls_and_kwargs")),
+            is_trained=is_trained(model),
             resumed=checkpoint_to_resume(args.output_dir, args.resume_from_checkpoint),
         )
         # What the run is planned from, should `train` name a checkpoint that was started with other settings.
@@ -134,6 +134,7 @@ class LatentTrainer(BaseTrainer):
             self._autocast_attention = flash if args.bf16 or args.fp16 else None
         users_names = {name for name, weight in model.named_parameters() if weight in users_weights}
         train_dataset = self._encode_given_rows(eval_dataset)
+        eval_dataset = self._held_out if eval_dataset is None else eval_dataset
 
         if self._shards:
             # No trial can run on a sharded model, and a resumed run may yet ask for this one.
@@ -151,16 +152,13 @@ class LatentTrainer(BaseTrainer):
             )
         # Trainer's own path for a model that arrives sharded: no DDP wrapper, and gradients reduced by FSDP.
         self.is_distributed_loading_by_transformers = self._shards
-        self.latent_check: dict[str, Any] | None = None
-        self.latent_check_step, self._step_attention = 0, self._autocast_attention
-        # What the method measured at the end of the run.
-        self.findings: dict[str, Any] = {}
+        self._step_attention = self._autocast_attention
         # More entries for `results.json`.
         self.extra_results: dict[str, Any] = {}
         self.forecast, self.accuracy_reports = Forecast(), AccuracyReports()
         self.add_callback(self.forecast)
-        if eval_dataset is not None and args.eval_strategy is None:
-            self.add_callback(self.accuracy_reports)
+        self._reports_accuracy = args.eval_strategy is None
+        self.add_callback(self.accuracy_reports)
 
     def _adopt(self, plan: RunPlan, config_before: LatentConfig) -> None:
         """Take the plan's arguments and objective, and make its changes to the model's configs and tokenizer."""
@@ -186,28 +184,21 @@ class LatentTrainer(BaseTrainer):
         if not self.request.has_own_collator:
             self.data_collator = self.objective.collator(self.encoder, eos_ids(model.generation_config)[0])
 
-    def encode(self, rows: Any, most_dropped: float | None = None) -> tuple[Any, int]:
-        """The rows that fit `max_length` as ids, and how many do not."""
-        max_length = min(self.args.max_length, self.model.config.position_limit or self.args.max_length)
-        with self.args.main_process_first(desc="tokenizing"):
-            return encode_examples(rows, self.encoder, max_length, most_dropped or self.args.max_dropped_ratio)
-
-    def _encode_training_rows(self, eval_dataset: Any) -> tuple[Any, int]:
-        """Without an `eval_dataset`, the method may keep some of them for the end of the run."""
-        examples, self._held_out = self.request.examples, None
-        if eval_dataset is None:
-            examples, self._held_out = hold_out(examples, self.objective.method.rows_to_hold_out, self.args.seed)
+    def _encode_training_rows(self, has_eval_rows: bool) -> tuple[Any, int]:
+        """Without rows to evaluate on, some of these are held out."""
+        most = 0 if has_eval_rows else self.args.max_held_out_rows
+        examples, self._held_out = hold_out(self.request.examples, most, self.args.seed)
         return self.encode(examples)
 
     def _encode_given_rows(self, eval_dataset: Any) -> Any:
         """Return the training rows as ids, and set the limit on new tokens from them."""
         examples, generation, encoded = self.request.examples, self.model.generation_config, None
         self.data_summary: dict[str, Any] = {}
-        self._held_out = None
         if examples is not None:
-            encoded, dropped = self._encode_training_rows(eval_dataset)
+            encoded, dropped = self._encode_training_rows(eval_dataset is not None)
             rows = len(encoded) if hasattr(encoded, "__len__") else None
             self.data_summary = {"shape": examples.info.description or None, "rows": rows, "dropped_rows": dropped}
+            self.data_summary |= {"held_out_rows": self._held_out and len(self._held_out)}
         # Rows that cannot be evaluated must fail now, and not after hours of training.
         for held_out in eval_dataset.values() if isinstance(eval_dataset, dict) else [eval_dataset]:
             if hasattr(held_out, "__len__"):
@@ -216,7 +207,9 @@ class LatentTrainer(BaseTrainer):
             generation.max_new_tokens = self.args.max_new_tokens
         elif encoded is not None or generation.max_new_tokens is None:
             writes_chains = self.model.config.is_readable or bool(self.objective.taught & {"explicit", "mixed"})
-            generation.max_new_tokens = fitting_new_tokens(encoded, writes_chains)
+            # A trained model may still write the longer replies of its earlier rows.
+            earlier = generation.max_new_tokens if self.request.is_trained else None
+            generation.max_new_tokens = max(fitting_new_tokens(encoded, writes_chains), earlier or 0)
         generation.do_sample = bool(generation.do_sample)
         return encoded
 
@@ -263,13 +256,15 @@ class LatentTrainer(BaseTrainer):
         if (method := self.objective.method.name) != before.objective.method.name:
             logger.warning("%s was started with latent_training=%r, and so goes on", checkpoint, method)
         self._prepare_objective()
-        if self.encoder.fingerprint() != fingerprint or self.args.chunk_threshold != before.args.chunk_threshold:
-            self.train_dataset = self._encode_training_rows(self.eval_dataset)[0]
+        if self.encoder.fingerprint() != fingerprint or self.args.max_held_out_rows != before.args.max_held_out_rows:
+            has_eval_rows = self.eval_dataset is not self._held_out
+            self.train_dataset = self._encode_training_rows(has_eval_rows)[0]
+            self.eval_dataset = self.eval_dataset if has_eval_rows else self._held_out
         self.objective.start(self.model, None, self.data_collator)
 
     @contextmanager
     def _training(self, checkpoint: str | None) -> Iterator[None]:
-        model, self.latent_check, self.findings = self.model, None, {}
+        model = self.model
         self.forecast.seconds = 0.0 if checkpoint is None else read_results(checkpoint).get("training_seconds", 0.0)
         if checkpoint is not None:
             self._resume(Path(checkpoint))
@@ -281,45 +276,11 @@ class LatentTrainer(BaseTrainer):
             part.begin_training(model, self.objective.trained, self.train_dataset, self.data_collator)
         if not self.objective.method.takes_flash_attention:
             self._step_attention = in_place_of_flash(model.backbone)
+        self.accuracy_reports.is_on = self._reports_accuracy and self.eval_dataset is not None
+        self._measure_start(self.request.is_trained)
         yield
         if not self.was_preempted:
-            self.findings = self._measure("finish the run's measurements", self._finish) or {}
-            self.latent_check = self._measure("test whether the latents matter", self._check_latents)
-            self.latent_check_step = self.state.global_step
-
-    def _measure(self, what: str, measure: Callable[[], dict[str, Any] | None]) -> dict[str, Any] | None:
-        """Print and return a finding. A failure only warns: nothing is saved yet."""
-        try:
-            found = measure()
-        except Exception as error:
-            logger.warning("could not %s: %s", what, error)
-            return None
-        if found and self.is_world_process_zero():
-            print(found["text"])
-        return found
-
-    def _sample(self, rows: Any, size: int, most_dropped: float | None = None) -> Rows:
-        """Encoded rows of the first held-out set."""
-        return sample_rows(
-            self.encode(next(iter(rows.values())) if isinstance(rows, dict) else rows, most_dropped)[0], size
-        )
-
-    def _finish(self) -> dict[str, Any]:
-        rows, most_dropped = (self._held_out, 1) if self.eval_dataset is None else (self.eval_dataset, None)
-        return self.objective.method.finish(
-            self.validation, lambda size: [] if rows is None else self._sample(rows, size, most_dropped)
-        )
-
-    def _check_latents(self) -> dict[str, Any] | None:
-        config = self.model.config
-        thinks = config.num_latent_steps and config.reasoning != "explicit"
-        if self.eval_dataset is None or self.args.eval_generation_rows == 0 or not thinks:
-            return None
-        return self.validation.judge_latents(self._sample(self.eval_dataset, CHECKED_ROWS))
-
-    @property
-    def validation(self) -> Validation:
-        return Validation(self.model, self.args, self.accelerator, self.encoder, self.compute_metrics)
+            self._measure_end()
 
     def create_accelerator_and_postprocess(self) -> None:
         # Only the latent step is compiled, so Accelerate must not compile the whole model.
@@ -330,68 +291,14 @@ class LatentTrainer(BaseTrainer):
         finally:
             self.args.torch_compile_backend = backend
 
-    def evaluate(
-        self, eval_dataset: Any = None, ignore_keys: Any = None, metric_key_prefix: str = "eval"
-    ) -> dict[str, float]:
-        """Score held-out rows.
-
-        Args:
-            eval_dataset: Rows, a dict of sets, or a key of the trainer's own. By default the trainer's own.
-            ignore_keys: Unused.
-            metric_key_prefix: Begins each metric's name.
-
-        Returns:
-            The loss on the generated tokens as `eval_loss`, the accuracy as `eval_accuracy`, and `compute_metrics`'.
-        """
-        rows = self.eval_dataset if eval_dataset is None else eval_dataset
-        rows = self.eval_dataset[rows] if isinstance(rows, str) and isinstance(self.eval_dataset, dict) else rows
-        if rows is None:
-            raise ValueError("evaluation needs an eval_dataset")
-        if isinstance(rows, dict):
-            parts = (self.evaluate(part, None, f"{metric_key_prefix}_{name}") for name, part in rows.items())
-            return {name: value for metrics in parts for name, value in metrics.items()}
-        start, rows = time.time(), self.encode(rows)[0]
-        rows = sample_rows(rows, REPORTED_ROWS)[:REPORTED_ROWS] if self.accuracy_reports.is_due else list(rows)
-        metrics = {f"{metric_key_prefix}_{name}": value for name, value in self.validation.metrics(rows).items()}
-        metrics |= speed_metrics(metric_key_prefix, start, num_samples=len(rows))
-        self.log(metrics)
-        self.control = self.callback_handler.on_evaluate(self.args, self.state, self.control, metrics)
-        return metrics
-
-    def predict(self, test_dataset: Any, ignore_keys: Any = None, metric_key_prefix: str = "test") -> PredictionOutput:
-        """Generate an answer for each row.
-
-        Args:
-            test_dataset: Rows, with or without answers, or bare questions.
-            ignore_keys: Unused.
-            metric_key_prefix: Begins each metric's name.
-
-        Returns:
-            The answers as text. If every row has a reference, also those as `label_ids`, and the metrics of `evaluate`.
-        """
-        start, rows = time.time(), list(as_prompts(test_dataset))
-        predictions = self.validation.answers([{"prompt_ids": ids} for ids in self.encoder.prompt_ids(rows)])
-        references, metrics = None, {}
-        if all(row.get("completion") is not None for row in rows):
-            references = [row["completion"] for row in rows]
-            scores = {"loss": self.validation.loss(list(self.encode(test_dataset)[0]))}
-            scores |= self.validation.answer_metrics(rows, predictions)
-            metrics = {f"{metric_key_prefix}_{name}": value for name, value in scores.items()}
-        metrics |= speed_metrics(metric_key_prefix, start, num_samples=len(rows))
-        self.control = self.callback_handler.on_predict(self.args, self.state, self.control, metrics)
-        return PredictionOutput([prediction.answer for prediction in predictions], references, metrics)
-
     def describe_run(self) -> dict[str, Any]:
-        args, state, verdict = self.args, self.state, self.latent_check
+        args, state = self.args, self.state
         run = describe_model(self.model, self.pusher.repo_id, args.hub_token)
         run["settings"] |= run_settings(args, self.objective.weights, state.global_step)
         is_best_restored = args.load_best_model_at_end and state.best_model_checkpoint and not self.is_in_train
         run["metrics"] |= run_metrics(state, is_best_restored)
-        if verdict is not None and self.latent_check_step == state.global_step:
-            run["metrics"] |= {f"controls/{name}": accuracy for name, accuracy in verdict["accuracy"].items()}
-            run["notes"], run["verdict"] = [verdict["text"]], verdict
-        if self.findings and self.latent_check_step == state.global_step:
-            run["notes"], run["findings"] = [self.findings["text"], *run.get("notes", [])], self.findings
+        self._describe_findings(run)
+        run["example_question"] = args.example_question or generated_question(self.request.examples)
         if self.collapse is not None and self.collapse.is_collapsed:
             run["notes"] = [*run.get("notes", []), COLLAPSED]
         return run | {"data": self.data_summary, "training_seconds": self.forecast.seconds} | self.extra_results

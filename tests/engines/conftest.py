@@ -7,7 +7,7 @@ from hf_latent.data import mix_examples
 from hf_latent.evaluation import predict
 
 from ..data.test_chat_formats import TEMPLATES, chat_model
-from ..helpers import scramble, tokenizer, trainer_for
+from ..helpers import tokenizer, trainer_for
 from .models import CHATS, ROWS, engine_backbone
 
 
@@ -15,7 +15,6 @@ def with_fallback_on_one_row(trainer):
     """Under "auto", it answers one of `ROWS` from its latents, and writes the other's chain."""
     model = trainer.model
     trainer.train()
-    scramble(model.halt_head, std=0.1)
     confidences = [found.confidence for found in predict(model, ROWS, reasoning="auto")]
     model.config.update({"reasoning": "auto", "min_confidence": sum(confidences) / 2})
     trainer.save_model()

@@ -7,7 +7,7 @@ import torch
 
 from hf_latent import LatentForCausalLM
 
-from ..helpers import QUESTIONS, backbone, generate, scramble, tokenizer
+from ..helpers import QUESTIONS, backbone, generate, scramble, tokenizer, with_split_flags
 
 LLAMA_CPP = Path(sys.prefix, "llama.cpp")
 VLLM_PYTHON = Path(sys.prefix, "vllm/bin/python")
@@ -44,4 +44,4 @@ def halting_model(family, **base):
     model.halt_head.ready.bias -= (second + third) / 2
     model.config.halt_threshold = model.config.trained_halt_threshold = 0.5
     model.generation_config.max_new_tokens = 5
-    return model
+    return with_split_flags(model)

@@ -10,7 +10,7 @@ from hf_latent.cli import main
 from hf_latent.evaluation import predict, predict_controls
 from hf_latent.evaluation.controls import run_controls
 
-from ..helpers import QUESTIONS, assert_close, encode, latent_model, logits_of, run_outside
+from ..helpers import QUESTIONS, assert_close, doubts, encode, latent_model, logits_of, run_outside
 from .models import LLAMA_CPP, ROWS, halting_model
 
 pytestmark = pytest.mark.engines
@@ -46,7 +46,10 @@ def written(engine, question, **options):
 
 
 def outcome(predictions):
-    return [(found.token_ids, found.answer, found.latents, found.used_chain, found.cut_off) for found in predictions]
+    return [
+        (found.token_ids, found.answer, found.latents, found.used_chain, found.cut_off, *doubts(found))
+        for found in predictions
+    ]
 
 
 @pytest.mark.parametrize("name", ["llama", "qwen2", "qwen3", "mistral", "gpt2", "gpt_neox", "gemma2"])
@@ -84,7 +87,7 @@ def test_exporting_and_opening_print_none_of_llama_cpps_warnings(llama, tmp_path
         {"num_latent_steps": 0},
         {"reasoning": "explicit"},
         {"reasoning": "mixed"},
-        {"reasoning": "auto", "min_confidence": 0.5},
+        {"reasoning": "auto", "min_confidence": 1e-12},
         {"reasoning": "auto", "min_confidence": 1},
         {"max_new_tokens": 1},
     ],

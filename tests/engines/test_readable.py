@@ -12,7 +12,17 @@ from hf_latent.data import mix_examples
 from hf_latent.evaluation import predict
 
 from ..data.test_chat_formats import TEMPLATES, chat_model
-from ..helpers import QUESTIONS, assert_close, encode, free_port, listening, logits_of, tokenizer
+from ..helpers import (
+    QUESTIONS,
+    assert_close,
+    doubts,
+    encode,
+    free_port,
+    listening,
+    logits_of,
+    tokenizer,
+    with_split_flags,
+)
 from ..readable.models import ROWS, learnt, listed, random_model
 from . import test_llama_cpp, test_server, test_vllm
 from .models import CHATS, engine_backbone
@@ -22,12 +32,14 @@ pytestmark = pytest.mark.engines
 
 def untrained(family, folder):
     model = random_model(model=LatentForCausalLM.from_backbone(engine_backbone(family), tokenizer()))
-    model.save_pretrained(folder / "model")
+    with_split_flags(model).save_pretrained(folder / "model")
     return model
 
 
 def outcome(predictions):
-    return [(found.token_ids, found.thoughts, found.thought_tokens, found.cut_off) for found in predictions]
+    return [
+        (found.token_ids, found.thoughts, found.thought_tokens, found.cut_off, *doubts(found)) for found in predictions
+    ]
 
 
 @pytest.mark.parametrize("family", ["llama", "gpt_neox", "gemma2"])

@@ -15,7 +15,7 @@ import pytest
 from hf_latent import LatentForCausalLM
 from hf_latent.evaluation import predict
 
-from ..helpers import free_port, listening
+from ..helpers import doubts, free_port, listening
 from .models import CHATS, ROWS
 from .test_llama_cpp import export
 
@@ -49,6 +49,7 @@ def ask(client, question, **options):
     texts = [getattr(choice.message, key, "") for key in keys]
     assert ["".join(getattr(chunk.choices[0].delta, key, "") for chunk in chunks) for key in keys] == texts
     assert [chunk.choices[0].finish_reason for chunk in chunks] == [None] * (len(chunks) - 1) + [choice.finish_reason]
+    assert chunks[-1].choices[0].model_extra == pytest.approx(choice.model_extra)
     assert (last.choices, last.usage) == ([], whole.usage)
     return *texts, choice.finish_reason, whole.usage.completion_tokens
 
@@ -65,6 +66,9 @@ def assert_answers_alone(client, checkpoint):
         content, chain, *end = ask(client, row["prompt"])
         assert (content, *end) == (row["completion"], "stop", len(found.token_ids) - tags)
         assert chain in found.text and lines(chain) == row["steps"] * found.used_chain
+        fields = chat(client, row["prompt"]).choices[0].model_extra
+        assert (fields["confidence"], fields["unsure"], fields["unfamiliar_reason"]) == doubts(found)
+    assert chat(client, "6 " * 30).choices[0].unfamiliar is True
     assert {found.used_chain for found in expected} == {True, False}
     written = ask(client, ROWS[1]["prompt"], extra_body={"reasoning": "explicit"}, stop="\n")
     assert (written[0], lines(written[1]), written[2]) == (ROWS[1]["completion"], ROWS[1]["steps"], "stop")

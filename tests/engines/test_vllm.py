@@ -58,6 +58,9 @@ def assert_as_generate(model, found):
         expected = model.generate(torch.tensor([output["prompt"]]), return_dict_in_generate=True, output_logits=True)
         assert output["tokens"] == expected.sequences[0, len(output["prompt"]) :].tolist()
         assert_close(torch.tensor(output["logprobs"]), logits_of(expected)[0].log_softmax(-1).amax(-1), 2e-3)
+        confidence, *flags = output["assessment"]
+        assert confidence == pytest.approx(float(expected.confidence), rel=0.01, abs=1e-30)
+        assert flags == [bool(expected.unsure), bool(expected.unfamiliar), *expected.unfamiliar_reasons]
     assert found["outputs"] and found["kept"] == 0
 
 
@@ -163,6 +166,12 @@ def test_vllm_serve_answers_the_official_client(talker, tmp_path):
             streamed = "".join(chunk.choices[0].delta.content or "" for chunk in chunks)
             assert whole.choices[0].message.content == streamed and streamed.strip() == row["completion"]
             assert whole.choices[0].finish_reason == chunks[-1].choices[0].finish_reason == "stop"
+            assert 0.5 < whole.choices[0].confidence == pytest.approx(chunks[-1].choices[0].confidence)
+            assert whole.choices[0].unfamiliar is chunks[-1].choices[0].unfamiliar is False
+        asked = {"model": str(folder), "prompt": ids(LatentForCausalLM.from_pretrained(talker), ["hi", "6 " * 30])}
+        last = {chunk.choices[0].index: chunk.choices[0] for chunk in client.completions.create(**asked, stream=True)}
+        for choices in (client.completions.create(**asked).choices, [last[0], last[1]]):
+            assert [choice.unfamiliar for choice in choices] == [False, True]
         for row in ROWS:
             cut, stopped = ask(row, max_tokens=2), ask(row, stop=row["completion"][2]).choices[0]
             assert (cut.choices[0].finish_reason, cut.usage.completion_tokens) == ("length", 2)

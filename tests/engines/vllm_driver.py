@@ -22,6 +22,7 @@ def describe(result):
     found = {"tokens": list(output.token_ids), "logprobs": logprobs, "text": output.text, "end": output.finish_reason}
     return found | {
         "thoughts": output.thought_ids,
+        "assessment": [output.confidence, output.unsure, output.unfamiliar, output.unfamiliar_reason],
         "cached": result.num_cached_tokens,
         "prompt": result.prompt_token_ids,
     }
@@ -56,7 +57,7 @@ def run_round(llm, prompts, params=None, preempt_at=(), abort=False, zero_latent
         engine.step()
     hook.remove()
     outputs = [] if abort else [describe(results[str(index)]) for index in range(len(inputs))]
-    kept = len(state.slot_of) + len(state.preempted) + len(core.scheduler.chains) + len(core.scheduler.thoughts)
+    kept = len(state.slot_of) + len(state.preempted) + len(state.writing_chains) + len(core.scheduler.replies)
     are_masked = bool(state.compute_sample_logits(state.embeds[:1])[0, state.script.placeholder :].isneginf().all())
     found = {"outputs": outputs, "preempted": preempted, "kept": kept, "placeholders_are_masked": are_masked}
     return found | {"blocks": blocks}

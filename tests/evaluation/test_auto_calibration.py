@@ -33,7 +33,7 @@ def test_the_cheapest_setting_that_keeps_the_chains_answers_is_stored(monkeypatc
     result = calibrate_auto(model, range(400))
     assert (result.chosen.setting, result.chosen.used_chain) == (AutoSetting(0.9, None if halting_errs else 0.9), 0.25)
     assert (AutoSetting(0.6), 0.25) in [(one.setting, one.changed) for one in result.trials if not one.holds]
-    store_calibration(tmp_path, result)
+    store_calibration(tmp_path, [result], None)
     config = (loaded := AutoModel.from_pretrained(tmp_path)).config
     assert (config.reasoning, config.min_confidence, config.early_exit) == ("auto", 0.9, "off")
     with pytest.raises(ValueError, match="use calibrate_auto"):

@@ -1,3 +1,4 @@
+import ast
 import json
 import re
 from pathlib import Path
@@ -5,16 +6,23 @@ from pathlib import Path
 import pytest
 from huggingface_hub import ModelCard
 
+from hf_latent import LatentForCausalLM, load_examples
+from hf_latent.data.tasks import generate_rows
 from hf_latent.evaluation import predict
 from hf_latent.hub.cards import describe_model, render_card
 
-from ..helpers import latent_model, trainer_for, uneven_rows
+from ..helpers import backbone, latent_model, tokenizer, trainer_for, uneven_rows
 from .stand_in import card_errors
 
 
 def test_the_card_has_valid_metadata_the_measured_results_and_a_snippet_that_runs(tmp_path, monkeypatch, capsys):
     trainer = trainer_for(
-        latent_model(), tmp_path / "my_run", eval_rows=uneven_rows(), max_new_tokens=4, pmps_weight=0.25
+        latent_model(),
+        tmp_path / "my_run",
+        eval_rows=uneven_rows(),
+        max_new_tokens=4,
+        pmps_weight=0.25,
+        example_question="3 + 5 ?",
     )
     trainer.train()
     metrics = trainer.evaluate()
@@ -86,3 +94,30 @@ def test_a_results_data_set_is_written_as_the_hub_demands(held_out, kind):
 def test_a_committed_card_is_what_its_results_give_and_the_hub_would_accept_it(folder):
     card = (folder / "README.md").read_text()
     assert card == render_card(json.loads((folder / "results.json").read_text())) and not card_errors(card)
+
+
+def example_in(trainer):
+    code = re.search(r"```python\n(.*?)```", render_card(trainer.describe_run()), re.DOTALL)[1]
+    return ast.literal_eval(re.search(r"messages = (.*)", code)[1])[0]["content"]
+
+
+def test_the_example_is_a_placeholder_unless_the_user_gives_one_or_the_task_is_generated():
+    assert example_in(trainer_for(latent_model())).startswith("A question like")
+    odd = 'a "b" \\ ```\n\u202e é 🙂'
+    assert example_in(trainer_for(latent_model(), example_question=odd)) == odd
+    generated = example_in(trainer_for(latent_model(), rows=load_examples("task:chain", "train[:200]")))
+    assert generated == generate_rows("chain", "test", 1)[0]["prompt"]
+
+
+def test_the_shipped_cards_example_is_a_test_question_of_its_task():
+    card = (Path(__file__).parents[2] / "model_cards/arithmetic-pythia/README.md").read_text()
+    assert f'"content": "{generate_rows("arithmetic", "test", 1)[0]["prompt"]}"' in card
+
+
+@pytest.mark.parametrize(("link", "expected"), [("https://example.org/L", "https://example.org/L"), ("LICENSE", None)])
+def test_a_bases_own_licence_is_carried_over(tmp_path, link, expected):
+    backbone().save_pretrained(tmp_path), tokenizer().save_pretrained(tmp_path)
+    (tmp_path / "README.md").write_text(f"---\nlicense: other\nlicense_name: research\nlicense_link: {link}\n---\n")
+    card = ModelCard(render_card(describe_model(LatentForCausalLM.from_backbone(tmp_path), "mine")))
+    assert (card.data.license, card.data.license_name, card.data.license_link) == ("other", "research", expected)
+    assert "Its licence: research" in card.text

@@ -1,8 +1,12 @@
 """`reasoning="auto"`, and halting without reading a batch again."""
 
+import json
+
 import pytest
 import torch
 from transformers import TextIteratorStreamer, pipeline
+
+from hf_latent import LatentForCausalLM
 
 from ..helpers import (
     FAMILIES,
@@ -26,8 +30,8 @@ def halting_model(family):
     return with_random_halting(family, base=RECURRENT if family == "falcon_h1" else None)
 
 
-def splitting_confidence(model):
-    return float(generate(model, tokens=1, reasoning="auto").confidence.sort().values[1:3].mean())
+def splitting_confidence(model, **options):
+    return float(generate(model, **options).confidence.sort().values[1:3].mean())
 
 
 def fed_shapes(model):
@@ -43,10 +47,9 @@ def test_each_row_gets_the_latent_answer_or_the_chain_by_its_own_confidence(fami
     output, chains = generate(model, reasoning="auto", min_confidence=least), generate(model, reasoning="explicit")
     assert output.used_chain.sum() == 2
     for row, question in enumerate(QUESTIONS):
-        states = torch.stack(uncached_thought(model, encode(model, question).input_ids[0])[1])
-        confidence = model.halt_head(states).sigmoid().max().detach()
-        assert_close(output.confidence[row], confidence, 2e-3)
-        expected = logits_of(chains)[row] if confidence < least else uncached_logits(model, question)
+        confidence = (logits := uncached_logits(model, question)).softmax(-1).amax(-1).prod()
+        assert_close(output.confidence[row].log(), confidence.log(), 5e-3)
+        expected = logits_of(chains)[row] if confidence < least else logits
         assert output.used_chain[row] == (confidence < least)
         assert_close(logits_of(output)[row], expected, 3e-3)
 
@@ -61,45 +64,63 @@ def test_rows_that_halt_apart_equal_an_uncached_pass_over_their_own_latents(fami
 
 
 @pytest.mark.parametrize("reasoning", ["latent", "auto"])
-def test_the_prompt_is_read_once_whatever_its_rows_decide(reasoning):
+def test_the_prompt_is_read_once_wherever_its_rows_halt(reasoning):
     model = with_random_halting()
     shapes, width = fed_shapes(model), encode(model).input_ids.shape[1]
-    generate(model, tokens=1, reasoning=reasoning, halt_threshold=0.5, min_confidence=0.5)
+    generate(model, tokens=1, reasoning=reasoning, halt_threshold=0.5, min_confidence=0)
     readout = 1
     assert sum(length for _, length in shapes) == width + 5 + 2 + len(model.config.cue_ids) + readout
 
 
-def test_0_never_writes_a_chain_and_1_always_does_also_when_the_head_is_certain():
+def test_0_never_writes_a_chain_and_1_always_does_also_when_the_model_is_certain():
     model = latent_model()
-    for bias, least, reasoning in ((-1e3, 0, "latent"), (1e3, 1, "explicit")):
-        model.halt_head.ready.bias.data.fill_(bias)
+    model.get_output_embeddings().weight.data *= 1e4
+    assert generate(model).confidence.tolist() == [1] * 4
+    for least, reasoning in ((0, "latent"), (1, "explicit")):
         output = generate(model, reasoning="auto", min_confidence=least)
         assert output.sequences.tolist() == generate(model, reasoning=reasoning).sequences.tolist()
         assert output.used_chain.tolist() == [bool(least)] * 4
 
 
-def test_a_row_does_not_halt_before_it_is_sure_enough():
-    model = with_random_halting()
-    output = generate(model, reasoning="auto", min_confidence=0.5, halt_threshold=0.0)
-    assert output.latent_counts.tolist() == generate(model, halt_threshold=0.5).latent_counts.tolist()
+def test_an_answer_whose_latents_ran_out_gives_way_to_the_chain():
+    model = with_random_halting(num_latent_steps=2)
+    model.config.halt_threshold = model.config.trained_halt_threshold = 0.5
+    ran_out, output = generate(model).ran_out, generate(model, reasoning="auto", min_confidence=1e-30)
+    assert 0 < ran_out.sum() < 4 and output.used_chain.equal(ran_out) and not output.ran_out.any()
 
 
-def test_rows_that_have_ended_leave_the_batch_and_the_rest_keep_their_tokens():
+def test_a_checkpoint_that_was_saved_with_the_halting_heads_auto_keeps_it(tmp_path):
+    model = with_random_halting(reasoning="auto", min_confidence=0.5, halt_threshold=0.0)
+    model.save_pretrained(tmp_path)
+    stored = json.loads((tmp_path / "config.json").read_text()) | {"format_version": 3}
+    assert stored.pop("auto_by_halting") is False
+    (tmp_path / "config.json").write_text(json.dumps(stored))
+    LatentForCausalLM.from_pretrained(tmp_path).save_pretrained(tmp_path / "again")
+    output = generate(LatentForCausalLM.from_pretrained(tmp_path / "again"))
+    # It does not halt before it is sure enough.
+    latent, chain = generate(model, reasoning="latent", halt_threshold=0.5), generate(model, reasoning="explicit")
+    for row, count in enumerate(latent.latent_counts):
+        highest = model.halt_head(latent.latent_states[row, :count]).sigmoid().max()
+        assert_close(output.confidence[row], highest.detach())
+        assert output.sequences[row].equal((chain if highest < 0.5 else latent).sequences[row])
+    assert 0 < output.used_chain.sum() < 4
+
+
+def test_only_the_rows_that_fall_back_write_unless_an_option_goes_by_a_rows_place():
     model = with_random_halting()
-    options = {"reasoning": "auto", "min_confidence": splitting_confidence(model)}
-    endless = generate(model, **options)
-    tokens = endless.sequences[:, -6:]
-    eos = int(tokens[~endless.used_chain][0, 1])
-    shapes = fed_shapes(model)
-    ended = generate(model, eos_token_id=eos, pad_token_id=eos, **options).sequences[:, -6:]
-    assert ended.tolist() == tokens.masked_fill((tokens == eos).cumsum(1) > 0, eos).tolist()
-    assert shapes[-1] == (int((tokens[:, :5] != eos).all(1).sum()), 1) != (4, 1)
+    options, shapes = {"reasoning": "auto", "min_confidence": splitting_confidence(model)}, fed_shapes(model)
+    assert generate(model, **options).used_chain.sum() == shapes[-1][0] == 2
+    options |= {"prefix_allowed_tokens_fn": lambda row, _: [10 + row]}
+    options["min_confidence"] = splitting_confidence(model, **options)
+    output = generate(model, **options)
+    assert output.used_chain.sum() == 2 and output.sequences[:, -1].tolist() == [10, 11, 12, 13]
 
 
 def test_beams_fall_back_with_their_row():
     model = with_random_halting()
     options = {"num_beams": 3, "num_return_sequences": 2, "tokens": 4}
-    output = generate(model, reasoning="auto", min_confidence=splitting_confidence(model), **options)
+    least = float(generate(model, **options).confidence.quantile(0.5))
+    output = generate(model, reasoning="auto", min_confidence=least, **options)
     latent, chain = (generate(model, reasoning=way, **options).sequences for way in ("latent", "explicit"))
     assert output.used_chain.sum() == 4
     assert output.sequences.tolist() == torch.where(output.used_chain[:, None], chain, latent).tolist()

@@ -266,3 +266,13 @@ def test_a_row_that_has_come_to_its_cue_takes_no_more_passes_while_others_think(
     reader.backbone.model.layers[0].mlp.register_forward_hook(lambda _, args, __: widths.append(len(args[0])))
     counts = generate(reader, PROMPTS, 1, chunk_threshold=1).latent_counts
     assert sum(widths[1:]) == counts.sum() < len(PROMPTS) * counts.max()
+
+
+def test_thoughts_count_in_the_confidence_by_their_least_likely_token(reader):
+    inputs = encode(reader, ["6 6", "1 + 3 ?", "2 * 2 * 2 ?"])
+    output = reader.generate(**inputs, max_new_tokens=1, chunk_threshold=0.3, return_dict_in_generate=True)
+    answers = output.sequences[:, -1:]
+    scored = reader.score(inputs.input_ids, answers, inputs.attention_mask, thought_ids=output.thought_ids)
+    expected = (scored.thought_logprobs.flatten(1).amin(1) + scored.logprobs.sum(1)).exp() * ~output.ran_out
+    assert (output.thought_ids[..., 1:] >= 0).any() and ((expected > 0) & (expected < 0.9)).any()
+    assert_close(output.confidence, expected.detach())

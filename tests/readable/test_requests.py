@@ -1,5 +1,6 @@
 """vLLM's form of readable thinking, driven as vLLM's runner drives it, against `generate`."""
 
+import math
 from collections import Counter
 from types import SimpleNamespace
 
@@ -9,14 +10,15 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from hf_latent.engines.vllm_plugin.readable import ReadableReplies, draw_uniform, sample
+from hf_latent.engines.vllm_plugin.reports import Report
 from hf_latent.engines.vllm_plugin.script import Script
 from hf_latent.model.latents.options import ReasoningOptions
 from hf_latent.model.readable.rollout import sampler
 
-from ..helpers import QUESTIONS, generate
+from ..helpers import QUESTIONS, assert_close, generate
 from .models import ROWS, listed, random_model
 
-PLACEHOLDER = 1
+PLACEHOLDER = 0
 
 
 class NoSyncs(TorchFunctionMode):
@@ -34,12 +36,12 @@ class NoSyncs(TorchFunctionMode):
 
 
 def served(model, questions, threshold=None, drops_every=0):
-    """Each request's chunks and its first answer token. Requests join one by one, and each step reads them whole."""
-    script = Script(model.config, model.generation_config, ReasoningOptions.resolve(model.config, {}), PLACEHOLDER, -1)
+    """Each request's chunks, first answer token and confidence. They join one by one, and each step reads them all."""
+    script = Script(model.config, model.generation_config, ReasoningOptions.resolve(model.config, {}), PLACEHOLDER)
     replies = ReadableReplies(script, model, model.get_input_embeddings(), 8, 128, torch.float32)
     params = SimpleNamespace(temperature=0, top_k=0, top_p=1, min_p=0, seed=None)
     params.extra_args = {"chunk_threshold": threshold}
-    waiting, running, chunks, answers, step = dict(enumerate(questions)), {}, {}, {}, 0
+    waiting, running, chunks, answers, weakest, step = dict(enumerate(questions)), {}, {}, {}, {}, 0
     while waiting or running:
         if waiting:
             slot, question = waiting.popitem()
@@ -57,14 +59,17 @@ def served(model, questions, threshold=None, drops_every=0):
         states = torch.cat([output.hidden_states[-1][:, -1] for output in outputs])
         logits = torch.cat([output.logits[:, -1] for output in outputs])
         is_dropped = drops_every and (step := step + 1) % drops_every == 0
+        logprobs = (-logits if is_dropped else logits).log_softmax(1)
         with NoSyncs():
             # A step whose output is dropped may have sampled anything.
-            written = replies.advance(batch, states, -logits if is_dropped else logits, logits.argmax(1) + 2)
-        for slot, (token, *chunk) in () if is_dropped else zip(list(running), written.tolist(), strict=True):
-            chunks[slot] += filter(None, [[chosen for chosen in chunk if chosen >= 0]])
-            running[slot].append(token)
-            if token != PLACEHOLDER:
-                answers[slot] = running.pop(slot)[-1] - 2
+            written = replies.advance(batch, states, states[:, 0], logprobs, logits.argmax(1))
+        for slot, report in () if is_dropped else zip(list(running), map(Report.read, written.tolist()), strict=True):
+            chunks[slot] += filter(None, [report.chunk])
+            running[slot].append(report.token)
+            if report.chunk:
+                weakest[slot] = min(weakest.get(slot, 0), report.logprob)
+            if report.token != PLACEHOLDER:
+                answers[slot] = running.pop(slot)[-1], math.exp(weakest[slot] + report.logprob)
     return [chunks[slot] for slot in sorted(chunks)], [answers[slot] for slot in sorted(answers)]
 
 
@@ -74,8 +79,10 @@ def served(model, questions, threshold=None, drops_every=0):
 def test_requests_at_different_steps_think_as_generate_does_without_a_sync(reader, threshold, drops_every):
     for model, questions in ((random_model(), QUESTIONS), (reader, [row["prompt"] for row in ROWS[:3]])):
         expected = generate(model, questions, 1, chunk_threshold=threshold)
-        found = served(model, questions, threshold, drops_every)
-        assert found == (listed(expected.thought_ids), expected.sequences[:, -1].tolist())
+        chunks, answers = served(model, questions, threshold, drops_every)
+        tokens, confidences = map(torch.tensor, zip(*answers, strict=True))
+        assert (chunks, tokens.tolist()) == (listed(expected.thought_ids), expected.sequences[:, -1].tolist())
+        assert_close(confidences * ~expected.ran_out, expected.confidence)
 
 
 @pytest.mark.parametrize("options", [(1, 0, 1, 0), (0.5, 3, 1, 0), (2, 0, 0.6, 0), (1, 0, 1, 0.3)], ids=str)

@@ -19,12 +19,14 @@ from ...evaluation.predicting import NEW_TOKENS, Prediction, as_rows, read_predi
 from ...hub.cards import hardware
 from ...model.checkpoint.weights import find_file
 from ...model.generation.prompts import plan_reply
-from ...model.latents.layout import END, LATENT, START, ReplyLayout
+from ...model.latents.layout import END, START, ReplyLayout
 from ...model.latents.options import ReasoningOptions
-from ...model.latents.thinking import CHAIN, Thinking
+from ...model.latents.thinking import Thinking
 from ...model.readable.rollout import sampler
 from ...model.readable.writing import Chain, Choose, ChunkWriter
 from ...model.text.tokenizer import eos_ids
+from ...model.trust.evidence import Assessment, Evidence, assess
+from ...model.trust.familiar import distances, state_scale
 from ..base import Engine, kind_of
 from ..exported import ExportedLatents, read_record
 from .context import Context, Sampler, Sampling
@@ -46,9 +48,15 @@ class Reply:
     max_tokens: int
     sampling: Sampling
     latents: list[Tensor] = field(default_factory=list)
-    used_chain: bool | None = None
-    confidence: float | None = None
     chain: Chain | None = None
+    evidence: Evidence = field(default_factory=Evidence)
+    # Under "auto": an answer from the latents that has been kept, or the assessment of one that has not.
+    kept: list[int] | None = None
+    rejected: Assessment | None = None
+
+    @property
+    def used_chain(self) -> bool | None:
+        return self.rejected is not None if self.options.reasoning == "auto" else None
 
     def latent_at(self, step: int, _: Tensor) -> Tensor | None:
         """A `latent_hook` that gives another reply these latents."""
@@ -99,6 +107,7 @@ class LlamaCppEngine(Engine):
             from .embeddings import Embeddings
 
             self.embeddings = Embeddings(Path(path), **record["embeddings"])
+        self.state_scale = state_scale(self.config)
         # The tokens at the start of the cache.
         self.reuses_prefix, self.cached = reuses_prefix, list[int]()
 
@@ -125,25 +134,55 @@ class LlamaCppEngine(Engine):
         return Reply(prompt, reasoning, layout, most, sampling)
 
     def write(self, reply: Reply) -> Iterator[int]:
-        """Think, and then yield each chosen token. While one is yielded, `context.logits()` are those that chose it."""
+        """Think, and then yield each chosen token. Except under "auto", `context.logits()` are then those for it."""
         for _ in self.think(reply):
             pass
         yield from self.answer(reply)
 
     def think(self, reply: Reply) -> Iterator[list[int]]:
-        """Feed all that comes before the answer. Yields the tokens of each readable latent."""
+        """Feed all that comes before the answer. Yields the tokens of each readable latent that is not given up."""
+        if reply.options.reasoning != "auto":
+            yield from self._take_latents(reply)
+            return
+        chunks, tokens = list(self._take_latents(reply)), list(self.answer(reply))
+        if not reply.options.falls_back((found := self.assess(reply)).confidence):
+            reply.kept = tokens
+            yield from chunks
+            return
+        reply.rejected, reply.chain, reply.evidence = found, None, Evidence()
+        self._feed_from_start([*reply.prompt, *reply.layout.opener], True, self.cached)
+
+    def answer(self, reply: Reply) -> Iterator[int]:
+        if reply.kept is not None:
+            yield from reply.kept
+            return
+        most = min(reply.max_tokens, self.length + 1 - self.context.position)
+        sample = Sampler(self.context, reply.sampling, most)
+        for count in range(1, most + 1):
+            reply.evidence.tokens.append(token := sample())
+            reply.evidence.logprobs.append(float(self.context.logits().log_softmax(0)[token]))
+            yield token
+            if token in self.eos_ids or count == most:
+                return
+            self.context.feed([token], "logits")
+
+    def assess(self, reply: Reply) -> Assessment:
+        """Of what has been written so far."""
+        return reply.rejected or assess(self.config, reply.options, reply.prompt, reply.evidence)
+
+    def _take_latents(self, reply: Reply) -> Iterator[list[int]]:
         if reply.layout.is_readable:
             yield from self._write_thoughts(reply)
         else:
             self._read_prompt(reply)
+        reply.evidence.latents = len(reply.latents)
 
-    def answer(self, reply: Reply) -> Iterator[int]:
-        sample = Sampler(self.context, reply.sampling, reply.max_tokens)
-        for count in range(1, reply.max_tokens + 1):
-            yield (token := sample())
-            if token in self.eos_ids or count == reply.max_tokens:
-                return
-            self.context.feed([token], "logits")
+    def _state_after(self, inputs: Sequence[int | Tensor], reply: Reply) -> Tensor:
+        """`[1, D]`."""
+        self.context.feed(inputs, "state")
+        state = self.context.state()[None]
+        reply.evidence.distances += distances(state, self.state_scale).tolist() if reply.latents else []
+        return state
 
     def _write_thoughts(self, reply: Reply) -> Iterator[list[int]]:
         options, cue, opening = reply.options, reply.layout.cue, [*reply.prompt, *reply.layout.opener]
@@ -157,15 +196,14 @@ class LlamaCppEngine(Engine):
         self._feed_from_start(opening[:-1], False, self.cached if self.reuses_prefix else [])
         pending: list[int | Tensor] = [opening[-1]]
         while chain.is_choosing:
-            self.context.feed(pending, "state")
             with torch.inference_mode():
-                first = {0: int(writer.choose(self.context.logits()[None]))}
-                latent = writer.write([chain], self.context.state()[None], first)
+                latent = writer.write([chain], self._state_after(pending, reply), self.context.logits()[None], [0])
                 reply.latents.append(options.hooked(latent[None], len(reply.latents))[0, 0])
             pending = [reply.latents[-1]]
             yield chain.chunks[-1]
         self.context.feed([*pending, *chain.forced], "logits")
-        reply.max_tokens = min(reply.max_tokens, self.length + 1 - self.context.position)
+        found = reply.evidence
+        found.thought_tokens, found.weakest_thought, found.ran_out = len(chain.tokens), chain.weakest, chain.ran_out
 
     def _feed_from_start(self, tokens: list[int], wants_logits: bool, cached: list[int]) -> None:
         """Make the cache hold just `tokens`, given that it starts with `cached`."""
@@ -180,23 +218,19 @@ class LlamaCppEngine(Engine):
         if not layout.has_latents:
             self._feed_from_start([*reply.prompt, *layout.slots()], True, cached)
             return
-        self._feed_from_start(opening := [*reply.prompt, *layout.opener], False, cached)
+        self._feed_from_start([*reply.prompt, *layout.opener], False, cached)
         projector, halt_head, thinking = self.modules.thinker, self.modules.halt_head, Thinking(reply.options)
         assert projector is not None and halt_head is not None
         vectors: dict[int, Tensor] = {START: projector.start, END: projector.end}
-        pending, slot = [vectors[START]], LATENT
-        while slot == LATENT and thinking.needs_state:
-            self.context.feed([pending.pop()], "state")
-            state = self.context.state()[None]
-            if (slot := int(thinking.advance(halt_head(state).sigmoid()).next_slots)) == LATENT:
+        pending = [vectors[START]]
+        while pending and thinking.needs_state:
+            state = self._state_after([pending.pop()], reply)
+            if thinking.advance(halt_head(state).sigmoid()).goes_on:
                 pending.append(reply.options.hooked(projector(state)[None], len(reply.latents))[0, 0])
                 reply.latents += pending
-        if reply.options.reasoning == "auto":
-            reply.used_chain, reply.confidence = slot == CHAIN, float(thinking.confidence)
-        if slot == CHAIN:
-            self._feed_from_start(opening, True, opening)
-        else:
-            self.context.feed([*pending, *(vectors.get(slot, slot) for slot in layout.after_latents)], "logits")
+        self.context.feed([*pending, *(vectors.get(slot, slot) for slot in layout.after_latents)], "logits")
+        reply.evidence.readiness = float(thinking.readiness)
+        reply.evidence.ran_out = reply.options.has_run_out(len(reply.latents), reply.evidence.readiness)
 
     def default_sampling(self, **options: Any) -> Sampling:
         """From `generate`'s options for sampling, and else from the checkpoint's."""
@@ -227,7 +261,7 @@ class LlamaCppEngine(Engine):
         limit, sampling = options.pop("max_new_tokens", None), self.default_sampling(**options)
         replies = [self.plan(prompt, limit, sampling, **options) for prompt in self.encoder.prompt_ids(as_rows(rows))]
         for reply, prompt in zip(replies, donors, strict=False):
-            list(self.think(donor := self.plan(prompt, **options | {"halt_threshold": None})))
+            list(self._take_latents(donor := self.plan(prompt, **options | {"halt_threshold": None})))
             reply.options = replace(reply.options, latent_hook=donor.latent_at)
         return list(
             map(self._predict, tqdm(replies, desc=progress, leave=False, disable=None) if progress else replies)
@@ -238,9 +272,8 @@ class LlamaCppEngine(Engine):
         chosen = list(self.write(reply))
         seconds, depth = time.perf_counter() - start, self.config.get_text_config().num_hidden_layers
         tokens, count = [*layout.opener, *([] if reply.used_chain else layout.closer), *chosen], len(reply.latents)
-        written = Written(tokens, [depth] * len(tokens), count, [depth] * count, reply.used_chain, reply.confidence)
-        if reply.chain is not None:
-            written = written._replace(chunks=reply.chain.chunks, ran_out=reply.chain.ran_out)
+        costs, chunks = ([depth] * len(tokens), count, [depth] * count), reply.chain.chunks if reply.chain else None
+        written = Written(tokens, *costs, reply.evidence.ran_out, self.assess(reply), reply.used_chain, chunks)
         return read_prediction(written, self.tokenizer, self.config, self.eos_ids, reply.options.reasoning, seconds)
 
 

@@ -66,8 +66,8 @@ class ServedModel:
         if job.request.stream:
             return self._stream(job, head | ({"object": "chat.completion.chunk"} if is_chat else {}))
         reasonings, contents, endings = zip(*self._write(job), strict=True)
-        finish_reason, usage = endings[-1] or (None, None)
-        choice = _choice(is_chat, "message", "".join(reasonings), "".join(contents), finish_reason, role="assistant")
+        ending, usage = endings[-1] or (None, None)
+        choice = _choice(is_chat, "message", "".join(reasonings), "".join(contents), ending, role="assistant")
         # As a response, since the stock route's schema would drop the reasoning.
         return JSONResponse(head | {"choices": [choice], "usage": usage})
 
@@ -83,12 +83,12 @@ class ServedModel:
             if ending and options and options.include_usage:
                 yield head | {"choices": [], "usage": ending[1]}
 
-    def _write(self, job: Job) -> Iterator[tuple[str, str, tuple[str, Chunk] | None]]:
-        """New reasoning and new content. The last also has the reason for the end, and the usage."""
+    def _write(self, job: Job) -> Iterator[tuple[str, str, tuple[Chunk, Chunk] | None]]:
+        """New reasoning and new content. The last also has the fields that end a choice, and the usage."""
         engine, reply, count, has_ended = self.engine, job.reply, 0, False
         for thought in stream_thoughts(engine.tokenizer, engine.think(reply), list(reply.layout.cue), engine.eos_ids):
             yield thought if isinstance(job.request, ChatRequest) else "", "", None
-        # Under "auto", only the latents show whether a chain follows.
+        # Under "auto", only the answer from the latents shows whether a chain follows.
         text = self._text_of(job)
         for token in engine.answer(reply):
             count += 1
@@ -96,11 +96,12 @@ class ServedModel:
                 yield *text.add(token), None
             if text.has_stopped:
                 break
-        thought_tokens, ran_out = (0, False) if reply.chain is None else (len(reply.chain.tokens), reply.chain.ran_out)
+        thought_tokens, ran_out = reply.evidence.thought_tokens, reply.evidence.ran_out
         rest, prompt, count = text.finish(has_ended), len(reply.prompt), count + thought_tokens
         usage: Chunk = {"prompt_tokens": prompt, "completion_tokens": count, "total_tokens": prompt + count}
         usage["completion_tokens_details"] = {"reasoning_tokens": text.reasoning_tokens + thought_tokens}
-        yield *rest, ("stop" if (has_ended or text.has_stopped) and not ran_out else "length", usage)
+        reason = "stop" if (has_ended or text.has_stopped) and not ran_out else "length"
+        yield *rest, ({"finish_reason": reason, **engine.assess(reply)._asdict()}, usage)
 
     def _text_of(self, job: Job) -> ReplyText:
         """A chat's content is the answer alone. A completion's text is all that the model chose."""
@@ -114,9 +115,9 @@ class ServedModel:
         return text
 
 
-def _choice(is_chat: bool, key: str, reasoning: str, content: str, finish_reason: str | None, **others: str) -> Chunk:
+def _choice(is_chat: bool, key: str, reasoning: str, content: str, ending: Chunk | None, **others: str) -> Chunk:
     message = {**others, "content": content, **({"reasoning_content": reasoning} if reasoning else {})}
-    return {"index": 0, **({key: message} if is_chat else {"text": content}), "finish_reason": finish_reason}
+    return {"index": 0, **({key: message} if is_chat else {"text": content}), "finish_reason": None} | (ending or {})
 
 
 def create_app(engine: LlamaCppEngine, name: str, api_key: str | None = None) -> fastapi.FastAPI:

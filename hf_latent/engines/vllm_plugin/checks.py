@@ -37,9 +37,9 @@ class LatentServerConfig(VerifyAndUpdateConfig):
             raise ValueError(f"a model with latents cannot be served with {', '.join(names)}; leave that out")
         scheduler.scheduler_cls, parallel.enable_batch_sharded_sampling = SCHEDULER, False
         _check_requests()
-        from .front import carry_thoughts
+        from .front import carry_findings
 
-        carry_thoughts()
+        carry_findings()
 
 
 def install_checks() -> None:
@@ -90,7 +90,7 @@ def _check_request(model_config: Any, request: Any) -> None:
         raise VLLMValidationError(f"{', '.join(refused) or 'streamed input'} cannot be used with latents; leave it out")
     try:
         needed = len(prompt) + len(script.layout_after(prompt).slots())
-        script.chunk_threshold(params)
+        script.options_for(params)
     except ValueError as error:
         raise VLLMValidationError(str(error)) from error
     if needed >= model_config.max_model_len:

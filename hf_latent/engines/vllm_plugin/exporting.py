@@ -1,4 +1,4 @@
-"""`export_vllm`: the merged backbone under the plugin's architecture, with two more tokens. It needs no vLLM."""
+"""`export_vllm`: the merged backbone under the plugin's architecture, with one more token. It needs no vLLM."""
 
 import json
 from pathlib import Path
@@ -37,11 +37,9 @@ def export_vllm(checkpoint: str, folder: str | Path, **options: Any) -> None:
         )
     size, placeholder = config.vocab_size, max(config.vocab_size, len(model.tokenizer))
     with new_folder(folder) as contents:
-        write_latents(
-            model, contents, {"form": "vllm", "placeholder": placeholder, "fall_back": placeholder + 1}, **options
-        )
+        write_latents(model, contents, {"form": "vllm", "placeholder": placeholder}, **options)
         with torch.no_grad():
-            backbone.resize_token_embeddings(placeholder + 2, mean_resizing=False)
+            backbone.resize_token_embeddings(placeholder + 1, mean_resizing=False)
             for end in (backbone.get_input_embeddings(), backbone.get_output_embeddings()):
                 end.weight[size:] = 0
         backbone.register_buffer(GUARD_WEIGHT, torch.zeros(1))

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from ...model.latents.layout import LATENT
-from ...model.latents.thinking import CHAIN
 from ..exported import ExportedLatents
+from .reports import logprobs_of, write_reports
 from .script import Script
 from .thinking import RequestsThinking
 
@@ -41,15 +41,18 @@ class ProjectedReplies:
         thinking = self.thinking = RequestsThinking(script.options, script.config.reply_layout(), slots)
         self.latents = torch.zeros(slots, self.most + 1, len(self.projector.start), dtype=dtype)
         self.start_positions, self.prompt_ends, self.first_new = torch.full((3, slots), NEVER)
-        self.kept = [self.latents, thinking.counts, thinking.confidences, thinking.fell_back]
+        self.kept = [self.latents, thinking.counts]
 
-    def admit(self, slot: int, prompt: list[int], known_positions: int, params: Any) -> None:
+    def admit(
+        self, slot: int, prompt: list[int], known_positions: int, params: Any, writes_chain: bool = False
+    ) -> None:
         """`fill_`, since assigning a number to an element waits for the device."""
         layout = self.script.layout_after(prompt)
         self.start_positions[slot].fill_(len(prompt) + len(layout.opener) if layout.has_latents else NEVER)
         self.prompt_ends[slot].fill_(len(prompt) if layout.has_latents else NEVER)
         self.first_new[slot].fill_(known_positions)
-        for tensor, value in zip(self.kept, (0, self.most, 0, False), strict=True):
+        self.thinking.fell_back[slot].fill_(writes_chain)
+        for tensor, value in zip(self.kept, (0, self.most), strict=True):
             tensor[slot].fill_(value)
 
     def inputs(self, batch: Any) -> Tensor:
@@ -64,12 +67,12 @@ class ProjectedReplies:
         embeds = torch.where(meant[:, None] < 0, self.projector.slot_vectors(meant).to(embeds), embeds)
         return torch.where(meant[:, None] == LATENT, self.latents[slots, (offsets - 1).clamp(0, self.most)], embeds)
 
-    def advance(self, batch: Any, states: Tensor, logits: Tensor, sampled: Tensor) -> Tensor:
-        """Take a latent step where one is due, and return the `sampled` tokens `[R]` with the forced ones in place."""
+    def advance(self, batch: Any, states: Tensor, distances: Tensor, logprobs: Tensor, sampled: Tensor) -> Tensor:
+        """Take a latent step where one is due, and return each request's `Report`. `sampled` `[R]` may be overruled."""
         slots, positions = batch.idx_mapping[: len(states)].long(), batch.positions[batch.logits_indices]
         offsets, is_new = positions - self.start_positions[slots], positions + 1 >= self.first_new[slots]
-        following, is_hidden = self.thinking.advance(slots, offsets, is_new, self.halt_head(states).sigmoid())
-        at = torch.where(following == LATENT, offsets, self.most)
-        self.latents[slots, at] = self.projector(states).to(self.latents)
+        readiness = self.halt_head(states).sigmoid()
+        at_latent, goes_on, is_hidden = self.thinking.advance(slots, offsets, is_new, readiness)
+        self.latents[slots, offsets.where(goes_on, self.most)] = self.projector(states).to(self.latents)
         tokens = sampled.masked_fill(is_hidden & (positions + 1 >= self.prompt_ends[slots]), self.script.placeholder)
-        return tokens.masked_fill(following == CHAIN, self.script.fall_back)
+        return write_reports(tokens, [logprobs_of(logprobs, sampled), distances, readiness.where(at_latent, -1)])

@@ -19,6 +19,7 @@ from ...model.readable.rollout import PADDING
 from ...model.tensor_ops import PRIME, scrambled
 from ...model.text.tokenizer import eos_ids
 from ..exported import ExportedLatents
+from .reports import logprobs_of, write_reports
 from .script import Script
 
 
@@ -52,17 +53,22 @@ class ReadableReplies:
         self.starts, self.phases = torch.zeros(2, slots, steps + 1, dtype=torch.long)
         self.kept = [self.text, self.starts, self.phases]
         # On the host: a prompt's length, the first step that chooses, the last that may, the first position that has
-        # not been sampled yet, and a seed; and the threshold, temperature, top_k, top_p and min_p.
-        self.integers, self.options = np.zeros((slots, 5), np.int64), np.zeros((slots, 5), np.float32)
+        # not been sampled yet, a seed, and whether it writes its chain; and the threshold,
+        # temperature, top_k, top_p and min_p.
+        self.integers, self.options = np.zeros((slots, 6), np.int64), np.zeros((slots, 5), np.float32)
 
-    def admit(self, slot: int, prompt: list[int], known_positions: int, params: Any) -> None:
+    def admit(
+        self, slot: int, prompt: list[int], known_positions: int, params: Any, writes_chain: bool = False
+    ) -> None:
         layout, most = self.script.layout_after(prompt), self.script.options.num_latent_steps
         if (limit := self.script.config.position_limit) is not None:
             most = min(most, limit - len(prompt) - len(layout.slots()))
         seed = secrets.randbelow(PRIME) if params.seed is None else params.seed % PRIME
-        self.integers[slot] = len(prompt), len(layout.opener), len(layout.opener) + most - 1, known_positions, seed
+        first = len(layout.opener)
+        self.integers[slot] = len(prompt), first, first + most - 1, known_positions, seed, writes_chain
         top_k = params.top_k if params.top_k > 0 else np.inf
-        self.options[slot] = self.script.chunk_threshold(params), params.temperature, top_k, params.top_p, params.min_p
+        threshold = self.script.options_for(params).chunk_threshold
+        self.options[slot] = threshold, params.temperature, top_k, params.top_p, params.min_p
         self.text[slot, : len(prompt)] = self._sent(np.array(prompt))
         self.starts[slot].fill_(len(prompt))
         self.phases[slot].fill_(self.answering)
@@ -88,14 +94,15 @@ class ReadableReplies:
         latents = self.codec.encode_padded(vectors, self.codec.token_features(vectors), offsets).to(embeds)
         return embeds.index_copy(0, at, latents.where(ids[at, None] == self.script.placeholder, embeds[at]))
 
-    def advance(self, batch: Any, states: Tensor, logits: Tensor, sampled: Tensor) -> Tensor:
-        """`[R, 1 + K]`: the `sampled` token or a placeholder, and then the tokens of a new chunk, padded with -1."""
+    def advance(self, batch: Any, states: Tensor, distances: Tensor, logprobs: Tensor, sampled: Tensor) -> Tensor:
+        """Each request's `Report`, with its `sampled` token `[R]` or a placeholder."""
         known = batch.idx_mapping_np[: len(states)]
         integers, options = self.integers[known], self.options[known]
         slots, positions = batch.idx_mapping[: len(states)].long(), batch.positions[batch.logits_indices] + 1
-        prompt_length, first_choice, last_choice, first_new, seeds = self._sent(integers).T
+        prompt_length, first_choice, last_choice, first_new, seeds, writes_chain = self._sent(integers).T
         is_new, steps = positions >= first_new, (positions - prompt_length).clamp(0, self.starts.shape[1] - 2)
         phases = self.phases[slots, steps]
+        phases = phases.masked_fill((phases == self.choosing) & (writes_chain > 0), self.answering)
         phases = phases + ((phases == self.choosing) & (steps > last_choice))
         chooses, is_hidden = is_new & (phases == self.choosing), is_new & (phases != self.answering)
         thresholds, *sampling = self._sent(options).T
@@ -108,7 +115,8 @@ class ReadableReplies:
         width = (integers[:, 0] + np.clip(taken, 1, self.starts.shape[1]) * LONGEST_CHUNK).max()
         chain_starts = prompt_length + first_choice
         texts = _Texts(self.text[slots, :width].long(), self.starts[slots, steps], chain_starts, self.cue, self.eos_ids)
-        texts.add(choose(logits, texts.lengths).where(chooses, self.forced[phases]), is_hidden)
+        first = choose(logprobs, texts.lengths).where(chooses, sampled)
+        texts.add(first.where(chooses, self.forced[phases]), is_hidden, logprobs_of(logprobs, first))
         if (options[:, 0] < 1).any():
             self._decode(texts, chooses, states, thresholds, choose)
         places = self.starts[slots, steps, None] + torch.arange(LONGEST_CHUNK, device=slots.device)
@@ -118,7 +126,12 @@ class ReadableReplies:
         for table, values in ((self.starts, texts.lengths), (self.phases, following.clamp(max=self.answering))):
             table[slots, steps + 1] = values.where(is_new, table[slots, steps + 1])
         tokens = sampled.masked_fill(is_hidden, self.script.placeholder)
-        return torch.cat([tokens[:, None], chunks.where(is_written & chooses[:, None], PADDING).to(tokens)], dim=1)
+        numbers = [
+            texts.weakest.where(is_hidden, logprobs_of(logprobs, sampled)),
+            distances,
+            -torch.ones_like(distances),
+        ]
+        return write_reports(tokens, numbers, chunks.where(is_written & chooses[:, None], PADDING))
 
     def _decode(
         self, texts: "_Texts", going: Tensor, states: Tensor, thresholds: Tensor, choose: Callable[..., Tensor]
@@ -133,7 +146,8 @@ class ReadableReplies:
             choices = codec.decode(state, keyed, context, match, offset, ids[:, GUESS], self.size)
             is_sure = codec.gate(context, match, offset).sigmoid().minimum(choices.confidence()) > thresholds
             going = going & is_sure & ~texts.have_cue() & ~texts.have_eos()
-            texts.add(choices.ids.gather(1, choose(choices.logits, texts.lengths)[:, None])[:, 0], going)
+            columns = choose(choices.logits, texts.lengths)
+            texts.add(choices.ids.gather(1, columns[:, None])[:, 0], going, logprobs_of(choices.logprobs(), columns))
 
 
 class _Texts:
@@ -141,9 +155,10 @@ class _Texts:
 
     def __init__(self, tokens: Tensor, lengths: Tensor, chain_starts: Tensor, cue: Tensor, eos_ids: Tensor) -> None:
         self.tokens, self.lengths, self.chain_starts = tokens, lengths, chain_starts
-        self.cue, self.eos_ids = cue, eos_ids
+        self.cue, self.eos_ids, self.weakest = cue, eos_ids, torch.zeros_like(lengths, dtype=torch.float32)
 
-    def add(self, tokens: Tensor, rows: Tensor) -> None:
+    def add(self, tokens: Tensor, rows: Tensor, logprobs: Tensor) -> None:
+        self.weakest = self.weakest.minimum(logprobs.where(rows, 0))
         self.tokens.scatter_(1, self.lengths[:, None].clamp(max=self.tokens.shape[1] - 1), tokens[:, None])
         self.lengths = self.lengths + rows
 

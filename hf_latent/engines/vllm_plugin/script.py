@@ -15,27 +15,25 @@ from ..exported import SUBFOLDER, read_record
 
 # Before a request's id, it tells the workers that the request has ended for good, and was not only preempted.
 ENDED = "\0ended:"
-# The key under which an output carries a request's readable thoughts from the scheduler to the front.
-THOUGHTS = "hf_latent_thoughts"
+# Likewise, that it will come back to write its chain, and must not think again.
+RESTARTED = "\0restarted:"
+# The key under which an output carries a reply's thoughts, confidence and flags from the scheduler to the front.
+FINDINGS = "hf_latent"
 
 
 @dataclass(frozen=True)
 class Script:
-    """`placeholder` stands for a slot, and `fall_back` asks the scheduler to restart a request with a written chain.
-
-    The export adds both to the end of the vocabulary, past the tokenizer, so no text gives them.
-    """
+    """`placeholder` stands for a slot. It lies past the tokenizer's vocabulary, so no text gives it."""
 
     config: LatentConfig
     generation_config: GenerationConfig
     options: ReasoningOptions
     placeholder: int
-    fall_back: int
 
-    def chunk_threshold(self, params: Any) -> float:
-        """That of a request with these `SamplingParams`. A bad one is refused."""
+    def options_for(self, params: Any) -> ReasoningOptions:
+        """Those of a request with these `SamplingParams`. A bad `chunk_threshold` is refused."""
         asked = (params.extra_args or {}).get("chunk_threshold")
-        return ReasoningOptions.resolve(self.config, {"chunk_threshold": asked}).chunk_threshold
+        return ReasoningOptions.resolve(self.config, {"chunk_threshold": asked})
 
     def layout_after(self, prompt: list[int]) -> ReplyLayout:
         """It has no latents after a closed think block. A prefilled reply is refused."""
@@ -57,4 +55,4 @@ def _read(source: str, **hub: Any) -> Script:
     config, generation = (
         kind.from_pretrained(source, subfolder=SUBFOLDER, **hub) for kind in (LatentConfig, GenerationConfig)
     )
-    return Script(config, generation, ReasoningOptions.resolve(config, {}), record["placeholder"], record["fall_back"])
+    return Script(config, generation, ReasoningOptions.resolve(config, {}), record["placeholder"])

@@ -10,10 +10,11 @@ import torch
 from torch import Tensor
 from vllm.v1.worker.gpu.model_states.default import DefaultModelState
 
+from ...model.trust.familiar import distances, state_scale
 from ..exported import ExportedLatents
 from .projected import ProjectedReplies
 from .readable import ReadableReplies
-from .script import ENDED, hub_of, script_of
+from .script import ENDED, RESTARTED, hub_of, script_of
 
 
 class LatentModelState(DefaultModelState):
@@ -30,27 +31,30 @@ class LatentModelState(DefaultModelState):
             self.replies = kind(
                 self.script, self.modules, self.model.embed_input_ids, self.max_num_reqs, self.max_model_len, self.dtype
             )
+        self.state_scale = None if (scale := state_scale(self.script.config)) is None else scale.to(self.device)
         self.slot_of: dict[str, int] = {}
+        self.writing_chains: set[str] = set()
         # A preempted request comes back with all its placeholders in one chunk, so its latents must be kept.
         self.preempted: dict[str, list[Tensor]] = {}
         # Those of the step that is being sampled.
-        self.sampled: tuple[Tensor, Tensor] | None = None
+        self.sampled: tuple[Tensor, Tensor, Tensor] | None = None
 
     def add_request(self, req_index: int, new_req_data: Any) -> None:
         super().add_request(req_index, new_req_data)
         self.slot_of[new_req_data.req_id], tokens = req_index, new_req_data.prefill_token_ids
-        self.replies.admit(
-            req_index, list(tokens[: new_req_data.prompt_len]), len(tokens), new_req_data.sampling_params
-        )
+        prompt, writes_chain = list(tokens[: new_req_data.prompt_len]), new_req_data.req_id in self.writing_chains
+        self.replies.admit(req_index, prompt, len(tokens), new_req_data.sampling_params, writes_chain)
         for tensor, value in zip(self.replies.kept, self.preempted.pop(new_req_data.req_id, ()), strict=False):
             tensor[req_index] = value
 
     def remove_request(self, req_id: str) -> None:
-        """vLLM calls this alike for an ended request and for a preempted one. The mark of an end comes first."""
+        """vLLM calls this alike for an ended request and for a preempted one. The scheduler's marks come first."""
         super().remove_request(req_id)
-        if req_id.startswith(ENDED):
-            self.slot_of.pop(req_id.removeprefix(ENDED), None)
-            self.preempted.pop(req_id.removeprefix(ENDED), None)
+        if req_id.startswith((ENDED, RESTARTED)):
+            marked = req_id.partition(":")[2]
+            self.slot_of.pop(marked, None)
+            self.preempted.pop(marked, None)
+            (self.writing_chains.discard if req_id.startswith(ENDED) else self.writing_chains.add)(marked)
         elif (slot := self.slot_of.pop(req_id, None)) is not None:
             self.preempted[req_id] = [tensor[slot].clone() for tensor in self.replies.kept]
 
@@ -64,8 +68,9 @@ class LatentModelState(DefaultModelState):
     def compute_sample_logits(self, hidden_states: Tensor) -> Tensor:
         logits = super().compute_sample_logits(hidden_states)
         logits[:, self.script.placeholder :] = -torch.inf
-        # A copy, since a grammar, a bias or a penalty is for the answer, and must not reach a thought.
-        self.sampled = hidden_states, logits.clone() if self.script.config.is_readable else logits
+        # A copy, since a grammar, a bias or a penalty is for the answer, and must reach no thought or confidence.
+        logprobs = logits.log_softmax(-1, dtype=torch.float32)
+        self.sampled = hidden_states, distances(hidden_states, self.state_scale), logprobs
         return logits
 
     def custom_sampler(self, sampler: Any) -> tuple["ForcingSampler", None]:

@@ -3,9 +3,8 @@
 import torch
 from torch import Tensor
 
-from ...model.latents.layout import END, LATENT, ReplyLayout
+from ...model.latents.layout import ReplyLayout
 from ...model.latents.options import ReasoningOptions
-from ...model.latents.thinking import CHAIN
 
 
 class RequestsThinking:
@@ -13,13 +12,13 @@ class RequestsThinking:
 
     Attributes:
         counts: How many latents the request takes: N, until it halts.
-        confidences, fell_back: The halting head's highest value, and whether "auto" has turned to the chain.
+        fell_back: Whether "auto" has turned to the chain, so that only the opener is fed.
     """
 
     def __init__(self, options: ReasoningOptions, layout: ReplyLayout, requests: int) -> None:
         self.options, self.layout, self.with_one_latent = options, layout, torch.tensor(layout.slots(1))
         self.counts = torch.full((requests,), options.num_latent_steps)
-        self.confidences, self.fell_back = torch.zeros(requests), torch.zeros(requests, dtype=torch.bool)
+        self.fell_back = torch.zeros(requests, dtype=torch.bool)
 
     def slots_at(self, rows: Tensor, offsets: Tensor) -> Tensor:
         """The slots `[T]` that the placeholders of `rows` `[T]` stand for at `offsets` `[T]`."""
@@ -29,19 +28,14 @@ class RequestsThinking:
         )
         return self.with_one_latent[among_slots.clamp(0, len(self.with_one_latent) - 1)]
 
-    def advance(self, rows: Tensor, offsets: Tensor, is_new: Tensor, confidence: Tensor) -> tuple[Tensor, Tensor]:
-        """Take the `confidence` of `rows` at `offsets`, all `[R]`. A step that only runs again changes nothing.
+    def advance(self, rows: Tensor, offsets: Tensor, is_new: Tensor, readiness: Tensor) -> tuple[Tensor, ...]:
+        """Take the `readiness` of `rows` at `offsets`, all `[R]`. A step that runs again changes nothing.
 
-        Returns what each has just decided on, LATENT or CHAIN, or else END; and whether a placeholder comes next.
+        Returns whether each is at a new latent, whether another follows, and whether any placeholder does.
         """
         counts, fell_back = self.counts[rows], self.fell_back[rows]
         thinks = is_new & ~fell_back & (offsets >= 0) & (offsets <= counts)
-        confidence = confidence * (at_latent := thinks & (offsets > 0))
-        self.counts[rows] = counts = torch.where(at_latent & self.options.halts(confidence), offsets, counts)
-        self.confidences[rows] = highest = torch.maximum(self.confidences[rows], confidence)
-        falls_back = (
-            thinks & (offsets == counts) & self.options.falls_back(highest) & (self.options.reasoning == "auto")
-        )
-        self.fell_back[rows] = fell_back | falls_back
-        following = torch.where(thinks & (offsets < counts), LATENT, torch.where(falls_back, CHAIN, END))
-        return following, offsets < torch.where(fell_back, -1, counts + len(self.layout.after_latents))
+        at_latent = thinks & (offsets > 0)
+        self.counts[rows] = counts = torch.where(at_latent & self.options.halts(readiness), offsets, counts)
+        last_hidden = torch.where(fell_back, -1, counts + len(self.layout.after_latents))
+        return at_latent, thinks & (offsets < counts), offsets < last_hidden

@@ -55,10 +55,9 @@ class Calibration:
     def apply(self, config: LatentConfig) -> None:
         """Make the choice the default of a `LatentConfig`."""
         # This bound is on the latent answers alone.
-        config.reasoning = config.reasoning.replace("auto", "latent")
-        config.early_exit, threshold, config.halt_threshold, config.latent_exit_threshold = self.chosen.setting
-        config.exit_threshold = threshold or config.exit_threshold
-        config.skip_min_probability = self.skip_min_probability
+        settings = {"reasoning": config.reasoning.replace("auto", "latent"), "auto_by_halting": False}
+        settings |= self.chosen.setting._asdict() | {"skip_min_probability": self.skip_min_probability}
+        config.take_calibration(settings | {"exit_threshold": settings["exit_threshold"] or config.exit_threshold})
         config.calibration = {
             **{name: getattr(self, name) for name in ("tolerance", "confidence", "rows", "scorer", "max_new_tokens")},
             **self.chosen.setting._asdict(),

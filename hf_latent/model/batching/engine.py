@@ -1,16 +1,20 @@
-"""Transformers' continuous batching, with latents: its manager, its schedulers and its cache, steered at three points.
+"""Transformers' continuous batching, with latents: its manager, its schedulers and its cache, steered at four points.
 
-A chunk ends before a latent that is not known yet; slots are fed their vectors; and after each pass, the requests that
-reached such a boundary get their next latent.
+A chunk ends before a latent that is not known yet; slots are fed their vectors; after each pass, the requests that
+reached such a boundary get their next latent; and under "auto", an answer of low confidence starts again as a chain.
 """
 
 import copy
 import sys
+import weakref
+from collections.abc import Callable
+from functools import partial
 from typing import Any, Self
 
 import torch
 from torch import Tensor
 from transformers import ContinuousBatchingConfig, ContinuousBatchingManager, GenerationConfig, PreTrainedModel
+from transformers.generation.continuous_batching.continuous_api import OutputRouter
 from transformers.generation.continuous_batching.scheduler import SCHEDULER_MAPPING, Scheduler
 from transformers.generation.continuous_batching.utils import stream_context
 
@@ -20,7 +24,7 @@ from ..latents.layout import LATENT
 from ..latents.options import REASONING_OPTIONS
 from ..modules import LatentModules
 from .attention import PER_REQUEST
-from .request import LatentRequest, RequestLatentState, plan_request, plan_requests
+from .request import LatentBatchOutput, LatentRequest, RequestLatentState, plan_request, plan_requests
 from .steps import advance_parallel, advance_sequential
 
 SERVER_MODULE = "transformers.cli.serving.utils"
@@ -51,7 +55,7 @@ class SlotBackbone:
     """The backbone as the engine calls it. Vectors go in and states come out through buffers, as CUDA graphs need."""
 
     def __init__(self, backbone: PreTrainedModel, max_batch_tokens: int) -> None:
-        self.backbone = backbone
+        self.backbone, self.chosen_logprobs = backbone, torch.zeros(max_batch_tokens, device=backbone.device)
         with torch.no_grad():
             like = embed(backbone, torch.zeros(1, dtype=torch.long, device=backbone.device))
         self.vectors = like.new_zeros(max_batch_tokens, like.shape[-1])
@@ -75,7 +79,22 @@ class SlotBackbone:
         )
         output = self.backbone(**embedding_arguments(self.backbone, embeds), **kwargs, output_hidden_states=[-1])
         self.states[:length] = output.hidden_states[-1][0]
+        logits = output.logits[0] if "logits_to_keep" in kwargs else output.logits[0, kwargs["logits_indices"]]
+        self.logprobs = logits.log_softmax(-1, dtype=torch.float32)
         return output
+
+    def sample(self, stock: Callable[[Tensor, Tensor], None], scores: Tensor, output_ids: Tensor) -> None:
+        """The engine's own log-probabilities are those after its temperature and filters."""
+        stock(scores, output_ids)
+        count = len(self.logprobs)
+        self.chosen_logprobs[:count] = self.logprobs.gather(1, output_ids[0, :count, None].long())[:, 0]
+
+
+def _deliver(router: OutputRouter, scheduler: Scheduler, outputs: list[LatentBatchOutput]) -> None:
+    for output in outputs:
+        if output.fallback is not None:
+            scheduler.add_waiting_request(output.fallback)
+    OutputRouter.deliver_batch(router, [output for output in outputs if output.fallback is None])
 
 
 def _engine_state(model: LatentModules, generation: GenerationConfig) -> tuple[object, ...]:
@@ -96,6 +115,12 @@ class LatentBatchingManager(ContinuousBatchingManager):
         self.latent_model = model.eval()
         self.built_for = _engine_state(model, generation)
         super().__init__(SlotBackbone(model.backbone, config.max_batch_tokens), generation, config, hints)
+
+    def _build_cache_and_batch_processor(self, *args: Any) -> Any:
+        processor = super()._build_cache_and_batch_processor(*args)
+        processor.model_runner._sample = partial(self.model.sample, processor.model_runner._sample)
+        self.output_router.deliver_batch = partial(_deliver, self.output_router, weakref.proxy(processor.scheduler))
+        return processor
 
     def can_serve(self, generation: GenerationConfig) -> bool:
         return _engine_state(self.latent_model, generation) == self.built_for
@@ -145,20 +170,23 @@ class LatentBatchingManager(ContinuousBatchingManager):
         plan = plan_request(self.latent_model.config, generation, options, input_ids)
         slots, position_limit = [*input_ids, *plan.layout.slots()], self.latent_model.config.position_limit
         limits = [plan.max_new_tokens, position_limit and position_limit + 1 - len(slots)]
-        is_thinking = plan.layout.has_latents and (bool(plan.layout.num_latents) or plan.options.reasoning == "auto")
+        is_thinking = plan.layout.has_latents and bool(plan.layout.num_latents)
+        limit = min(filter(None, limits), default=None)
         if request_id is None:
             with self._request_lock:
                 request_id, self._request_counter = f"req_{self._request_counter}", self._request_counter + 1
         request = LatentRequest(
             request_id,
             slots,
-            streaming=streaming,
+            streaming=streaming and plan.options.reasoning != "auto",
             record_timestamps=record_timestamps,
-            max_new_tokens=min(filter(None, limits), default=None),
+            max_new_tokens=limit,
             eos_token_id=self.generation_config.eos_token_id if eos_token_id is None else eos_token_id,
             num_children=self.num_return_sequences - 1,
             logit_processor_kwargs=for_processors,
-            latent_state=RequestLatentState(plan, len(input_ids), is_thinking, self._served_closer()),
+            latent_state=RequestLatentState(
+                self.latent_model.config, plan, len(input_ids), is_thinking, limit, streaming, self._served_closer()
+            ),
         )
         self.input_queue.put(request, timeout=10)
         self._wake_up_loop.set()
@@ -255,4 +283,7 @@ class LatentBatchingManager(ContinuousBatchingManager):
                 at_boundary.append(request)
                 indices.append(end - 1)
         if at_boundary:
-            advance_sequential(self.latent_model, at_boundary, states[indices], window)
+            advance_sequential(self.latent_model, at_boundary, states[indices])
+        chose = [entry.state.latent_state.evidence for entry in scheduled if entry.has_new_token]
+        for evidence, logprob in zip(chose, self.model.chosen_logprobs[: len(chose)].tolist(), strict=True):
+            evidence.logprobs.append(logprob)

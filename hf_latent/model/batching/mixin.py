@@ -51,7 +51,7 @@ class BatchingMixin(ScoreMixin):
 
         Returns:
             The stock manager. Its `add_request` takes those settings too, and its results add `latent_count`,
-            `used_chain` and `confidence`.
+            `ran_out`, `used_chain`, and the confidence and flags of a `Prediction`.
         """
         with _importing_the_engine():
             from .startup import open_manager

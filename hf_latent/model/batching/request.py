@@ -3,6 +3,7 @@
 A latent's vector is known only once the slot before it has run, so a chunk must end before the first that is not.
 """
 
+import copy
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -17,36 +18,72 @@ from ..configuration_latent import LatentConfig
 from ..generation.plan import GenerationPlan, plan_generation
 from ..latents.options import options_in
 from ..latents.thinking import Thinking
+from ..trust.evidence import Assessment, Evidence, assess
 
 logger = logging.get_logger("transformers.hf_latent")
 
 
 @dataclass
 class LatentBatchOutput(GenerationOutput):
-    """The stock output, plus how many latents the request used, and whether "auto" wrote a chain, and why."""
+    """The stock output, plus the request's count of latents, whether they ran out, and whether "auto" wrote a chain.
+
+    A finished one also has the confidence and the flags of a `Prediction`.
+    """
 
     latent_count: int = 0
     used_chain: bool = False
+    ran_out: bool = False
     confidence: float | None = None
+    unsure: bool = False
+    unfamiliar: bool = False
+    unfamiliar_reason: str = ""
+    # If this is set, the output is not delivered, and that request writes the chain in its place.
+    fallback: "LatentRequest | None" = field(default=None, repr=False)
 
 
 @dataclass
 class RequestLatentState:
     """What a request keeps when it is preempted."""
 
+    config: LatentConfig
     plan: GenerationPlan
     prompt_length: int
     is_thinking: bool
+    # As the caller asked. Under "auto", an answer from the latents is held back until it is whole.
+    max_new_tokens: int | None
+    streams: bool
     # Set for a request from `transformers serve`: the tokens that may close a think block in its reply.
     served_closer: list[int] | None = None
     latents: list[Tensor] = field(default_factory=list)
     # For parallel latents: the state at START and at each latent, by position.
     states: dict[int, Tensor] = field(default_factory=dict)
     iteration: int = 0
-    used_chain: bool = False
+    evidence: Evidence = field(default_factory=Evidence)
+    # That of the answer from the latents, once the chain is written in its place.
+    rejected: Assessment | None = None
 
     def __post_init__(self) -> None:
         self.thinking = Thinking(self.plan.options)
+
+    def __deepcopy__(self, memo: dict[int, object]) -> "RequestLatentState":
+        """Samples of one prompt part only after their latents."""
+        other = copy.copy(self)
+        other.evidence = copy.deepcopy(self.evidence)
+        return other
+
+    @property
+    def used_chain(self) -> bool:
+        return self.rejected is not None
+
+    def assess(self, prompt: list[int], tokens: list[int]) -> Assessment:
+        evidence, options = self.evidence, self.plan.options
+        evidence.tokens, evidence.latents, evidence.readiness = (
+            tokens,
+            len(self.latents),
+            float(self.thinking.readiness),
+        )
+        evidence.ran_out = options.has_run_out(evidence.latents, evidence.readiness) and not self.used_chain
+        return self.rejected or assess(self.config, options, prompt, evidence)
 
     @property
     def start_position(self) -> int:
@@ -68,7 +105,7 @@ class LatentRequest(RequestState):
     latent_state: RequestLatentState
 
     def create_equivalent_initial_request(self) -> "LatentRequest":
-        fresh = LatentRequest(self.request_id, [], latent_state=self.latent_state)
+        fresh = LatentRequest(self.request_id, [], latent_state=copy.deepcopy(self.latent_state))
         fresh.__dict__.update(vars(super().create_equivalent_initial_request()))
         return fresh
 
@@ -76,6 +113,12 @@ class LatentRequest(RequestState):
         output, state = super().to_generation_output(), self.latent_state
         tags = [*state.plan.layout.opener, *([] if state.used_chain else state.plan.layout.closer)]
         output.prompt_ids = self.initial_tokens[: state.prompt_length]
+        found, fallback = dict[str, Any](), None
+        if output.is_finished() and output.error is None:
+            assessment = state.assess(output.prompt_ids, output.generated_tokens)
+            found = assessment._asdict() | {"ran_out": state.evidence.ran_out}
+            if not state.used_chain and state.plan.options.falls_back(assessment.confidence):
+                fallback = self._for_chain(assessment)
         if state.served_closer is not None:
             self._fit_to_server(output, state.served_closer)
         elif output.generated_tokens:
@@ -83,10 +126,15 @@ class LatentRequest(RequestState):
             # The tags were not chosen, so they score 0 and come with the first token.
             output.logprobs = output.logprobs and [0.0] * len(tags) + output.logprobs
             output.timestamps = output.timestamps and output.timestamps[:1] * len(tags) + output.timestamps
-        confidence = float(state.thinking.confidence) if state.plan.options.reasoning == "auto" else None
-        return LatentBatchOutput(
-            **vars(output), latent_count=len(state.latents), used_chain=state.used_chain, confidence=confidence
-        )
+        found |= {"latent_count": len(state.latents), "used_chain": state.used_chain, "fallback": fallback}
+        return LatentBatchOutput(**vars(output), **found)
+
+    def _for_chain(self, rejected: Assessment) -> "LatentRequest":
+        state = copy.deepcopy(self.latent_state)
+        state.rejected = rejected
+        settings = {"streaming": state.streams, "max_new_tokens": state.max_new_tokens, "num_children": 0}
+        tokens = self.initial_tokens[: state.start_position]
+        return LatentRequest(self.request_id, tokens, latent_state=state, **self.get_request_config() | settings)
 
     def _fit_to_server(self, output: GenerationOutput, closer: list[int]) -> None:
         """The server takes a reply's usage and its `finish_reason` from the count of these tokens alone.
@@ -106,10 +154,10 @@ class LatentRequest(RequestState):
             # The prompt has opened the block. One that the model would open is left out, as it is empty.
             tokens = closer + tokens
         output.generated_tokens = tokens[:limit]
-        if is_cut and len(tokens) < (limit or 0) and output.error is None:
+        if (is_cut or state.evidence.ran_out) and len(tokens) < (limit or 0) and output.error is None:
             output.error = (
-                "the reply was cut off, at the model's position limit or by max_tokens after a hidden chain, and this "
-                "server would call it complete; shorten the prompt, or raise max_tokens"
+                "the reply was cut off, at the limit of its latents or positions, or by max_tokens after a hidden "
+                "chain, and this server would call it complete; shorten the prompt, or raise max_tokens"
             )
 
     def remove_slots(self, start: int, stop: int) -> None:

@@ -3,32 +3,26 @@
 import torch
 from torch import Tensor
 
-from ..latents.layout import LATENT
 from ..latents.rollout import parallel_inputs
-from ..latents.thinking import CHAIN
 from ..modules import LatentModules
+from ..trust.familiar import distances, state_scale
 from .request import LatentRequest
 
 
-def advance_sequential(model: LatentModules, requests: list[LatentRequest], states: Tensor, window: int | None) -> None:
-    """Each of `requests` is at a latent boundary, with `states` `[R, D]`: it gets a latent, halts, or falls back."""
+def advance_sequential(model: LatentModules, requests: list[LatentRequest], states: Tensor) -> None:
+    """Each of `requests` is at a latent boundary, with `states` `[R, D]`: it gets a latent, or halts."""
     assert model.thinker is not None and model.halt_head is not None
-    options = [request.latent_state.plan.options for request in requests]
-    asks_head = any(own.halt_threshold is not None or own.reasoning == "auto" for own in options)
-    confidences = model.halt_head(states).sigmoid().cpu().split(1) if asks_head else [None] * len(requests)
-    for request, latent, confidence in zip(requests, model.thinker(states), confidences, strict=True):
+    measured = torch.stack([model.halt_head(states).sigmoid(), distances(states, state_scale(model.config))], 1).cpu()
+    for request, latent, values in zip(requests, model.thinker(states), measured, strict=True):
         state = request.latent_state
-        slot = int(state.thinking.advance(confidence).next_slots)
-        state.is_thinking = slot == LATENT and state.thinking.needs_state
-        if slot == LATENT:
+        state.evidence.distances += values[1:].tolist() if state.latents else []
+        goes_on = bool(state.thinking.advance(values[:1]).goes_on)
+        state.is_thinking = goes_on and state.thinking.needs_state
+        if goes_on:
             state.latents.append(latent)
-            continue
-        unused = state.first_latent + len(state.latents), state.first_latent + state.plan.options.num_latent_steps
-        request.remove_slots(*unused)
-        if slot == CHAIN:
-            state.used_chain = True
-            request.remove_slots(state.start_position, len(request.initial_tokens))
-            request.rewind(state.start_position - 1, window)
+        else:
+            most = state.plan.options.num_latent_steps
+            request.remove_slots(state.first_latent + len(state.latents), state.first_latent + most)
 
 
 def advance_parallel(model: LatentModules, request: LatentRequest, window: int | None) -> None:

@@ -216,6 +216,9 @@ def _reconcile(config: LatentConfig, stored: LatentConfig) -> None:
         config.base_model_name_or_path = str(Path(base).resolve())
     names = (*CALIBRATED_ON, *CALIBRATED)
     changed = {name: getattr(config, name) for name in names if getattr(config, name) != getattr(stored, name)}
+    if changed and config.error_bound is not None:
+        logger.warning("overriding %s voids the bound on errors, so no answer is marked unsure", ", ".join(changed))
+        config.error_bound = None
     if config.calibration is None or not changed:
         return
     config.calibration = None

@@ -34,6 +34,10 @@ class StopAtPositionLimit(StoppingCriteria):
         """A beam search asks about more sequences than it was fed, and returns fewer."""
         return self.last_width.to(ids.device)[torch.arange(len(ids)) * len(self.last_width) // len(ids)]
 
+    def room(self, sequences: Tensor, width: int) -> list[int]:
+        """How many tokens each of `sequences` could have after its first `width`."""
+        return (self._last_widths(sequences) - width).tolist()
+
     def warn_if_cut(self, sequences: Tensor, end_ids: list[int]) -> None:
         positions = self._last_widths(sequences) - 1
         last = sequences.gather(1, positions.clamp(max=sequences.shape[1] - 1)[:, None])[:, 0]

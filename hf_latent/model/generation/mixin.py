@@ -1,8 +1,10 @@
 """Stock `generate`, with latents and exits."""
 
+import copy
 import inspect
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -13,14 +15,17 @@ from transformers.utils import ModelOutput, logging
 from ..latents.options import REASONING_OPTIONS, options_in
 from ..latents.rollout import latent_outputs
 from ..modules import LatentModules
-from ..readable.rollout import chunks_of
+from ..readable.rollout import chunks_of, unpadded
 from ..readable.text import read_thoughts
 from ..text.tokenizer import eos_ids
+from ..trust.evidence import Evidence
+from .assessing import ChosenTokens, assess_rows, assessed_fields, evidence_of_latents, warn_of
+from .auto import Fields, with_chains_where_unsure
 from .limit import StopAtPositionLimit
 from .plan import GenerationPlan, plan_generation
 from .prefix import crop_to, is_plain_cache, mark_not_reusable, note_tokens, prompt_mask, read_prefix
 from .state import Decoding
-from .tags import TagStreamer, append_tags, insert_in_rows
+from .tags import TagStreamer, append_tags
 
 logger = logging.get_logger("transformers.hf_latent")
 
@@ -31,9 +36,11 @@ class LatentGenerateOutput(ModelOutput):
 
     `latents` `[B, N, D]` are the vectors that were fed, and `latent_depths` `[B, N]` the layers that each ran. Like
     the states, they are 0 after a row has halted. A token that prompt lookup drafted has depth 0.
-    With `reasoning="auto"`, `used_chain` `[B]` says which rows wrote a chain, and `confidence` `[B]` why.
+    `confidence`, `unsure` and `unfamiliar` `[B]` and `unfamiliar_reasons` are as in `Prediction`. `ran_out` `[B]` marks
+    the rows that answered although their latents had not come to an end. With `reasoning="auto"`, `used_chain` `[B]`
+    says which rows wrote a chain.
     Readable latents add `thoughts`, a string for each latent of each row, and `thought_ids` `[B, N, K]`, their tokens
-    with the cue's, padded with -1. `ran_out` `[B]` marks the rows that never came to the cue, and answered anyway.
+    with the cue's, padded with -1.
     """
 
     sequences: Tensor | None = None
@@ -54,6 +61,9 @@ class LatentGenerateOutput(ModelOutput):
     thoughts: list[list[str]] | None = None
     thought_ids: Tensor | None = None
     ran_out: Tensor | None = None
+    unsure: Tensor | None = None
+    unfamiliar: Tensor | None = None
+    unfamiliar_reasons: list[str] | None = None
 
 
 class LatentGenerationMixin(LatentModules, GenerationMixin):
@@ -92,7 +102,26 @@ class LatentGenerationMixin(LatentModules, GenerationMixin):
         if plan.cached_tokens is not None:
             crop_to(stock["cache"], plan.cached_tokens)
         run = _generate_with_backbone if plan.uses_backbone_generate else _generate_with_latents
-        return run(self, plan, ids, generation_config, generation, stock)
+        if plan.options.reasoning != "auto":
+            return _finished(self, run(self, plan, ids, generation_config, generation, stock), generation)
+        as_dict = copy.copy(generation)
+        as_dict.return_dict_in_generate = stock["return_dict_in_generate"] = True
+        first = run(self, plan, ids, generation_config, as_dict, stock | {"streamer": None})
+        exits = {name: getattr(plan.options, name) for name in ("early_exit", "exit_threshold", "skip_min_probability")}
+        chains = partial(self.generate, generation_config=generation_config, reasoning="explicit", **exits)
+        fields = with_chains_where_unsure(first, chains, plan, ids, generation, stock, self.is_sharded)
+        return _finished(self, fields, generation)
+
+
+def _finished(model: LatentModules, fields: Fields, generation: GenerationConfig) -> Tensor | LatentGenerateOutput:
+    if not generation.return_dict_in_generate:
+        warn_of(fields["unfamiliar_reasons"], bool(fields["ran_out"].any()))
+        return fields["sequences"]
+    if "thought_ids" in fields and model.tokenizer is not None:
+        rows, cue, eos = chunks_of(fields["thought_ids"]), model.config.cue_ids, eos_ids(model.generation_config)
+        fields["thoughts"] = [read_thoughts(model.tokenizer, chunks, cue, eos) for chunks in rows]
+    fields["logits"] = fields.get("logits") if generation.output_logits else None
+    return LatentGenerateOutput(**fields)
 
 
 def merged_generation_config(
@@ -118,9 +147,10 @@ def _generate_with_backbone(
     given_config: GenerationConfig | None,
     generation: GenerationConfig,
     kwargs: dict[str, Any],
-) -> Tensor | LatentGenerateOutput:
+) -> Fields:
     cache, mask = kwargs.get("cache"), kwargs.get("attention_mask")
     has_whole_prompts = ids is not None and (mask is None or mask.shape == ids.shape)
+    chosen = ChosenTokens(generation, kwargs) if generation.return_dict_in_generate else None
     try:
         output = model.backbone.generate(ids, given_config, **kwargs)
     except BaseException:
@@ -130,13 +160,18 @@ def _generate_with_backbone(
         raise
     sequences = output if isinstance(output, Tensor) else output.sequences
     cache = cache if isinstance(output, Tensor) else output.get("cache")
-    if ids is not None and has_whole_prompts and is_plain_cache(cache):
-        _note_contents(cache, ids, sequences, prompt_mask(ids, mask, generation), generation)
-    if isinstance(output, Tensor):
-        return output
-    tokens = sequences[:, 0 if ids is None else ids.shape[1] :]
-    depths = {"exit_depths": torch.full_like(tokens, model.runner.depth), "latent_depths": tokens[:, :0]}
-    return LatentGenerateOutput(**{**output, **latent_outputs(model, None, tokens), **depths})
+    prompts = None
+    if ids is not None and has_whole_prompts:
+        mask = prompt_mask(ids, mask, generation)
+        prompts = unpadded(ids, mask) if model.config.familiar else None
+        if is_plain_cache(cache):
+            _note_contents(cache, ids, sequences, mask, generation)
+    fields, rows = {"sequences": sequences}, [Evidence() for _ in sequences]
+    if chosen is not None:
+        chosen.fill(rows, tokens := sequences[:, 0 if ids is None else ids.shape[1] :], output)
+        depths = {"exit_depths": torch.full_like(tokens, model.runner.depth), "latent_depths": tokens[:, :0]}
+        fields = {**output, **latent_outputs(model, None, tokens), **depths}
+    return fields | assessed_fields(assess_rows(model.config, plan.options, prompts, rows), rows, sequences.device)
 
 
 def _note_contents(
@@ -156,20 +191,17 @@ def _generate_with_latents(
     given_config: GenerationConfig | None,
     generation: GenerationConfig,
     kwargs: dict[str, Any],
-) -> Tensor | LatentGenerateOutput:
+) -> Fields:
     """Stock `generate`, whose every step is `Decoding.step`."""
     assert prompts is not None
     layout, prompt_length = plan.layout, prompts.shape[1]
-    # Under "auto", only the first step shows which rows get the closer.
-    early_closer, late_closer = ([], layout.closer) if plan.options.reasoning == "auto" else (layout.closer, [])
     given_cache, mask = kwargs.pop("cache", None), prompt_mask(prompts, kwargs.get("attention_mask"), generation)
     prefix = None if given_cache is None else read_prefix(model.runner, given_cache, prompts, mask)
-    decoding = Decoding(model, plan, generation, len(early_closer), prefix)
-    ids = append_tags(prompts, [*layout.opener, *early_closer], kwargs)
+    decoding = Decoding(model, plan, generation, len(layout.closer), prefix)
+    ids = append_tags(prompts, [*layout.opener, *layout.closer], kwargs)
     if kwargs.get("streamer") is not None and (layout.opener or layout.closer):
-        kwargs["streamer"] = TagStreamer(
-            kwargs["streamer"], prompt_length, lambda: [] if decoding.some_used_chain else late_closer
-        )
+        kwargs["streamer"] = TagStreamer(kwargs["streamer"], prompt_length)
+    chosen = ChosenTokens(generation, kwargs) if generation.return_dict_in_generate else None
     end_ids, limit = ([] if generation.pad_token_id is None else [generation.pad_token_id]) + eos_ids(generation), None
     if model.config.position_limit is not None:
         used = ids.new_tensor(plan.prompt_positions)
@@ -186,23 +218,21 @@ def _generate_with_latents(
     sequences = output if isinstance(output, Tensor) else output.sequences
     if limit is not None:
         limit.warn_if_cut(sequences, end_ids)
-    answered = ~decoding.used_chain[:: len(decoding.used_chain) // len(ids)]
-    answered = answered.repeat_interleave(len(sequences) // len(ids))
-    sequences = insert_in_rows(sequences, ids.shape[1], late_closer, answered, (end_ids or [0])[0])
-    if isinstance(output, Tensor):
-        if layout.is_readable and decoding.row_outputs["ran_out"].any():
-            logger.warning("a chain did not come to its end, so its answer is a guess; see the output's ran_out")
-        return sequences
-    added, depth = decoding.outputs(output.sequences[:, ids.shape[1] :], output.get("beam_indices")), model.runner.depth
-    depths = insert_in_rows(added["exit_depths"], 0, [depth] * len(late_closer), answered, depth)
-    added["exit_depths"] = nn.functional.pad(depths, (ids.shape[1] - prompt_length, 0), value=depth)
-    if layout.is_readable and model.tokenizer is not None:
-        rows, eos = chunks_of(added["thought_ids"]), eos_ids(model.generation_config)
-        added["thoughts"] = [read_thoughts(model.tokenizer, chunks, list(layout.cue), eos) for chunks in rows]
+    tokens = sequences[:, ids.shape[1] :]
+    added = decoding.outputs(tokens, output.get("beam_indices")) if chosen else decoding.row_outputs
+    rows = evidence_of_latents(model.config, added)
+    if chosen is not None:
+        chosen.fill(rows, tokens, output, limit and limit.room(sequences, ids.shape[1]))
+    found = assess_rows(model.config, plan.options, unpadded(prompts, mask) if model.config.familiar else None, rows)
+    fields = {"sequences": sequences} | assessed_fields(found, rows, sequences.device)
+    if chosen is None:
+        return fields
+    added = {name: value for name, value in added.items() if name in LatentGenerateOutput.__annotations__}
+    tags = ids.shape[1] - prompt_length
+    added["exit_depths"] = nn.functional.pad(added["exit_depths"], (tags, 0), value=model.runner.depth)
     cache = decoding.decoder.cache
     if layout.hidden_slots() or (plan.drafts and len(sequences) > 1):
         mark_not_reusable(cache)
     else:
         _note_contents(cache, prompts, sequences, mask, generation)
-    cache = cache if given_cache is None else given_cache
-    return LatentGenerateOutput(**{**output, **added, "sequences": sequences, "cache": cache})
+    return {**output, **added, **fields, "cache": cache if given_cache is None else given_cache}

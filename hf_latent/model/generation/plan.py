@@ -137,12 +137,12 @@ def plan_generation(
     plan = _plan_lengths(plan, config, generation, ids, mask)
     if engine == "generate":
         plan = replace(plan, lookup_tokens=_lookup_tokens(plan, config, generation))
-        _check_model_and_streamer(plan, config, generation, given, len(ids), is_sharded)
+        _check_model(plan, config, generation, is_sharded)
         plan = _plan_exits(plan, config, generation, given, len(ids), has_exit_vocab)
     return plan
 
 
-def _changed_options(generation: GenerationConfig) -> dict[str, Any]:
+def changed_options(generation: GenerationConfig) -> dict[str, Any]:
     """The stock options that are neither at their default nor turned off."""
     defaults = GenerationConfig._get_default_generation_params()
     return {
@@ -161,7 +161,7 @@ def _check_batching(
         refused.append("early_exit='skip'")
     if config.is_readable and (given.get("reasoning") or config.reasoning) != "explicit":
         refused.append("readable latents")
-    changed = _changed_options(generation)
+    changed = changed_options(generation)
     refused += [
         f"{name}={value!r}" for name, value in changed.items() if name not in (*BATCHING_OPTIONS, *SPEED_OPTIONS)
     ]
@@ -172,7 +172,7 @@ def _check_batching(
 
 
 def _at_full_depth(plan: GenerationPlan, generation: GenerationConfig, given: Mapping[str, Any]) -> GenerationPlan:
-    if unused := [name for name in _changed_options(generation) if name in SPEED_OPTIONS]:
+    if unused := [name for name in changed_options(generation) if name in SPEED_OPTIONS]:
         plan = plan._changed(f"continuous batching gives the same tokens without {', '.join(unused)}")
     if given.get("early_exit") == "verified":
         plan = plan._without_drafts("continuous batching makes no drafts")
@@ -290,14 +290,7 @@ def _lookup_tokens(plan: GenerationPlan, config: LatentConfig, generation: Gener
     return generation.prompt_lookup_num_tokens
 
 
-def _check_model_and_streamer(
-    plan: GenerationPlan,
-    config: LatentConfig,
-    generation: GenerationConfig,
-    given: Mapping[str, Any],
-    rows: int,
-    is_sharded: bool,
-) -> None:
+def _check_model(plan: GenerationPlan, config: LatentConfig, generation: GenerationConfig, is_sharded: bool) -> None:
     options, family = plan.options, config.text_config.model_type
     if is_sharded and (options.early_exit != "off" or options.latent_exit_threshold is not None or plan.lookup_tokens):
         raise ValueError(
@@ -317,9 +310,6 @@ def _check_model_and_streamer(
         raise ValueError("cache_implementation='static' cannot be used with readable latents; leave it out")
     if plan.layout.is_readable and generation.do_sample and generation.num_beams > 1:
         raise ValueError("readable latents cannot be sampled in a beam search; leave out do_sample or num_beams")
-    streams_late_tags = given.get("streamer") is not None and options.reasoning == "auto" and plan.layout.closer
-    if streams_late_tags and max(rows, generation.num_return_sequences) > 1:
-        raise ValueError("with reasoning='auto', a thinking model streams only one sequence at a time")
 
 
 def _plan_exits(

@@ -12,7 +12,7 @@ from ..backbone.layer_pass import LayerPass
 from ..exits.drafts import Draft
 from ..exits.skip import Skipper
 from ..exits.verify import UnevenCache, Verifier
-from ..latents.rollout import LatentRollout, latent_outputs, read_prompt
+from ..latents.rollout import latent_outputs, read_prompt
 from ..modules import LatentModules
 from ..readable.rollout import ChunkRollout, unpadded
 from ..text.tokenizer import eos_ids
@@ -29,7 +29,6 @@ class Decoding:
     """
 
     decoder: IncrementalDecoder
-    used_chain: Tensor
 
     def __init__(
         self,
@@ -42,19 +41,13 @@ class Decoding:
         self.model, self.plan, self.generation = model, plan, generation
         self.closer_length, self.prefix = closer_length, prefix
         self.new_tokens, self.eos_ids = plan.max_new_tokens or DEFAULT_NEW_TOKENS, eos_ids(generation)
-        if plan.options.reasoning == "auto" and generation.max_new_tokens is None:
-            # `max_length` counts the closer, which a row that writes its chain does not get.
-            self.new_tokens += len(plan.layout.closer)
         self.depth = model.runner.depth
         self.skipper: Skipper | None = None
         self.verifier: Verifier | None = None
-        self.some_used_chain = False
         self.limit: StopAtPositionLimit | None = None
         # The positions that readable latents have added to each row's `prompt_positions`.
         self.added_positions = [0]
-        # The rows that the decoder still holds, where those that have ended are dropped.
-        self.live_rows: Tensor | None = None
-        # What `LatentGenerateOutput` adds for each row, and for each step its rows' depths and drafted tokens.
+        # What each row's latents gave, and for each step its rows' depths and drafted tokens.
         self.row_outputs: dict[str, Tensor] = {}
         self.depths: list[list[int]] = []
         self.drafts: list[list[int]] = []
@@ -69,23 +62,12 @@ class Decoding:
             depths = [self.depth if draft is None else draft.depth for draft in drafts]
         elif self.skipper is not None:
             logits, depths = self.skipper.step(input_ids)
-        elif self.live_rows is not None:
-            logits = self._step_live_rows(input_ids, self.live_rows)
         else:
             logits = self.decoder.feed_token(input_ids)
         self.depths.append(depths)
         self.drafts.append([-1 if draft is None else draft.token for draft in drafts])
         # For a static cache, the stock loop would build masks that nothing reads.
         return CausalLMOutputWithPast(logits=logits, cache=cache if self.decoder.is_static else self.decoder.cache)
-
-    def _step_live_rows(self, input_ids: Tensor, rows: Tensor) -> Tensor:
-        """A few long chains must not drag the short answers along. A row that has ended gets logits of 0."""
-        going = (~torch.isin(input_ids[rows, 0], input_ids.new_tensor(self.eos_ids))).nonzero()[:, 0]
-        if 0 < len(going) < len(rows):
-            self.decoder.keep_rows(going)
-            rows = self.live_rows = rows[going]
-        logits = self.decoder.feed_token(input_ids[rows])
-        return logits.new_zeros(len(input_ids), *logits.shape[1:]).index_copy_(0, rows.to(logits.device), logits)
 
     def _open_decoder(self, ids: Tensor, cache: Cache) -> IncrementalDecoder:
         plan, generation = self.plan, self.generation
@@ -114,7 +96,6 @@ class Decoding:
         model, options, length = self.model, self.plan.options, input_ids.shape[1] - self.closer_length
         self.decoder = self._open_decoder(input_ids, cache)
         self.decoder.position_limit = model.config.position_limit
-        self.used_chain = torch.zeros(len(input_ids), dtype=torch.bool, device=input_ids.device)
         think = self._write_thoughts if self.plan.layout.is_readable else self._feed_layout
         output = think(input_ids[:, :length], None if input_mask is None else input_mask[:, :length])
         if options.early_exit == "skip":
@@ -134,28 +115,15 @@ class Decoding:
     def _feed_layout(self, prompts: Tensor, prompt_mask: Tensor | None) -> Tensor:
         model, options, decoder, last = self.model, self.plan.options, self.decoder, LayerPass()
         ids, mask = prompts[:, decoder.length :], None if decoder.length else prompt_mask
-        if options.reasoning == "auto":
-            decoder.feed(model.embed(ids), mask, last)
-            before_latents, after_prompt, ids, mask = decoder.fork(), last.output[:, -1:], ids[:, :0], None
         whole = prompts, prompt_mask
         rollout = read_prompt(model, decoder, options, self.plan.layout, ids, mask, ids[:, :0], last, whole)
         self.row_outputs = latent_outputs(model, rollout, ids)
         self.row_outputs["latent_depths"] = ids[:, :0] if rollout is None else rollout.depths()
-        output = last.output[:, -1:]
-        if rollout is not None and options.reasoning == "auto":
-            self._fall_back(rollout, before_latents)
-            output = torch.where(self.used_chain[:, None, None].to(output.device), after_prompt, output)
-        return output
-
-    def _fall_back(self, rollout: LatentRollout, before_latents: IncrementalDecoder) -> None:
-        """Put the rows that are not confident enough back to the end of their prompts."""
-        self.used_chain = rollout.thinking.falls_back
-        self.row_outputs |= {"used_chain": self.used_chain, "confidence": rollout.thinking.confidence}
-        self.some_used_chain = bool(self.used_chain.any())
-        if self.some_used_chain:
-            self.decoder.restore_rows(before_latents, self.used_chain)
-            if self.generation.num_beams == 1 and not self.decoder.is_static:
-                self.live_rows = torch.arange(len(self.used_chain), device=self.used_chain.device)
+        if rollout is not None and options.needs_last_state:
+            readiness = self.row_outputs["readiness"] = rollout.thinking.readiness
+            ran_out = map(options.has_run_out, rollout.counts.tolist(), readiness.tolist())
+            self.row_outputs["ran_out"] = readiness.new_tensor(list(ran_out), dtype=torch.bool)
+        return last.output[:, -1:]
 
     def outputs(self, tokens: Tensor, beam_indices: Tensor | None) -> dict[str, Any]:
         """What `LatentGenerateOutput` adds, for the new `tokens` `[B, T]`."""

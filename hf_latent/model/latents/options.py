@@ -12,11 +12,17 @@ from ..configuration_latent import DEFAULT_CHUNK_THRESHOLD, LatentConfig, check_
 
 LatentHook = Callable[[int, Tensor], Tensor | None]
 NONE_TURNS_OFF = ("halt_threshold", "latent_iterations", "latent_exit_threshold")
+DERIVED = ("ready_threshold", "asks_halting_head")
 
 
 @dataclass(frozen=True)
 class ReasoningOptions:
-    """The fields are those of `LatentConfig`, and `generate`'s `latent_hook`."""
+    """The fields are those of `LatentConfig`, `generate`'s `latent_hook`, and two that follow from them.
+
+    Attributes:
+        ready_threshold: Latents that never get the halting head above this have run out. None where they cannot.
+        asks_halting_head: Whether "auto" takes that head's highest value for the confidence.
+    """
 
     reasoning: str
     num_latent_steps: int
@@ -29,6 +35,8 @@ class ReasoningOptions:
     latent_exit_threshold: float | None
     chunk_threshold: float = DEFAULT_CHUNK_THRESHOLD
     latent_hook: LatentHook | None = None
+    ready_threshold: float | None = None
+    asks_halting_head: bool = False
 
     @classmethod
     def resolve(cls, config: LatentConfig, arguments: Mapping[str, Any]) -> "ReasoningOptions":
@@ -47,13 +55,14 @@ class ReasoningOptions:
             raise ValueError("chunk_threshold is set, but this model has no readable latents; leave it out")
         if values["num_latent_steps"] and not config.num_latent_steps:
             raise ValueError("num_latent_steps must be 0: this model was built with none, so it has no projection")
-        if values["reasoning"] == "auto":
-            if not config.num_latent_steps:
-                raise ValueError("reasoning='auto' chooses between latents and a chain, but this model has no latents")
-            if values["halt_threshold"] is not None and config.trained_halt_threshold is None:
-                # A row that halted below `min_confidence` would write a chain that it may not need. Teacher-forced
-                # latents are the exception: what they do past the end of a chain was never trained.
-                values["halt_threshold"] = max(values["halt_threshold"], values["min_confidence"])
+        if values["reasoning"] == "auto" and not config.num_latent_steps:
+            raise ValueError("reasoning='auto' chooses between latents and a chain, but this model has no latents")
+        values["asks_halting_head"] = values["reasoning"] == "auto" and config.auto_by_halting
+        if values["halt_threshold"] is not None and config.trained_halt_threshold is not None:
+            values["ready_threshold"] = min(values["halt_threshold"], config.trained_halt_threshold)
+        elif values["halt_threshold"] is not None and values["asks_halting_head"]:
+            # A row that halted below `min_confidence` would write a chain that it may not need.
+            values["halt_threshold"] = max(values["halt_threshold"], values["min_confidence"])
         return cls(**values)
 
     @property
@@ -61,13 +70,23 @@ class ReasoningOptions:
         """How often parallel latents are made; 0 for sequential ones. After N times, they equal sequential ones."""
         return min(self.latent_iterations or 0, self.num_latent_steps)
 
-    def halts(self, confidence: Tensor) -> Tensor:
-        """Whether thinking ends at latents with this confidence, which is never above 1."""
-        return confidence > (1 if self.halt_threshold is None else self.halt_threshold)
+    @property
+    def needs_last_state(self) -> bool:
+        """Whether the halting head must also read the state at the last latent that a row may take."""
+        return self.ready_threshold is not None or self.asks_halting_head
 
-    def falls_back(self, highest_confidence: Tensor) -> Tensor:
-        """Whether, under "auto", rows write their chain. A sigmoid can round to 1, and 1 must always fall back."""
-        return (highest_confidence < self.min_confidence) | (self.min_confidence == 1)
+    def halts(self, readiness: Tensor) -> Tensor:
+        """Whether thinking ends at latents where the halting head has this value, which is never above 1."""
+        return readiness > (1 if self.halt_threshold is None else self.halt_threshold)
+
+    def has_run_out(self, latents: int, highest_readiness: float) -> bool:
+        """Latents that were not trained to halt are meant to be all taken, and so never do."""
+        is_at_limit = 0 < self.num_latent_steps <= latents
+        return is_at_limit and self.ready_threshold is not None and highest_readiness <= self.ready_threshold
+
+    def falls_back(self, confidence: float) -> bool:
+        """Whether an answer gives way to a written chain. A probability can round to 1, and 1 must always fall back."""
+        return self.reasoning == "auto" and (confidence < self.min_confidence or self.min_confidence == 1)
 
     def hooked(self, latents: Tensor, first_step: int) -> Tensor:
         """`latents` `[B, n, D]` after the caller's `latent_hook`, if there is one."""
@@ -84,7 +103,7 @@ class ReasoningOptions:
         return torch.stack(results, dim=1)
 
 
-REASONING_OPTIONS = tuple(field.name for field in fields(ReasoningOptions))
+REASONING_OPTIONS = tuple(field.name for field in fields(ReasoningOptions) if field.name not in DERIVED)
 
 
 def options_in(generation: GenerationConfig | None) -> dict[str, Any]:

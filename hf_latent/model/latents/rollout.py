@@ -63,25 +63,25 @@ class LatentRollout:
         self.thinking = Thinking(self.options, len(prompt), prompt.device)
         self.states = self.start_state[:, :0]
         self.latents = self.states.to(prompt)
-        feed, confidence = self._feed_latent, None
+        feed, readiness = self._feed_latent, None
         if self.options.parallel_iterations:
             feed = self._feed_all_latents
         elif self.options.latent_exit_threshold is not None and self._exits.predicts_latents:
             if whole_prompt is not None:
                 prompt, mask = self.model.embed(whole_prompt[0]), whole_prompt[1]
             self.memories, feed = self._exits.read(prompt, mask), self._feed_ahead
-        while any(going := self._advance(confidence)):
-            confidence = feed(self.thinking.step, all(going), new_pass)
+        while any(going := self._advance(readiness)):
+            readiness = feed(self.thinking.step, all(going), new_pass)
             after_latent(self.thinking.step)
         # The last latents are fed together with END and the cue, which saves a pass.
         self.num_pending = self.latents.shape[1] - self.states.shape[1]
         return self
 
-    def _advance(self, confidence: Tensor | None) -> list[bool]:
+    def _advance(self, readiness: Tensor | None) -> list[bool]:
         """Which rows take another latent, as far as the host may know."""
         was_at_limit = self.thinking.is_at_limit
-        goes_on = self.thinking.advance(None if confidence is None else confidence[:, 0]).goes_on
-        if was_at_limit or confidence is None or self.options.halt_threshold is None:
+        goes_on = self.thinking.advance(None if readiness is None else readiness[:, 0]).goes_on
+        if was_at_limit or readiness is None or self.options.halt_threshold is None:
             return [not was_at_limit]
         # Neither may branch on the answer, so both act as if some rows had halted and some had not.
         return [True, False] if self.decoder.is_static or self.model.is_sharded else goes_on.tolist()
@@ -101,7 +101,7 @@ class LatentRollout:
         self.states = torch.cat([self.states, states], dim=1)
 
     def _feed_latent(self, count: int, is_for_all: bool, new_pass: NewPass) -> Tensor | None:
-        """Make latent `count` and feed it, to all rows or to some. Return the confidence `[B, 1]`, if halting asks."""
+        """Make latent `count` and feed it, to all rows or to some. Return the readiness `[B, 1]`, if halting asks."""
         options, is_last = self.options, self.thinking.is_at_limit
         state = self.states[:, -1:] if count > 1 else self.start_state
         if is_last and is_for_all:
@@ -162,8 +162,8 @@ class LatentRollout:
                 self.decoder.restore_rows(before, ~self.thinking.goes_on)
             at_full_depth = self.projector(self.states[:, -1:]), self.halt_head(self.states[:, -1:]).sigmoid()
         self.exit_depths.append(guesses.depths)
-        self.upcoming, confidence = guesses.results(self.projector, at_full_depth)
-        return confidence
+        self.upcoming, readiness = guesses.results(self.projector, at_full_depth)
+        return readiness
 
     def close(self, ids: Tensor, mask: Tensor | None = None, layer_pass: LayerPass | None = None) -> Tensor:
         """Feed the pending latents, END, the cue, and `ids` `[B, T]`, padded on the right. Return the final states."""
@@ -178,7 +178,7 @@ class LatentRollout:
                 nn.functional.pad(x, (0, 0, 0, missing)).to(self.counts.device) * self._used()[..., None]
                 for x in (self.latents, self.states)
             )
-        if self.options.reasoning == "auto":
+        if self.options.needs_last_state:
             self.thinking.reconsider(self.halt_head(self.states).sigmoid())
         return hidden
 

@@ -1,20 +1,15 @@
 """`Thinking`: the one state machine that says what a reply is fed next, from START until it is time to answer.
 
     START ──▶ LATENT ──▶ ... ──▶ END, and the rest of the layout
-                                └▶ CHAIN: under "auto", back to the end of the prompt, to write the chain
 
-It runs no module and holds no cache. An engine feeds the slot that it names, and reports the halting head's confidence
+It runs no module and holds no cache. An engine feeds the slot that it names, and reports the halting head's value
 there. vLLM has a form of it for requests at different steps, which the tests hold to this one.
 """
 
 import torch
 from torch import Tensor
 
-from .layout import END, LATENT
 from .options import ReasoningOptions
-
-# No slot of a layout: it stands for the way back.
-CHAIN = -5
 
 
 class Thinking:
@@ -24,14 +19,14 @@ class Thinking:
         step: The latent that the rows are at, counted from 1.
         goes_on: `[B]`, the rows that are fed that latent.
         counts: `[B]`, how many latents each row has taken.
-        confidence: `[B]`, the halting head's highest value over them.
+        readiness: `[B]`, the halting head's highest value over them.
     """
 
     def __init__(self, options: ReasoningOptions, rows: int = 1, device: torch.device | str = "cpu") -> None:
         self.options, self.step = options, 0
         self.goes_on = torch.ones(rows, dtype=torch.bool, device=device)
         self.counts = torch.zeros(rows, dtype=torch.long, device=device)
-        self.confidence = torch.zeros(rows, device=device)
+        self.readiness = torch.zeros(rows, device=device)
 
     @property
     def is_at_limit(self) -> bool:
@@ -40,30 +35,20 @@ class Thinking:
     @property
     def needs_state(self) -> bool:
         """Whether what follows depends on the state at this step. If not, its slot can share a pass with END."""
-        return not self.is_at_limit or self.options.reasoning == "auto"
+        return not self.is_at_limit or self.options.needs_last_state
 
-    @property
-    def next_slots(self) -> Tensor:
-        """`[B]`, what each row is fed after the last `advance`: LATENT, END or CHAIN."""
-        return torch.where(self.goes_on, LATENT, torch.where(self.falls_back, CHAIN, END))
-
-    @property
-    def falls_back(self) -> Tensor:
-        """`[B]`, the rows that write their chain."""
-        return ~self.goes_on & self.options.falls_back(self.confidence) & (self.options.reasoning == "auto")
-
-    def advance(self, confidence: Tensor | None = None) -> "Thinking":
-        """Take the `confidence` `[B]` at this step. It may be left out at START, and where it decides nothing."""
-        if self.step and confidence is not None:
-            confidence = confidence.detach().to(self.confidence)
-            self.confidence = self.confidence.maximum(confidence * self.goes_on)
-            self.goes_on = self.goes_on & ~self.options.halts(confidence)
+    def advance(self, readiness: Tensor | None = None) -> "Thinking":
+        """Take the `readiness` `[B]` at this step. It may be left out at START, and where it decides nothing."""
+        if self.step and readiness is not None:
+            readiness = readiness.detach().to(self.readiness)
+            self.readiness = self.readiness.maximum(readiness * self.goes_on)
+            self.goes_on = self.goes_on & ~self.options.halts(readiness)
         if self.is_at_limit:
             self.goes_on = torch.zeros_like(self.goes_on)
         self.step, self.counts = self.step + 1, self.counts + self.goes_on
         return self
 
-    def reconsider(self, confidences: Tensor) -> None:
-        """Take the confidence `[B, N]` at every latent, from an engine that had some of their states only with END."""
-        is_taken = torch.arange(confidences.shape[1], device=self.counts.device) < self.counts[:, None]
-        self.confidence = torch.nn.functional.pad(confidences.to(self.confidence) * is_taken, (1, 0)).amax(1)
+    def reconsider(self, values: Tensor) -> None:
+        """Take the readiness `[B, N]` at every latent, from an engine that had some of their states only with END."""
+        is_taken = torch.arange(values.shape[1], device=self.counts.device) < self.counts[:, None]
+        self.readiness = torch.nn.functional.pad(values.to(self.readiness) * is_taken, (1, 0)).amax(1)

@@ -60,6 +60,10 @@ class Choices(NamedTuple):
     other: Tensor  # [N, 1], the logit of a token that it cannot write
     ids: Tensor  # [N, S + 1]
 
+    def logprobs(self) -> Tensor:
+        """`[N, S + 1]`."""
+        return torch.cat([self.logits, self.other], dim=1).log_softmax(1)[:, :-1]
+
     def confidence(self) -> Tensor:
         return torch.cat([self.logits, self.other], dim=1).softmax(1)[:, :-1].amax(1)
 

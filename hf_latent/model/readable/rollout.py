@@ -74,9 +74,7 @@ class ChunkRollout:
             if self.chains[self.rows[0]].is_done:
                 decoder.fork().feed(self.latents[-1][rows])
                 continue
-            chosen = writer.choose(model.readout(self.output[rows])[:, 0]).tolist()
-            first_tokens = dict(zip(self.rows, chosen, strict=True))
-            latents = self._hooked(options, writer, states[:, 0], first_tokens).to(embeds)
+            latents = self._hooked(options, writer, states[:, 0], model.readout(self.output[rows])[:, 0]).to(embeds)
             states = states.index_copy(0, rows, decoder.feed(latents[rows.to(latents.device)], layer_pass=layer_pass))
             self.output = self.output.index_copy(0, rows, layer_pass.output)
             self.latents.append(latents)
@@ -124,10 +122,10 @@ class ChunkRollout:
             most = min(most, config.position_limit - len(prompt) - len(config.cue_ids))
         return Chain(prompt, config.cue_ids, most, eos_ids(self.model.generation_config))
 
-    def _hooked(self, options: ReasoningOptions, writer: ChunkWriter, states: Tensor, tokens: dict[int, int]) -> Tensor:
+    def _hooked(self, options: ReasoningOptions, writer: ChunkWriter, states: Tensor, logits: Tensor) -> Tensor:
         """The next inputs `[B, 1, D]`. A forced cue is no latent, so the caller's hook does not change it."""
         is_latent = [chain.is_choosing for chain in self.chains]
-        fed = writer.write(self.chains, states, tokens)[:, None]
+        fed = writer.write(self.chains, states, logits, self.rows)[:, None]
         if options.latent_hook is None or not any(is_latent):
             return fed
         rows = torch.tensor(is_latent, device=fed.device)[:, None, None]
@@ -139,7 +137,7 @@ class ChunkRollout:
         return [len(chain.chunks) - (0 if chain.ran_out else len(chain.cue)) for chain in self.chains]
 
     def outputs(self, device: torch.device) -> dict[str, Tensor]:
-        """The fields of `generate`'s output."""
+        """The fields of `generate`'s output, and one for its confidence."""
         ids = pad_chunks([chain.chunks for chain in self.chains]).to(device)
         is_used = ids[..., 0] != PADDING
         latents, states = (
@@ -149,6 +147,7 @@ class ChunkRollout:
         return {
             "thought_ids": ids,
             "ran_out": torch.tensor([chain.ran_out for chain in self.chains], device=device),
+            "weakest_thought": torch.tensor([chain.weakest for chain in self.chains], device=device),
             "latents": latents,
             "latent_states": states,
             "latent_counts": is_used.sum(1),

@@ -1,9 +1,9 @@
-"""Writing chains a chunk at a time. An engine chooses each first token, and feeds the latents that it gets back.
+"""Writing chains a chunk at a time. An engine gives the logits and the state, and feeds the latent that it gets.
 
 vLLM has a form of this without host-device syncs, which the tests hold to this one.
 """
 
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 
 import torch
 from torch import Tensor
@@ -22,12 +22,14 @@ class Chain:
     Attributes:
         chunks: The tokens of each latent that the model chose. They end with the cue, unless it `ran_out`.
         forced: The tokens of the cue that are still to be fed, each by itself.
+        weakest: The lowest log-probability of a token that the model chose.
     """
 
     def __init__(self, prompt: Iterable[int], cue: Sequence[int], most: int, eos_ids: Collection[int]) -> None:
         self.history, self.cue, self.most, self.eos_ids = History(prompt), list(cue), most, eos_ids
         self.chunks: list[list[int]] = []
         self.tokens: list[int] = []
+        self.weakest = 0.0
         self.ran_out, self.forced = not most, [] if most else list(cue)
 
     @property
@@ -43,7 +45,8 @@ class Chain:
         """Whether the last chunk may go on."""
         return self.is_choosing and len(self.chunks[-1]) < LONGEST_CHUNK and self.tokens[-1] not in self.eos_ids
 
-    def add(self, token: int) -> None:
+    def add(self, token: int, logprob: float) -> None:
+        self.weakest = min(self.weakest, logprob)
         self.chunks[-1].append(token)
         self.tokens.append(token)
         self.history.add(token)
@@ -66,17 +69,23 @@ class ChunkWriter:
         # The input vector and the features of each token that has come up.
         self.known: dict[int, tuple[Tensor, Tensor]] = {}
 
-    def write(self, chains: Sequence[Chain], states: Tensor, first_tokens: Mapping[int, int]) -> Tensor:
-        """The next input `[B, D]` of each chain, from its last state `[B, D]`. One that is done gets any token."""
+    def write(self, chains: Sequence[Chain], states: Tensor, logits: Tensor, rows: Sequence[int]) -> Tensor:
+        """The next input `[B, D]` of each chain, from its last state `[B, D]`. One that is done gets any token.
+
+        `logits` `[n, V]` are the LM head's for `rows`, among which are all the chains that are choosing.
+        """
+        tokens = self.choose(logits)
+        logprobs = logits.log_softmax(-1, dtype=torch.float32).gather(1, tokens[:, None])[:, 0]
+        first_tokens = dict(zip(rows, zip(tokens.tolist(), logprobs.tolist(), strict=True), strict=True))
         choosing = [row for row, chain in enumerate(chains) if chain.is_choosing]
         fed = [[chain.forced.pop(0) if chain.forced else 0] for chain in chains]
         for row in choosing:
             chains[row].chunks.append([])
-            chains[row].add(first_tokens[row])
+            chains[row].add(*first_tokens[row])
         if self.threshold < 1:
-            rows, features = choosing, self.codec.state_features(states)
-            while rows := [row for row in rows if chains[row].has_room]:
-                rows = self._add_tokens(chains, rows, features)
+            going, features = choosing, self.codec.state_features(states)
+            while going := [row for row in going if chains[row].has_room]:
+                going = self._add_tokens(chains, going, features)
         for row in choosing:
             fed[row] = chains[row].close_chunk()
         return self.encode(fed)
@@ -104,10 +113,9 @@ class ChunkWriter:
         choices = codec.decode(F.embedding(indices, states), keyed, context, match, offset, guess, self.size)
         if not len(going := (is_open & (choices.confidence() > self.threshold)).nonzero()[:, 0]):
             return []
-        tokens = choices.ids[going, self.choose(choices.logits[going])]
-        rows = indices[going].tolist()
-        for row, token in zip(rows, tokens.tolist(), strict=True):
-            chains[row].add(token)
+        chosen, rows = (going, self.choose(choices.logits[going])), indices[going].tolist()
+        for row, *token in zip(rows, choices.ids[chosen].tolist(), choices.logprobs()[chosen].tolist(), strict=True):
+            chains[row].add(*token)
         return rows
 
     def _look_up(self, tokens: list[list[int]], part: int) -> Tensor:

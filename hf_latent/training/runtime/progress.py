@@ -127,11 +127,12 @@ class Forecast(TrainerCallback):
 class AccuracyReports(TrainerCallback):
     """Asks for an evaluation after each tenth of the run. While `is_due`, the trainer scores only a sample."""
 
-    is_due = False
+    is_on = is_due = False
 
     def on_step_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: object) -> None:
         interval = max(math.ceil(state.max_steps / ACCURACY_REPORTS), MIN_REPORT_INTERVAL)
-        if state.global_step % interval == 0 and state.global_step < state.max_steps and not control.should_evaluate:
+        is_time = state.global_step % interval == 0 and state.global_step < state.max_steps
+        if self.is_on and is_time and not control.should_evaluate:
             self.is_due = control.should_evaluate = True
 
     def on_step_begin(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: object) -> None:

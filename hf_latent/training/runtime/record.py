@@ -7,7 +7,7 @@ from ..arguments import PLANNED, LatentTrainingArguments
 
 RECORD = "chosen_settings.json"
 # What a run used where its record, of format 3 or older, does not say. Format 1 has no record.
-UNRECORDED: dict[str, object] = {"latent_training": "unrolled", "tokens_per_latent": None}
+UNRECORDED: dict[str, object] = {"latent_training": "unrolled", "tokens_per_latent": None, "max_held_out_rows": 0}
 UNRECORDED |= {
     "learning_rate": 5e-5,
     "warmup_steps": 0,

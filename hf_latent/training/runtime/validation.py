@@ -12,14 +12,18 @@ from accelerate.utils import gather_object
 from transformers import EvalPrediction
 
 from ...data.encoding import Encoder
+from ...data.sentences import training_steps
+from ...evaluation.calibration.familiarity import measure_replies
 from ...evaluation.controls import Predict
 from ...evaluation.predicting import Prediction, predict_ids
 from ...evaluation.scoring import is_correct
 from ...evaluation.verdict import judge_latents
 from ...model import LatentForCausalLM
 from ...model.text.tokenizer import eos_ids
+from ...model.trust.familiar import ReplyStates
 from ..arguments import LatentTrainingArguments
 from ..step.sequences import Rows, mask_of, pad
+from ..step.states import LatentStates
 from .sharding import reshard
 
 # Enough to tell a drop of 10 points from chance, and quick beside the training.
@@ -36,26 +40,33 @@ class Validation:
     accelerator: Accelerator
     encoder: Encoder
     compute_metrics: Callable[[EvalPrediction], dict[str, float]] | None
+    # The training pass over some rows.
+    states_of: Callable[[Rows], LatentStates]
 
-    def metrics(self, rows: Rows) -> dict[str, float]:
+    def metrics(
+        self, rows: Rows, right_steps: "Callable[[Validation, Rows, list[Prediction]], list[bool]]"
+    ) -> dict[str, float]:
         metrics = {"loss": self.loss(rows)}
         if asked := self.questions(rows)[: self.args.eval_generation_rows]:
-            metrics |= self.answer_metrics(asked, self.answers(asked))
+            metrics |= self.answer_metrics(asked, predictions := self.answers(asked))
+            if steps := right_steps(self, asked, predictions):
+                metrics["step_accuracy"] = fmean(steps)
         return metrics
 
     def loss(self, rows: Rows) -> float:
-        losses = self._over_ranks(rows, self._loss_and_tokens)
+        losses = self.over_ranks(rows, self._loss_and_tokens)
         return sum(loss for loss, _ in losses) / max(1, sum(count for _, count in losses))
+
+    @property
+    def _as_trained(self) -> dict[str, Any]:
+        halting = self.model.config.trained_halt_threshold
+        return {"early_exit": "off", "synced_gpus": self.model.is_sharded, "halt_threshold": halting}
 
     def answers(self, rows: Rows, donors: Rows | None = None, **options: Any) -> list[Prediction]:
         """A prediction for each row's `prompt_ids`, in their order, with no exits, and halting only as trained."""
         model = self.model
         options.pop("progress", None)
-        options |= {
-            "early_exit": "off",
-            "synced_gpus": model.is_sharded,
-            "halt_threshold": model.config.trained_halt_threshold,
-        }
+        options |= self._as_trained
         # The engine's thread would run outside the trainer's autocast.
         options["continuous_batching"] = False
 
@@ -67,7 +78,7 @@ class Validation:
                 zip(indices, predict_ids(model, self.encoder.tokenizer, prompts, given, **options), strict=True)
             )
 
-        found = dict(self._over_ranks(range(len(rows)), answer))
+        found = dict(self.over_ranks(range(len(rows)), answer))
         return [found[index] for index in range(len(rows))]
 
     def answer_metrics(self, rows: Rows, predictions: list[Prediction]) -> dict[str, float]:
@@ -79,25 +90,41 @@ class Validation:
             metrics |= self.compute_metrics(EvalPrediction(predictions=answers, label_ids=references, inputs=inputs))
         return metrics
 
+    def written_steps(self, rows: Rows, chains: list[str]) -> list[bool]:
+        """Whether each step of each row stands, word for word, in what the model wrote or thought for it."""
+        references = ("\n".join(map(self.encoder.tokenizer.decode, row["step_ids"])).splitlines() for row in rows)
+        steps = (training_steps([line.strip() for line in lines if line.strip()]) for lines in references)
+        return [step in chain for own, chain in zip(steps, chains, strict=True) for step in own]
+
+    def reply_states(self, rows: Rows) -> list[ReplyStates]:
+        options = self._as_trained | self._limits(rows)
+        del options["max_new_tokens"]
+        return self.over_ranks(
+            rows, lambda batch: measure_replies(self.model, [row["prompt_ids"] for row in batch], **options)
+        )
+
     def judge_latents(self, rows: Rows) -> dict[str, Any]:
         asked = self.questions(rows)[: min(self.args.eval_generation_rows or CHECKED_ROWS, CHECKED_ROWS)]
         return judge_latents(self.with_short_answers(asked), self.model.config, asked, is_correct, self.args.seed)
 
     def with_short_answers(self, rows: Rows) -> Predict:
         """An untrained model may ramble, and a reply that is far longer than every reference is wrong anyway."""
+        return partial(self.answers, **self._limits(rows))
+
+    def _limits(self, rows: Rows) -> dict[str, Any]:
         longest = max(len(row["answer_ids"]) for row in rows)
-        limits: dict[str, Any] = {} if self.model.config.reasoning == "mixed" else {"max_new_tokens": 2 * longest + 8}
+        limits = {"max_new_tokens": 2 * longest + 8 if self.model.config.reasoning == "latent" else None}
         if self.model.config.is_readable and all(row["step_ids"] for row in rows):
             longest = max(len(row["written_ids"]) for row in rows)
             limits["num_latent_steps"] = min(self.model.config.num_latent_steps, longest + longest // 4 + 8)
-        return partial(self.answers, **limits)
+        return limits
 
     def questions(self, rows: Rows) -> Rows:
         """The rows that accuracy is measured on. Beside rows with steps, ordinary chats have no one right answer."""
         return (self.encoder.plain_replies and [row for row in rows if row["step_ids"]]) or rows
 
     @torch.no_grad()
-    def _over_ranks(self, items: Sequence[object], work: Callable[[Any], list[Result]]) -> list[Result]:
+    def over_ranks(self, items: Sequence[object], work: Callable[[Any], list[Result]]) -> list[Result]:
         """A sharded rank that has run out must still take part."""
         size, rank, results = self.args.per_device_eval_batch_size, self.args.process_index, list[Result]()
         self.model.eval()

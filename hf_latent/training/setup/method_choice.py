@@ -8,7 +8,7 @@ from ..methods.readable.method import Readable
 from ..methods.teacher_forcing.method import TeacherForcing
 from ..methods.token_exits.part import TokenExits
 from ..methods.unrolled.method import Unrolled
-from ..step.method import Method, RunRequest
+from ..step.method import Method, RunRequest, lacks_steps
 
 # By their `latent_training`. A new model gets the first that suits its run.
 METHODS: dict[str, type[Method]] = {method.name: method for method in (TeacherForcing, Readable, Unrolled)}
@@ -30,6 +30,13 @@ def choose_method(
             raise ValueError(
                 f"{' and '.join(obstacles[name])} cannot go with latent_training={name!r}{whose}; leave that out"
                 + "".join(f", or set latent_training={other!r}" for other in able)
+            )
+        if not args.latent_training and METHODS[name] is not Unrolled and (lacking := lacks_steps(config, request)):
+            raise ValueError(
+                f"{lacking[0]} would teach this trained model to stop thinking early; leave those rows out, write "
+                f"their steps with `hf-latent trace`, or if that is meant, set latent_training={name!r}"
+                + " and plain_replies=True"
+                * (config.prompt_format == "chat")
             )
         notice = f"this model's latents were trained with latent_training={trained!r}, and go on with {name!r}"
         notice += ". Its latent exits start afresh" * config.latent_exits

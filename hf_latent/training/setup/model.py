@@ -63,6 +63,13 @@ def check_on_one_device(model: LatentForCausalLM) -> None:
         )
 
 
+def is_trained(model: LatentForCausalLM) -> bool:
+    """Whether an earlier run has taught it to answer. Without latents, an older checkpoint shows that by its card."""
+    if model.config.num_latent_steps:
+        return model.config.latent_training is not None
+    return model.config.prompt_format is not None and (model.config.familiar or model.model_card) is not None
+
+
 def latent_modules(model: LatentForCausalLM) -> dict[str, Any]:
     """Those that depend on the way of training."""
     return {name: getattr(model, name) for name in ("thinker", "halt_head", "codec", "latent_exits")}
@@ -95,6 +102,9 @@ def forget_calibration(config: LatentConfig) -> None:
     if config.calibration is not None:
         logger.warning("training voids the calibration, so its thresholds are dropped; calibrate again afterwards")
         config.forget_calibration()
+    if config.error_bound is not None:
+        logger.warning("training voids the bound on errors, so no answer is marked unsure; calibrate again afterwards")
+    config.error_bound, config.auto_by_halting = None, False
 
 
 def fitting_new_tokens(encoded: Any, writes_chains: bool) -> int:

@@ -18,10 +18,11 @@ from ..arguments import WEIGHTS, LatentTrainingArguments
 from ..runtime.record import restore_arguments
 from ..step.method import RunRequest
 from ..step.objective import Objective
-from .defaults import optimizer_defaults
+from .defaults import optimizer_defaults, rate_for_more_training
 from .method_choice import BESIDE_EVERY_METHOD, choose_method
 
 TERMS_THAT_NEED_THE_CUE = ("codi_answer", "codi_distill", "coconut")
+HELD_OUT_ROWS = 500
 CUE_FIELDS = ("cue", "cue_ids", "think_open_ids", "think_close_ids")
 
 
@@ -57,8 +58,16 @@ def plan_run(
     if examples is not None:
         _fit_prompt_format(config, args, examples)
     method, notices = choose_method(config, args, request)
-    args.fill(optimizer_defaults(config.hidden_size, args, request) | method.defaults(config, args))
-    args.fill({**dict.fromkeys(WEIGHTS, 0.0), "eval_strategy": "no"})
+    defaults = optimizer_defaults(config.hidden_size, args, request)
+    goes_on = request.is_trained and (not config.num_latent_steps or config.latent_training == method.name)
+    if goes_on and examples is not None and args.learning_rate is None:
+        args.learning_rate = rate_for_more_training(defaults["learning_rate"], args, request)
+        if args.learning_rate < defaults["learning_rate"]:
+            notices.append(
+                f"the usual rate would spoil a trained model in so short a run; it is {args.learning_rate:.2g} here"
+            )
+    args.fill(defaults | method.defaults(config, args))
+    args.fill({**dict.fromkeys(WEIGHTS, 0.0), "eval_strategy": "no", "max_held_out_rows": HELD_OUT_ROWS})
     args.fill({"latent_training": method.name if config.num_latent_steps else None})
     objective = Objective(method, BESIDE_EVERY_METHOD, config, args, request)
     notices += [] if examples is None else _fit_to_rows(config, objective, examples)
@@ -105,7 +114,13 @@ def _fit_prompt_format(config: LatentConfig, args: LatentTrainingArguments, exam
     if config.plain_replies and needs_cue:
         raise ValueError(f"{needs_cue[0]} needs the cue after the latents; leave it out, or set plain_replies=False")
     has_plain_chats = config.prompt_format == "chat" and share_with_steps(examples) < 1
-    if config.plain_replies is None and has_plain_chats and not needs_cue:
+    # Trained latents are followed by the cue, which ordinary replies would take away.
+    keeps_cue = (
+        config.latent_training in ("teacher_forced", "unrolled")
+        and config.num_latent_steps
+        and not config.think_close_ids
+    )
+    if config.plain_replies is None and has_plain_chats and not (needs_cue or keeps_cue):
         config.plain_replies = True
 
 

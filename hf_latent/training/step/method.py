@@ -15,6 +15,7 @@ from torch import Tensor, nn
 
 from ...data.encoding import Encoder, Steps
 from ...data.summary import share_with_steps
+from ...evaluation.predicting import Prediction
 from ...model import LatentConfig, LatentForCausalLM
 from ..arguments import LatentTrainingArguments
 from ..runtime.validation import Validation
@@ -36,6 +37,7 @@ class RunRequest:
         unset_fields: The fields of the model's config that nobody has set, and that may be fitted to the rows.
         extra_terms: The user's own terms, with their weights.
         can_use_muon: False under FSDP, or with an optimizer of the user's.
+        is_trained: Whether an earlier run has taught the model to answer.
         resumed: The training checkpoint that the run goes on from.
     """
 
@@ -45,6 +47,7 @@ class RunRequest:
     uses_lora: bool = False
     has_own_collator: bool = False
     can_use_muon: bool = True
+    is_trained: bool = False
     resumed: Path | None = None
 
 
@@ -110,9 +113,9 @@ class Method(Part, ABC):
         """Settle what depends on the rows, in `self.config` and `self.args`. Returns warnings."""
         return []
 
-    def rows_to_hold_out(self, count: int) -> int:
-        """How many of `count` training rows `finish` needs, in a run that has no held-out ones."""
-        return 0
+    def right_steps(self, validation: Validation, rows: Rows, predictions: list[Prediction]) -> list[bool]:
+        """Whether each step of the held-out `rows` is right, which moves before accuracy does. It may have none."""
+        return []
 
     def finish(self, validation: Validation, held_out: Callable[[int], Rows]) -> dict[str, Any]:
         """Set what is measured on the trained model, and return any findings with their `text`.
@@ -176,5 +179,9 @@ def latent_only_obstacles(config: LatentConfig, args: LatentTrainingArguments, r
 def latent_only_drawbacks(config: LatentConfig, request: RunRequest) -> list[str]:
     modules = [name for name, (term, _) in request.extra_terms.items() if isinstance(term, ModuleTerm)]
     found = [f"extra_losses[{name!r}] (a plain module may read the written chain's states)" for name in modules]
+    return found + lacks_steps(config, request)
+
+
+def lacks_steps(config: LatentConfig, request: RunRequest) -> list[str]:
     share = 1 if request.examples is None or config.plain_replies else share_with_steps(request.examples)
-    return found + [f"data in which {1 - share:.1%} of the rows have no steps"] * (0 < share < MIN_SHARE_WITH_STEPS)
+    return [f"data in which {1 - share:.1%} of the rows have no steps"] * (0 < share < MIN_SHARE_WITH_STEPS)

@@ -117,6 +117,11 @@ class Objective:
         padding = {name: batch[COUNTS].get(f"{name}_mask", 0) for name in PADDED}
         return self.method.run(LatentStates(tensors, update.progress, model, update, padding, self.leaves_out_padding))
 
+    def run_alone(self, model: LatentForCausalLM, batch: dict[str, Tensor]) -> LatentStates:
+        """The pass of a first update, on one rank's batch, which nothing has counted."""
+        padding = {name: int((batch[key] == 0).sum()) if (key := f"{name}_mask") in batch else 0 for name in PADDED}
+        return self.method.run(LatentStates(batch, 0.0, model, self.new_update(0), padding, self.leaves_out_padding))
+
     def __call__(
         self, model: LatentForCausalLM, batch: dict[str, Any], update: Update
     ) -> tuple[Tensor, dict[str, Tensor]]:

@@ -2,12 +2,12 @@
 
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from itertools import islice
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from ...data.summary import sample_rows
 from ...model import LatentForCausalLM
 from ...model.backbone.attention import attention_that_runs_here
 from ...model.backbone.decoder import UncachedDecoder
@@ -18,10 +18,10 @@ MAX_GAIN = 10
 
 
 def chain_states(model: LatentForCausalLM, encoded: Iterable[dict[str, Any]]) -> list[Tensor]:
-    """The states `[T, D]` on the first rows' written chains. Every rank reads the same rows, and so finds the same."""
+    """The states `[T, D]` on a few rows' written chains. Every rank reads the same rows, and so finds the same."""
     states = []
     with measuring(model):
-        for row in islice(encoded, ROWS):
+        for row in sample_rows(encoded, ROWS)[:ROWS]:
             ids = [*row["prompt_ids"], *(token for step in row["step_ids"] for token in step), *row["answer_ids"]]
             embeds = model.embed(torch.tensor([ids[-TOKENS_PER_ROW:]], device=model.device))
             states.append(UncachedDecoder(model.runner).feed(embeds)[0])

@@ -5,6 +5,8 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
+from ....evaluation.predicting import Prediction
+from ...runtime.validation import Validation
 from ...step.chains import collate_chains, read_chains
 from ...step.method import Method
 from ...step.sequences import IGNORED, Collator, Rows, run_sequence
@@ -32,3 +34,6 @@ class ChainOnly(Method):
         if self.has_extra_terms:
             read_chains(states)
         return states
+
+    def right_steps(self, validation: Validation, rows: Rows, predictions: list[Prediction]) -> list[bool]:
+        return validation.written_steps(rows, [prediction.text for prediction in predictions])

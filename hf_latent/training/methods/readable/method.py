@@ -11,6 +11,7 @@ from torch.nn import functional as F
 from ....data.encoding import Encoder
 from ....data.summary import extreme_rows, sample_rows, share_with_steps, spread
 from ....evaluation.chunk_thresholds import MEASURED_ROWS, choose_threshold
+from ....evaluation.predicting import Prediction
 from ....model import LatentConfig, LatentForCausalLM
 from ....model.configuration_latent import MOST_LATENTS
 from ....model.latents.options import ReasoningOptions
@@ -29,7 +30,6 @@ SAMPLED_ROWS, EXTREME_ROWS = 4000, 100
 ENDLESS_FACTOR, ENDLESS_MARGIN = 2, 32
 # The default cue gives way to the first of these that no chain holds.
 OTHER_CUES = ("Final answer:", "The final answer follows:")
-HELD_OUT_SHARE, FEWEST_HELD_OUT = 0.1, 10
 # Token exits that only watch the backbone train on one update in this many. On short rows they cost a quarter of one.
 EXIT_INTERVAL = 4
 
@@ -109,14 +109,6 @@ class Readable(Method):
             f"some chains hold the cue {cue!r}, which would end their thinking; remove it there, or choose another cue"
         )
 
-    def rows_to_hold_out(self, count: int) -> int:
-        wanted = min(int(HELD_OUT_SHARE * count), MEASURED_ROWS) if self._measures else 0
-        return wanted if wanted >= FEWEST_HELD_OUT else 0
-
-    @property
-    def _measures(self) -> bool:
-        return self.args.chunk_threshold is None and self.args.eval_generation_rows != 0
-
     @torch.no_grad()
     def start(self, model: LatentForCausalLM, rows: Any, collator: Collator) -> None:
         """Give the decoder's free slots to tokens that it lacks. Alike tokens start with alike rows in its head."""
@@ -156,6 +148,9 @@ class Readable(Method):
         if len(states.update.terms) < len(self.active):
             keep_in_graph(states, [states.model.exit_gates, states.model.exit_maps])
         return states
+
+    def right_steps(self, validation: Validation, rows: Rows, predictions: list[Prediction]) -> list[bool]:
+        return validation.written_steps(rows, ["".join(prediction.thoughts) for prediction in predictions])
 
     def finish(self, validation: Validation, held_out: Callable[[int], Rows]) -> dict[str, Any]:
         if self.args.chunk_threshold is not None:

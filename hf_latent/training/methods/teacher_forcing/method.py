@@ -3,26 +3,29 @@
 from collections.abc import Mapping
 from typing import Any, cast
 
+import torch
 from torch import Tensor, nn
 
 from ....data.encoding import Encoder, Steps
-from ....data.summary import sample_rows
+from ....data.summary import extreme_rows, sample_rows, spread
+from ....evaluation.predicting import Prediction
 from ....model import LatentConfig, LatentForCausalLM
 from ...arguments import LatentTrainingArguments
+from ...runtime.validation import Validation
 from ...step.method import Method, RunRequest, keep_in_graph, latent_only_drawbacks, latent_only_obstacles
 from ...step.sequences import Collator, Rows, run_sequence
 from ...step.states import LatentStates, Update
 from ...step.terms import Answer, LossTerm, Teacher
 from .batches import LatentBatches, choose_tokens_per_latent, chunk_chain, count_chunks
-from .passes import STEP_ENCODER, StepEncoder, run_with_latents
+from .passes import STEP_ENCODER, ForcedStates, StepEncoder, run_with_latents
 from .scaling import fit_exit_scalers, fit_state_scalers
 from .terms import Commitment, Halting, LatentExits, NextLatent, PrototypeMatching, StepTokens
 from .warm_start import fit_step_encoder
 
 WEIGHTS = {"pmps": 3.0, "step_target": 3.0, "halt": 0.5, "latent_exit": 3.0, "next_latent": 1.0, "commitment": 0.5}
-DEFAULTS = {"step_decay": 1.0, "pmps_target": "embeddings", "halt_target": "correct"}
+DEFAULTS = {"step_decay": 1.0, "pmps_target": "embeddings", "halt_target": "steps"}
 DEFAULTS |= {"latent_noise": 0.3, "written_chain_interval": 8}
-SAMPLED_ROWS = 4000
+SAMPLED_ROWS, EXTREME_ROWS, RIVAL_ROWS = 4000, 100, 100
 
 
 class TeacherForcing(Method):
@@ -59,12 +62,9 @@ class TeacherForcing(Method):
     def fit(self, encoder: Encoder, request: RunRequest) -> list[str]:
         """Set `tokens_per_latent`, and an unset `num_latent_steps` for the longest chain. Trained latents all stay."""
         config, args, count_is_unset = self.config, self.args, "num_latent_steps" in request.unset_fields
-        kept: list[Steps] = []
-        if rows := [] if request.examples is None else sample_rows(request.examples, SAMPLED_ROWS):
-            encoded = encoder({name: [row[name] for row in rows] for name in rows[0]})
-            limit = min(args.max_length, config.position_limit or args.max_length)
-            kept = [steps for steps, size in zip(encoded["step_ids"], encoded["length"], strict=True) if size <= limit]
-            config.scales_states |= self.trained_by is None
+        rows = [] if request.examples is None else sample_rows(request.examples, SAMPLED_ROWS)
+        kept = _steps_that_fit(encoder, rows, limit := min(args.max_length, config.position_limit or args.max_length))
+        config.scales_states |= bool(rows) and self.trained_by is None
         chains, most, notices = (
             [steps for steps in kept if steps],
             None if count_is_unset else config.num_latent_steps,
@@ -78,7 +78,14 @@ class TeacherForcing(Method):
         )
         counts = [count_chunks(steps, args.tokens_per_latent) for steps in chains]
         if count_is_unset and counts:
-            config.num_latent_steps = max(self.trained_count, *counts)
+            longest = _steps_that_fit(encoder, extreme_rows(request.examples, (), EXTREME_ROWS), limit)
+            beyond_sample = (count_chunks(steps, args.tokens_per_latent) for steps in longest)
+            config.num_latent_steps = max(self.trained_count, *counts, *beyond_sample)
+        if count_is_unset and counts and not hasattr(request.examples, "__len__"):
+            notices.append(
+                f"a stream's first {len(rows):,} rows need up to {max(counts)} latents, and a longer chain after them "
+                "would share latents between its steps; if there are any, set num_latent_steps"
+            )
         if 0 < self.trained_count < config.num_latent_steps:
             notices.append(
                 f"these chains are longer than the checkpoint's, so num_latent_steps grows from {self.trained_count} "
@@ -152,3 +159,28 @@ class TeacherForcing(Method):
         run_sequence(states, "teacher", model.embed(states.batch["teacher_ids"]))
         keep_in_graph(states, [model.thinker, model.halt_head, model.pmps, model.latent_exits, model.extra_losses])
         return states
+
+    def right_steps(self, validation: Validation, rows: Rows, predictions: list[Prediction]) -> list[bool]:
+        """After the true latents before it, a step is right if its prediction is nearest to its own code.
+
+        Its rivals are the steps at the same place in the other rows.
+        """
+
+        def latents(batch: Rows) -> list[tuple[Tensor, ...]]:
+            states = cast(ForcedStates, validation.states_of(batch))
+            return [tuple(x.cpu() for x in (states.batch["latent_indices"], states.codes, states.predicted_codes))]
+
+        if not (rows := spread([row for row in rows if row["step_ids"]], RIVAL_ROWS)):
+            return []
+        places, codes, predicted = map(torch.cat, zip(*validation.over_ranks(rows, latents), strict=True))
+        errors = (torch.cdist(predicted[places == at], codes[places == at]) for at in places.unique())
+        return torch.cat(
+            [error.diagonal() <= error.amin(1) + 1e-2 for error in errors if len(error) > 1] or [places[:0]]
+        ).tolist()
+
+
+def _steps_that_fit(encoder: Encoder, rows: Rows, max_length: int) -> list[Steps]:
+    if not rows:
+        return []
+    encoded = encoder({name: [row[name] for row in rows] for name in rows[0]})
+    return [steps for steps, size in zip(encoded["step_ids"], encoded["length"], strict=True) if size <= max_length]

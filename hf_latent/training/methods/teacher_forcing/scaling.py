@@ -1,11 +1,11 @@
 """Fitting the scalers of a new projection, halting head and latent exits."""
 
 from collections.abc import Iterable
-from itertools import islice
 from typing import Any
 
 import torch
 
+from ....data.summary import sample_rows
 from ....model import LatentForCausalLM
 from ....model.backbone.decoder import UncachedDecoder
 from ....model.backbone.layer_pass import LayerPass
@@ -22,14 +22,14 @@ def fit_state_scalers(model: LatentForCausalLM, encoded: Iterable[dict[str, Any]
 
 
 def fit_exit_scalers(model: LatentForCausalLM, encoded: Iterable[dict[str, Any]]) -> None:
-    """Those of new exits, on the first rows' prompts, and on the latents that the model now makes for them."""
+    """Those of new exits, on a few rows' prompts, and on the latents that the model now makes for them."""
     heads = {} if model.latent_exits is None else model.latent_exits.heads()
     if not (heads := {layer: head for layer, head in heads.items() if not head.state_scaler.mean.any()}):
         return
     options = ReasoningOptions.resolve(model.config, {"latent_exit_threshold": None, "reasoning": "latent"})
     embeds, layers = [], []
     with measuring(model):
-        for row in islice(encoded, ROWS):
+        for row in sample_rows(encoded, ROWS)[:ROWS]:
             ids = torch.tensor([row["prompt_ids"][-TOKENS_PER_ROW:]], device=model.device)
             rollout = LatentRollout(model, UncachedDecoder(model.runner), options, model.config.reply_layout())
             rollout.think(model.embed(ids), new_pass=lambda _: LayerPass(record=True))

@@ -72,7 +72,7 @@ def _token_weights(batch: dict[str, Tensor], decay: float) -> Tensor:
 class Halting(_PerLatentTerm):
     """The head should say "ready" at a row's last latent, and the backbone learns to mark it.
 
-    With `halt_target="correct"`, a row whose chunks had to be merged is never ready, so that `auto` writes its chain.
+    With `halt_target="correct"`, a row whose chunks had to be merged is never ready, and so counts as cut off.
     """
 
     trains = ("halt_head",)

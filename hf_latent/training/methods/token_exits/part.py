@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from ....data.summary import spread
 from ....model import LatentConfig, LatentForCausalLM
 from ....model.backbone.structure import supports_exits
 from ...arguments import LatentTrainingArguments
@@ -35,9 +36,9 @@ class TokenExits(Part):
 
 
 def rank_tokens(model: LatentForCausalLM, encoded: Any, collator: Collator) -> None:
-    """By how often each is taught, in evenly spaced rows or the start of a stream. Ties keep the tokenizer's order."""
+    """By how often each is taught, in a sample or the start of a stream. Ties keep the tokenizer's order."""
     if hasattr(encoded, "__len__") and len(encoded) > COUNTED_ROWS:
-        encoded = encoded.select([index * len(encoded) // COUNTED_ROWS for index in range(COUNTED_ROWS)])
+        encoded = encoded.select(spread(range(len(encoded)), COUNTED_ROWS))
     rows, counts = islice(encoded, COUNTED_ROWS), torch.zeros(model.config.vocab_size, dtype=torch.long)
     while chunk := list(islice(rows, BATCH_ROWS)):
         for name, labels in collator(chunk).items():
