@@ -37,6 +37,11 @@ def sample_rows(examples: Any, size: int = COUNTED_ROWS) -> list[dict[str, Any]]
     return [dict(zip(columns, values, strict=True)) for values in zip(*columns.values(), strict=True)]
 
 
+def sample_evenly(examples: Any, count: int) -> list[dict[str, Any]]:
+    """At most `count`, also of a stream."""
+    return spread(sample_rows(examples, count), count)
+
+
 def spread(rows: Sequence[Row], count: int) -> list[Row]:
     """At most `count`: one at random from each equal stretch, since a file may be sorted, or cycle through kinds."""
     count, rng = min(count, len(rows)), random.Random(0)

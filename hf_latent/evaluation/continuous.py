@@ -29,6 +29,7 @@ class Written(NamedTuple):
     ran_out: bool
     assessment: Assessment
     used_chain: bool | None = None
+    discarded_tokens: int = 0
     chunks: list[list[int]] | None = None  # the tokens of each readable latent
 
 
@@ -80,6 +81,7 @@ def write_continuously(
             output.ran_out,
             Assessment(*(getattr(output, name) for name in Assessment._fields)),
             output.used_chain if reasoning.reasoning == "auto" else None,
+            output.discarded_tokens,
         )
         for output in outputs
     ]

@@ -37,7 +37,7 @@ class Prediction:
         latents: How many latents it used.
         cut_off: Whether it reached `max_new_tokens` or the position limit before an EOS, or its latents ran out.
         seconds: Its share of the batch's time.
-        used_chain: With `reasoning="auto"`, whether it wrote the chain.
+        used_chain, discarded_tokens: Under "auto", whether it wrote the chain, and how long an answer it gave up.
         confidence: From 0 to 1: the answer's probability, times that of the least likely token of its thoughts or
             written chain. Under "auto" it is that of the answer from the latents, which decided.
         latent_depths: The layers that each of its latents ran.
@@ -62,6 +62,7 @@ class Prediction:
     unsure: bool = False
     unfamiliar: bool = False
     unfamiliar_reason: str = ""
+    discarded_tokens: int = 0
 
 
 def predict(
@@ -150,7 +151,7 @@ def read_prediction(
     seconds: float,
 ) -> Prediction:
     """What any engine wrote under `reasoning`, as text and an answer."""
-    tokens, depths, latents, latent_depths, ran_out, assessment, used_chain, chunks = written
+    tokens, depths, latents, latent_depths, ran_out, assessment, used_chain, discarded, chunks = written
     end = next((index for index, token in enumerate(tokens) if token in eos), len(tokens))
     text = answer = tokenizer.decode(tokens[:end])
     is_cut_off = end == len(tokens)
@@ -163,6 +164,7 @@ def read_prediction(
     found = Prediction(
         answer.strip(), text, *costs, used_chain, latent_depths=latent_depths[:latents], **assessment._asdict()
     )
+    found.discarded_tokens = discarded
     if chunks:
         found.thoughts, found.thought_tokens = (
             read_thoughts(tokenizer, chunks, config.cue_ids or [], eos),
@@ -198,7 +200,7 @@ def _write(
         *(column.tolist() for column in (*columns, output.ran_out)),
         map(Assessment, *flags, output.unfamiliar_reasons),
     ]
-    parts += [] if output.used_chain is None else [output.used_chain.tolist()]
+    parts += [] if output.used_chain is None else [output.used_chain.tolist(), output.discarded_tokens.tolist()]
     rows = [Written(*row) for row in zip(*parts, strict=True)]
     if output.thought_ids is not None:
         rows = [row._replace(chunks=chunks) for row, chunks in zip(rows, chunks_of(output.thought_ids), strict=True)]

@@ -23,6 +23,7 @@ def count_passes(config: LatentConfig, prediction: Prediction) -> int:
     """The sequential passes of the backbone that one answer takes by itself, in the config's way and without drafts."""
     layout = config.reply_layout(config.reasoning)
     chosen = len(prediction.token_ids) - len(layout.opener) - (0 if prediction.used_chain else len(layout.closer))
+    chosen += prediction.discarded_tokens
     if layout.is_readable:
         return prediction.latents + chosen
     if not layout.has_latents:

@@ -1,4 +1,9 @@
-"""A teacher behind an OpenAI-style endpoint. The key is read from the environment, and goes only to that endpoint."""
+"""A teacher behind an OpenAI-style endpoint. The key is read from the environment, and goes only to that endpoint.
+
+A 429, a 5xx, a lost connection, silence, or a reply that breaks off is tried again. If a whole batch fails, a short
+question of our own tells whether the endpoint or the rows are at fault. OpenAI's reasoning models refuse `max_tokens`,
+which then becomes `max_completion_tokens`, and `temperature` or `seed`, which are then left out.
+"""
 
 import logging
 import os

@@ -30,11 +30,11 @@ class LocalTeacher:
         prompts = self.encoder.prompt_ids(asked)
         fitting = [index for index, ids in enumerate(prompts) if len(ids) < (config.position_limit or len(ids) + 1)]
         replies = dict(
-            zip(fitting, self._sample([prompts[i] for i in fitting], sampling) if fitting else [], strict=True)
+            zip(fitting, self._sample_rows([prompts[i] for i in fitting], sampling) if fitting else [], strict=True)
         )
         return [replies.get(index, Reply(fault=REFUSED)) for index in range(len(rows))]
 
-    def _sample(self, prompts: list[list[int]], sampling: Sampling) -> list[Reply]:
+    def _sample_rows(self, prompts: list[list[int]], sampling: Sampling) -> list[Reply]:
         options: dict[str, Any] = {"reasoning": "explicit", "early_exit": "off", "do_sample": sampling.temperature > 0}
         # The engine's batches depend on timing, and so would what each row draws.
         options |= {"temperature": sampling.temperature, "continuous_batching": False} if sampling.temperature else {}

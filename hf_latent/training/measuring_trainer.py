@@ -11,7 +11,7 @@ from transformers.trainer_utils import PredictionOutput, speed_metrics
 
 from ..data.encoding import Encoder, encode_examples
 from ..data.loading import as_prompts
-from ..data.summary import sample_rows, spread
+from ..data.summary import sample_evenly, spread
 from ..evaluation.calibration.familiarity import thinks, with_replies
 from ..evaluation.paired import paired_difference
 from ..evaluation.predicting import score_all
@@ -86,7 +86,7 @@ class MeasuringTrainer(BaseTrainer):
             parts = (self.evaluate(part, None, f"{metric_key_prefix}_{name}") for name, part in rows.items())
             return {name: value for metrics in parts for name, value in metrics.items()}
         start, rows = time.time(), self.encode(rows)[0]
-        rows = spread(sample_rows(rows, REPORTED_ROWS), REPORTED_ROWS) if self.accuracy_reports.is_due else list(rows)
+        rows = sample_evenly(rows, REPORTED_ROWS) if self.accuracy_reports.is_due else list(rows)
         found = self.validation.metrics(rows, self.objective.method.right_steps)
         metrics = {f"{metric_key_prefix}_{name}": value for name, value in found.items()}
         metrics |= speed_metrics(metric_key_prefix, start, num_samples=len(rows))
@@ -120,7 +120,7 @@ class MeasuringTrainer(BaseTrainer):
     def _sample_held_out(self, size: int) -> Rows:
         """Encoded rows of the first held-out set, or none."""
         rows = next(iter(self.eval_dataset.values())) if isinstance(self.eval_dataset, dict) else self.eval_dataset
-        return [] if rows is None else sample_rows(self.encode(rows)[0], size)
+        return [] if rows is None else sample_evenly(self.encode(rows)[0], size)
 
     def _attempt(self, what: str, measure: Callable[[], Any]) -> Any:
         """Print and return a finding. A failure only warns: nothing is saved yet."""
@@ -153,7 +153,7 @@ class MeasuringTrainer(BaseTrainer):
     def _score(self) -> Finding:
         validation, count = self.validation, min(self.args.eval_generation_rows or MEASURED_ROWS, MEASURED_ROWS)
         held = self._sample_held_out(CHECKED_ROWS)
-        rows = spread(validation.questions(held or sample_rows(self.train_dataset, CHECKED_ROWS)), count)
+        rows = spread(validation.questions(held or sample_evenly(self.train_dataset, CHECKED_ROWS)), count)
         scores = score_all(is_correct, validation.with_short_answers(rows)(rows, do_sample=False), rows)
         which = f"{len(rows)} {'held-out' if held else 'training'} rows"
         return {
@@ -175,8 +175,8 @@ class MeasuringTrainer(BaseTrainer):
     def _measure_states(self) -> None:
         config = self.model.config
         if thinks(config) and (familiar := Familiar.of(config)):
-            rows = spread(self._sample_held_out(MEASURED_ROWS), MEASURED_ROWS)
-            rows += spread(sample_rows(self.train_dataset, MEASURED_ROWS), MEASURED_ROWS - len(rows))
+            rows = self._sample_held_out(MEASURED_ROWS)
+            rows += sample_evenly(self.train_dataset, MEASURED_ROWS - len(rows))
             config.familiar = with_replies(config, familiar, self.validation.reply_states(rows))
 
     def _check_latents(self) -> Finding | None:

@@ -66,7 +66,7 @@ def test_every_method_but_the_unrolled_one_trains_with_flash_attention(flash, la
     for attention in ("sdpa", FLASH):
         model = latent_model(num_latent_steps=latents)
         model.backbone.config._attn_implementation = attention
-        trainer, before = trainer_for(model, optim="sgd", **options), flash.calls
+        trainer, before = trainer_for(model, optim="sgd", eval_generation_rows=0, **options), flash.calls
         trainer.train()
         runs.append(model.state_dict())
     assert (flash.calls > before) == keeps

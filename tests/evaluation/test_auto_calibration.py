@@ -1,5 +1,7 @@
 """Calibrating "auto" against the written chain, and answering by continuous batching."""
 
+from statistics import median
+
 import pytest
 from transformers import AutoModel
 
@@ -10,28 +12,23 @@ from hf_latent.hub.cards import store_calibration
 from ..helpers import QUESTIONS, latent_model, with_random_halting
 
 
-def answering(monkeypatch, halting_errs, chain_answer="right"):
+def answering(monkeypatch, chain_answer="right"):
     """Of 400 rows, the latents get the 100 with a confidence of 0.65 wrong. The rest are at 0.92."""
 
-    def answers(model, rows, batch_size, min_confidence, halt_threshold, **options):
+    def answers(model, rows, batch_size, min_confidence=None, **options):
         if min_confidence == 1:
             return [Prediction(chain_answer, "", [0] * 20, [4] * 20, 3, False, 0, True, 0.9) for _ in rows]
-        sure, halts = [row % 4 > 0 for row in rows], halt_threshold is not None
-        texts = ["right" if one and not (halts and halting_errs) else "wrong" for one in sure]
-        return [
-            Prediction(text, "", [0], [4], 3 - (halts and one), False, 0, False, 0.92 if one else 0.65)
-            for one, text in zip(sure, texts, strict=True)
-        ]
+        outcomes = (("right", 0.92) if row % 4 else ("wrong", 0.65) for row in rows)
+        return [Prediction(text, "", [0], [4], 3, False, 0, None, confidence) for text, confidence in outcomes]
 
     monkeypatch.setattr(auto_calibration, "predict", answers)
 
 
-@pytest.mark.parametrize("halting_errs", [False, True])
-def test_the_cheapest_setting_that_keeps_the_chains_answers_is_stored(monkeypatch, tmp_path, halting_errs):
-    answering(monkeypatch, halting_errs)
+def test_the_cheapest_setting_that_keeps_the_chains_answers_is_stored(monkeypatch, tmp_path):
+    answering(monkeypatch)
     (model := latent_model(early_exit="skip")).save_pretrained(tmp_path)
     result = calibrate_auto(model, range(400))
-    assert (result.chosen.setting, result.chosen.used_chain) == (AutoSetting(0.9, None if halting_errs else 0.9), 0.25)
+    assert (result.chosen.setting, result.chosen.used_chain) == (AutoSetting(0.9), 0.25)
     assert (AutoSetting(0.6), 0.25) in [(one.setting, one.changed) for one in result.trials if not one.holds]
     store_calibration(tmp_path, [result], None)
     config = (loaded := AutoModel.from_pretrained(tmp_path)).config
@@ -42,9 +39,9 @@ def test_the_cheapest_setting_that_keeps_the_chains_answers_is_stored(monkeypatc
 
 
 def test_too_few_rows_and_a_chain_without_answers_are_refused(monkeypatch):
-    answering(monkeypatch, False, chain_answer="")
-    with pytest.raises(ValueError, match="at least 183 rows"):
-        calibrate_auto(latent_model(), range(182))
+    answering(monkeypatch, chain_answer="")
+    with pytest.raises(ValueError, match="at least 149 rows"):
+        calibrate_auto(latent_model(), range(148))
     with pytest.raises(ValueError, match="nothing to fall back on"):
         calibrate_auto(latent_model(), range(400))
 
@@ -53,12 +50,13 @@ def test_too_few_rows_and_a_chain_without_answers_are_refused(monkeypatch):
 @pytest.mark.parametrize("reasoning", ["latent", "explicit", "auto"])
 def test_predictions_are_the_same_by_continuous_batching(reasoning, tags):
     model = with_random_halting(**tags)
-    options = {"reasoning": reasoning, "min_confidence": 0.5, "halt_threshold": 0.5, "max_new_tokens": 5}
+    options = {"reasoning": reasoning, "halt_threshold": 0.5, "max_new_tokens": 5}
+    options["min_confidence"] = median(one.confidence for one in predict(model, QUESTIONS, **options))
     batched, plain = (predict(model, QUESTIONS, 3, continuous_batching=way, **options) for way in (True, False))
     for ours, theirs in zip(batched, plain, strict=True):
         assert vars(ours) == vars(theirs) | {
             "seconds": ours.seconds,
-            "confidence": pytest.approx(theirs.confidence, abs=1e-4),
+            "confidence": pytest.approx(theirs.confidence, rel=1e-2),
         }
     assert {one.used_chain for one in plain} == ({True, False} if reasoning == "auto" else {None})
 

@@ -21,8 +21,8 @@ WAYS = [
     {},
     {"halt_threshold": 0.5},
     {"latent_iterations": 3},
-    {"reasoning": "auto", "min_confidence": 0.5},
-    {"reasoning": "auto", "min_confidence": 0.5, "halt_threshold": 0.5},
+    {"reasoning": "auto", "min_confidence": 4e-6},
+    {"reasoning": "auto", "min_confidence": 4e-6, "halt_threshold": 0.5},
     {"reasoning": "explicit"},
     {"reasoning": "mixed", "num_latent_steps": 1},
 ]

@@ -147,7 +147,6 @@ def test_as_many_parallel_iterations_as_latents_equal_sequential_latents(family)
         {"cache_implementation": "paged"},
         {"cache": StaticCache(backbone().config, 8)},
         {"min_confidence": 2},
-        {"reasoning": "auto", "latent_iterations": 2},
         {"past_key_values": DynamicCache()},
         {"guidance_scale": 2.0},
         {"output_hidden_states": True},

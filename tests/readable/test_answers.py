@@ -218,7 +218,7 @@ def test_the_controls_take_the_thoughts_away(reader):
         ({"chunk_threshold": 1.5}, "chunk_threshold is 1.5, but must be between 0 and 1"),
         ({"chunk_threshold": "high"}, "must be between 0 and 1"),
         ({"halt_threshold": 0.5}, "cannot take halt_threshold"),
-        ({"reasoning": "auto"}, "cannot take reasoning='auto'"),
+        ({"reasoning": "mixed"}, "cannot take reasoning='mixed'"),
         ({"latent_iterations": 2}, "cannot take latent_iterations"),
         ({"do_sample": True, "num_beams": 2}, "cannot be sampled in a beam search"),
         ({"cache_implementation": "static"}, "cannot be used with readable latents"),
@@ -275,4 +275,13 @@ def test_thoughts_count_in_the_confidence_by_their_least_likely_token(reader):
     scored = reader.score(inputs.input_ids, answers, inputs.attention_mask, thought_ids=output.thought_ids)
     expected = (scored.thought_logprobs.flatten(1).amin(1) + scored.logprobs.sum(1)).exp() * ~output.ran_out
     assert (output.thought_ids[..., 1:] >= 0).any() and ((expected > 0) & (expected < 0.9)).any()
-    assert_close(output.confidence, expected.detach())
+    # `score` leaves out the share that the decoder gives to tokens which it cannot write, as sampling does.
+    assert_close(output.confidence, expected.detach(), 2e-3)
+
+
+def test_under_auto_thoughts_of_low_confidence_give_way_to_the_written_chain(reader):
+    questions = [ROWS[0]["prompt"], "2 * 2 * 2 ?"]
+    latent, chain = (predict(reader, questions, reasoning=way) for way in ("latent", "explicit"))
+    kept, written = predict(reader, questions, reasoning="auto", min_confidence=sum(x.confidence for x in latent) / 2)
+    assert (kept.used_chain, kept.thoughts, kept.token_ids) == (False, latent[0].thoughts, latent[0].token_ids)
+    assert (written.used_chain, written.thoughts, written.token_ids) == (True, [], chain[1].token_ids)

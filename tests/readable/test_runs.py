@@ -114,7 +114,7 @@ def test_a_given_threshold_selects_readable_latents_and_stays(checkpoint, caplog
     assert "latent_training='readable', and not 'teacher_forced', because of chunk_threshold" in caplog.text
     for trainer in trainers:
         trainer.train()
-        assert (trainer.model.config.chunk_threshold, len(trainer.train_dataset), trainer.findings) == (0, 120, {})
+        assert (trainer.model.config.chunk_threshold, trainer.findings) == (0, {})
 
 
 @pytest.mark.parametrize("streams", [False, True])

@@ -194,7 +194,7 @@ def test_the_log_is_a_short_line_and_ends_by_saying_whether_the_latents_matter(d
     first, held_out, *_, last = capsys.readouterr().out.splitlines()
     entry = trainer.state.log_history[0]
     assert first.startswith(f"1/2  loss {entry['loss']:.3f}  answer {entry['loss/answer']:.3f}") and len(first) < 130
-    assert "entropy" not in first and "pmps/code_entropy_cot" in entry and held_out.endswith("eval_accuracy 0.0%")
+    assert "entropy" not in first and "pmps/code_entropy_cot" in entry and "eval_accuracy 0.0%  eval_step" in held_out
     assert all("no evidence that the latents matter" in text for text in (last, (tmp_path / "README.md").read_text()))
 
 

@@ -135,7 +135,7 @@ def test_an_own_collator_is_unrolled_aloud(caplog):
 @pytest.mark.parametrize("method", ["teacher_forced", "unrolled"])
 @pytest.mark.parametrize(
     "options",
-    [{}, {"extra_losses": {"mine": (LatentSize(), 0.1)}}, {"step_target_weight": 0}, {"rows": uneven_rows(4)}],
+    [{}, {"extra_losses": {"mine": (LatentSize(), 0.1)}}, {"step_target_weight": 0}, {"rows": uneven_rows(10)}],
     ids=["defaults", "an extra loss", "a weight of 0", "rows without steps"],
 )
 def test_a_checkpoint_keeps_its_method_its_halting_and_its_exits(checkpoints, method, options):

@@ -65,7 +65,7 @@ def row_by_row(trainer):
         values["next_latent"] += [F.mse_loss(a, b.detach()) for a, b in zip(predicted, codes, strict=True)]
         values["commitment"] += [F.mse_loss(b, a.detach()) for a, b in zip(predicted, codes, strict=True)]
         ready = torch.zeros(count)
-        ready[-1] = len(pieces) <= LATENTS
+        ready[-1] = len(pieces) <= LATENTS or trainer.args.halt_target == "steps"
         confidence = model.halt_head(states[1 : count + 1]).sigmoid()
         values["halt"] += F.binary_cross_entropy(confidence, ready, reduction="none")
         if pieces:
@@ -113,6 +113,7 @@ def assert_matches(trainer, logs, gradients, losses):
 def test_the_one_pass_and_its_gradients_equal_a_row_by_row_reference(family):
     # With so weak a position bias, a token also matches its own latent's neighbours.
     options = {"latent_noise": 0, "gate_weight": 0, "position_bias_start": 1, "step_decay": 0.7}
+    options |= {"halt_target": "correct"} if family in UNUSUAL else {}
     trainer = trainer_for(scrambled(family), tokens_per_latent=CHUNK, **options)
     batch = trainer.data_collator(list(trainer.train_dataset))
     assert not batch["row_fits"].all() and len(batch["latent_mask"].sum(1).unique()) > 2

@@ -80,9 +80,9 @@ def natural(rng):
 
 def test_on_text_with_rare_words_about_one_unseen_question_in_a_hundred_is_flagged():
     rng, config = random.Random(0), LatentConfig()
-    familiar = Familiar.from_prompts(config, [natural(rng) for _ in range(1000)])
-    assert sum(bool(familiar.why_not_prompt(natural(rng), 1)) for _ in range(2000)) <= 40
-    assert all(familiar.why_not_prompt([token + 500 for token in natural(rng)], 1) for _ in range(100))
+    records = [Familiar.from_prompts(config, [natural(rng) for _ in range(1000)]) for _ in range(8)]
+    assert sum(bool(familiar.why_not_prompt(natural(rng), 1)) for familiar in records * 500) <= 0.02 * 4000
+    assert all(records[0].why_not_prompt([token + 500 for token in natural(rng)], 1) for _ in range(100))
 
 
 def test_what_fewer_than_three_different_questions_say_leaves_no_trace():

@@ -66,7 +66,7 @@ def test_a_run_that_makes_a_checkpoint_worse_says_so_and_so_does_its_card(learnt
     assert said in capsys.readouterr().out and said in (tmp_path / "README.md").read_text()
 
 
-def test_a_long_run_or_new_latents_get_the_usual_rate(learnt):
+def test_a_long_run_or_another_kind_of_model_gets_the_usual_rate(learnt):
     def rate(updates, **config):
         model = LatentForCausalLM.from_pretrained(learnt[0], **config)
         return trainer_for(
@@ -75,7 +75,7 @@ def test_a_long_run_or_new_latents_get_the_usual_rate(learnt):
 
     assert rate(2000) == 1.5e-3 == trainer_for(new_model(), peft_config=lora(), learning_rate=None).args.learning_rate
     has_latents = LatentForCausalLM.from_pretrained(learnt[0]).config.num_latent_steps
-    assert has_latents or rate(8, num_latent_steps=2) == 1.5e-3
+    assert rate(8, num_latent_steps=0 if has_latents else 2) == 1.5e-3
 
 
 @pytest.mark.parametrize("method", ["teacher_forced", "readable"])

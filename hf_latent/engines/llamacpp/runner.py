@@ -53,6 +53,7 @@ class Reply:
     # Under "auto": an answer from the latents that has been kept, or the assessment of one that has not.
     kept: list[int] | None = None
     rejected: Assessment | None = None
+    discarded_tokens: int = 0
 
     @property
     def used_chain(self) -> bool | None:
@@ -149,7 +150,7 @@ class LlamaCppEngine(Engine):
             reply.kept = tokens
             yield from chunks
             return
-        reply.rejected, reply.chain, reply.evidence = found, None, Evidence()
+        reply.rejected, reply.discarded_tokens, reply.chain, reply.evidence = found, len(tokens), None, Evidence()
         self._feed_from_start([*reply.prompt, *reply.layout.opener], True, self.cached)
 
     def answer(self, reply: Reply) -> Iterator[int]:
@@ -273,7 +274,9 @@ class LlamaCppEngine(Engine):
         seconds, depth = time.perf_counter() - start, self.config.get_text_config().num_hidden_layers
         tokens, count = [*layout.opener, *([] if reply.used_chain else layout.closer), *chosen], len(reply.latents)
         costs, chunks = ([depth] * len(tokens), count, [depth] * count), reply.chain.chunks if reply.chain else None
-        written = Written(tokens, *costs, reply.evidence.ran_out, self.assess(reply), reply.used_chain, chunks)
+        written = Written(
+            tokens, *costs, reply.evidence.ran_out, self.assess(reply), reply.used_chain, reply.discarded_tokens, chunks
+        )
         return read_prediction(written, self.tokenizer, self.config, self.eos_ids, reply.options.reasoning, seconds)
 
 

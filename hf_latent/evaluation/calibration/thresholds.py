@@ -1,4 +1,11 @@
-"""Choosing the fastest exit and halting thresholds that provably change few answers."""
+"""Choosing the fastest exit and halting thresholds that provably change few answers.
+
+1. The rows are answered without exits and at the lowest thresholds. A kind of exit that never fires is left out.
+2. Each combination of halting, latent exits and skipping tries three thresholds from the highest down, until one fails.
+   The combinations share the significance level equally (Bonferroni). Settings beyond the budget go untested.
+3. Each combination's lowest passing threshold, and verified exits, are timed at batch 1. With very few rows, that is
+   one answer more for each setting than the budget has.
+"""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace

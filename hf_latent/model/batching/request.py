@@ -32,6 +32,7 @@ class LatentBatchOutput(GenerationOutput):
 
     latent_count: int = 0
     used_chain: bool = False
+    discarded_tokens: int = 0
     ran_out: bool = False
     confidence: float | None = None
     unsure: bool = False
@@ -61,6 +62,7 @@ class RequestLatentState:
     evidence: Evidence = field(default_factory=Evidence)
     # That of the answer from the latents, once the chain is written in its place.
     rejected: Assessment | None = None
+    discarded_tokens: int = 0
 
     def __post_init__(self) -> None:
         self.thinking = Thinking(self.plan.options)
@@ -127,11 +129,11 @@ class LatentRequest(RequestState):
             output.logprobs = output.logprobs and [0.0] * len(tags) + output.logprobs
             output.timestamps = output.timestamps and output.timestamps[:1] * len(tags) + output.timestamps
         found |= {"latent_count": len(state.latents), "used_chain": state.used_chain, "fallback": fallback}
-        return LatentBatchOutput(**vars(output), **found)
+        return LatentBatchOutput(**vars(output), **found, discarded_tokens=state.discarded_tokens)
 
     def _for_chain(self, rejected: Assessment) -> "LatentRequest":
         state = copy.deepcopy(self.latent_state)
-        state.rejected = rejected
+        state.rejected, state.discarded_tokens = rejected, len(state.evidence.tokens)
         settings = {"streaming": state.streams, "max_new_tokens": state.max_new_tokens, "num_children": 0}
         tokens = self.initial_tokens[: state.start_position]
         return LatentRequest(self.request_id, tokens, latent_state=state, **self.get_request_config() | settings)

@@ -31,6 +31,7 @@ def with_chains_where_unsure(
     """`first` is the output from the latents, of which nothing has been streamed. Its confidences and flags stay."""
     used_chain = torch.tensor(list(map(plan.options.falls_back, first["confidence"].tolist())), device=prompts.device)
     fields, streamer, kwargs = first | {"used_chain": used_chain}, kwargs.get("streamer"), kwargs | {"cache": None}
+    fields["discarded_tokens"] = first["discarded_tokens"] * used_chain
     if needs_every_row or used_chain.any():
         asked = used_chain.view(len(prompts), -1).any(1) | (needs_every_row or any(map(kwargs.get, BY_ROW)))
         if kwargs.get("attention_mask") is not None:
@@ -53,7 +54,7 @@ def _merged(first: Fields, chains: Mapping[str, Any], rows: Tensor, kept: Tensor
 
     def put(old: Tensor, new: Tensor, fill: int = 0) -> Tensor:
         if old.ndim > 1:
-            width = max(old.shape[1], new.shape[1])
+            width = new.shape[1] if rows.all() else max(old.shape[1], new.shape[1])
             old, new = (F.pad(values, (0, width - values.shape[1]), value=fill) for values in (old, new))
         return old.index_put((rows.to(old.device),), new[kept.to(new.device)].to(old))
 

@@ -38,7 +38,7 @@ class LatentGenerateOutput(ModelOutput):
     the states, they are 0 after a row has halted. A token that prompt lookup drafted has depth 0.
     `confidence`, `unsure` and `unfamiliar` `[B]` and `unfamiliar_reasons` are as in `Prediction`. `ran_out` `[B]` marks
     the rows that answered although their latents had not come to an end. With `reasoning="auto"`, `used_chain` `[B]`
-    says which rows wrote a chain.
+    says which rows wrote a chain, and `discarded_tokens` `[B]` how long the answer was that each gave up.
     Readable latents add `thoughts`, a string for each latent of each row, and `thought_ids` `[B, N, K]`, their tokens
     with the cue's, padded with -1.
     """
@@ -61,6 +61,7 @@ class LatentGenerateOutput(ModelOutput):
     thoughts: list[list[str]] | None = None
     thought_ids: Tensor | None = None
     ran_out: Tensor | None = None
+    discarded_tokens: Tensor | None = None
     unsure: Tensor | None = None
     unfamiliar: Tensor | None = None
     unfamiliar_reasons: list[str] | None = None
@@ -227,6 +228,8 @@ def _generate_with_latents(
     fields = {"sequences": sequences} | assessed_fields(found, rows, sequences.device)
     if chosen is None:
         return fields
+    if plan.options.reasoning == "auto":
+        added["discarded_tokens"] = tokens.new_tensor([len(row.tokens) for row in rows])
     added = {name: value for name, value in added.items() if name in LatentGenerateOutput.__annotations__}
     tags = ids.shape[1] - prompt_length
     added["exit_depths"] = nn.functional.pad(added["exit_depths"], (tags, 0), value=model.runner.depth)

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-import numpy as np
+import torch
 
 from ..configuration_latent import LatentConfig
 from ..latents.options import ReasoningOptions
@@ -47,7 +47,7 @@ def assess(
     config: LatentConfig, options: ReasoningOptions, prompt: Sequence[int] | None, evidence: Evidence
 ) -> Assessment:
     # Rounded as a tensor would, so that the value which a caller sees is the one that is judged.
-    confidence, reason = float(np.float32(confidence_of(config, options, evidence))), ""
+    confidence, reason = torch.tensor(confidence_of(config, options, evidence), device="cpu").item(), ""
     if prompt is not None and (familiar := Familiar.of(config)):
         reason = familiar.why_not_prompt(prompt, count_turns(config, prompt))
         # A chain without an end is as long as its limit, which tells nothing of the question.

@@ -7,6 +7,7 @@ and their common pairs of tokens are bits in a table so small that most of its b
 import base64
 import hashlib
 import math
+import struct
 import zlib
 from collections import Counter
 from collections.abc import Iterable, Sequence
@@ -14,7 +15,6 @@ from dataclasses import dataclass, replace
 from itertools import pairwise
 from typing import NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -94,7 +94,8 @@ class Familiar:
         mean = means.mean(0)
         errors = (squares - 2 * means * mean + mean.square()).clamp(min=0)
         variance = errors.mean(0) + 1e-4 * errors.mean() + 1e-12
-        states = base64.b64encode(torch.stack([mean, variance.sqrt()]).numpy().astype("<f4").tobytes()).decode()
+        numbers = torch.cat([mean, variance.sqrt()]).tolist()
+        states = base64.b64encode(struct.pack(f"<{len(numbers)}f", *numbers)).decode()
         return replace(
             blank, states=states, most_distance=DISTANCE_MARGIN * _limit((errors / variance).mean(1).tolist())
         )
@@ -124,7 +125,7 @@ def state_scale(config: LatentConfig) -> Tensor | None:
     """`[2, D]`, the means and spreads of familiar states."""
     if (states := (config.familiar or {}).get("states")) is None:
         return None
-    return torch.tensor(np.frombuffer(base64.b64decode(states), "<f4")).view(2, -1)
+    return torch.frombuffer(bytearray(base64.b64decode(states)), dtype=torch.float32).view(2, -1)
 
 
 def distances(states: Tensor, scale: Tensor | None) -> Tensor:

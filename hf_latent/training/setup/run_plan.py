@@ -59,8 +59,7 @@ def plan_run(
         _fit_prompt_format(config, args, examples)
     method, notices = choose_method(config, args, request)
     defaults = optimizer_defaults(config.hidden_size, args, request)
-    goes_on = request.is_trained and (not config.num_latent_steps or config.latent_training == method.name)
-    if goes_on and examples is not None and args.learning_rate is None:
+    if request.is_trained and method.has_trained(config) and examples is not None and args.learning_rate is None:
         args.learning_rate = rate_for_more_training(defaults["learning_rate"], args, request)
         if args.learning_rate < defaults["learning_rate"]:
             notices.append(

@@ -20,7 +20,7 @@ from ...model.backbone.probe import tolerance
 from ...model.backbone.structure import decoder_layers, has_only_attention
 from .dropout import without_dropout
 
-# The relative error that rounding can explain, in fp32 and in less.
+# The relative error that rounding can explain, in fp32 and in less, where a trial catches only gross faults.
 EXACT_TOLERANCE, ROUNDED_TOLERANCE = 2e-3, 0.25
 # Some models, such as Pythia, magnify rounding beyond that. They may err by this many times what it does to them.
 ROUNDING_MARGIN = 4

@@ -13,6 +13,7 @@ from ...model.backbone.runner import BackboneRunner
 from ...model.backbone.structure import decoder_layers
 from ...model.tensor_ops import first_true, pick
 from .sequences import IGNORED
+from .states import LatentStates
 
 CHUNK_LOGITS = {"cpu": 2**24, "other": 2**27}
 # Log-probabilities `[n, ..., V]` of the tokens in a slice, to their summed loss and its gradient by the logits.
@@ -33,6 +34,13 @@ class _KnownGradients(torch.autograd.Function):
 def with_gradients(value: Tensor, inputs: list[Tensor], grads: list[Any]) -> Tensor:
     """`value`, as a function of `inputs` whose gradients are `grads`."""
     return _KnownGradients.apply(value, grads, *inputs)
+
+
+def keep_in_graph(states: LatentStates, resting: list[nn.Module | None]) -> None:
+    """DDP waits for a gradient of every trained weight, also of those that this update does not reach."""
+    idle: list[Tensor] = [w for module in filter(None, resting) for w in module.parameters() if w.requires_grad]
+    zero = torch.zeros((), device=states.model.device)
+    states.graph_anchor = states.graph_anchor + with_gradients(zero, idle, [torch.zeros_like(x) for x in idle])
 
 
 def _head_parameters(module: nn.Module, layers: nn.Module) -> Iterator[nn.Parameter]:

@@ -10,7 +10,6 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, ClassVar
 
-import torch
 from torch import Tensor, nn
 
 from ...data.encoding import Encoder, Steps
@@ -19,7 +18,6 @@ from ...evaluation.predicting import Prediction
 from ...model import LatentConfig, LatentForCausalLM
 from ..arguments import LatentTrainingArguments
 from ..runtime.validation import Validation
-from .head_loss import with_gradients
 from .sequences import Collator, Rows
 from .states import LatentStates, Update
 from .terms import LossTerm, ModuleTerm
@@ -105,6 +103,11 @@ class Method(Part, ABC):
         return []
 
     @classmethod
+    def has_trained(cls, config: LatentConfig) -> bool:
+        """Whether a trained model with this config was trained this way, so that a run has nothing new to build."""
+        return config.latent_training == cls.name
+
+    @classmethod
     def defaults(cls, config: LatentConfig, args: LatentTrainingArguments) -> dict[str, object]:
         """Values for the arguments that are unset. A weight that is left out is 0."""
         return {}
@@ -150,13 +153,6 @@ class Method(Part, ABC):
     @abstractmethod
     def run(self, states: LatentStates) -> LatentStates:
         """Run `states.batch` through the model, and return all that the terms read."""
-
-
-def keep_in_graph(states: LatentStates, resting: list[nn.Module | None]) -> None:
-    """DDP waits for a gradient of every trained weight, also of those that this update does not reach."""
-    idle: list[Tensor] = [w for module in filter(None, resting) for w in module.parameters() if w.requires_grad]
-    zero = torch.zeros((), device=states.model.device)
-    states.graph_anchor = states.graph_anchor + with_gradients(zero, idle, [torch.zeros_like(x) for x in idle])
 
 
 def latent_only_obstacles(config: LatentConfig, args: LatentTrainingArguments, request: RunRequest) -> list[str]:

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ...data.summary import sample_rows
+from ...data.summary import sample_evenly
 from ...model import LatentForCausalLM
 from ...model.backbone.attention import attention_that_runs_here
 from ...model.backbone.decoder import UncachedDecoder
@@ -21,7 +21,7 @@ def chain_states(model: LatentForCausalLM, encoded: Iterable[dict[str, Any]]) ->
     """The states `[T, D]` on a few rows' written chains. Every rank reads the same rows, and so finds the same."""
     states = []
     with measuring(model):
-        for row in sample_rows(encoded, ROWS)[:ROWS]:
+        for row in sample_evenly(encoded, ROWS):
             ids = [*row["prompt_ids"], *(token for step in row["step_ids"] for token in step), *row["answer_ids"]]
             embeds = model.embed(torch.tensor([ids[-TOKENS_PER_ROW:]], device=model.device))
             states.append(UncachedDecoder(model.runner).feed(embeds)[0])

@@ -2,6 +2,7 @@
 
 from torch import Tensor
 
+from ....model import LatentConfig
 from ...step.method import Method
 from ...step.sequences import Collator, Rows, run_sequence
 from ...step.states import LatentStates, Update
@@ -10,6 +11,10 @@ from ...step.terms import Answer
 
 class AnswerOnly(Method):
     name, terms = "answer_only", {"answer": Answer}
+
+    @classmethod
+    def has_trained(cls, config: LatentConfig) -> bool:
+        return config.reasoning != "explicit" and config.cue is None
 
     def collate(self, rows: Rows, collator: Collator) -> dict[str, Tensor]:
         contexts = [row["prompt_ids"] + collator.encoder.layout.slots() for row in rows]

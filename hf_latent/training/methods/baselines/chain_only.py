@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from ....evaluation.predicting import Prediction
+from ....model import LatentConfig
 from ...runtime.validation import Validation
 from ...step.chains import collate_chains, read_chains
 from ...step.method import Method
@@ -16,6 +17,10 @@ from ...step.terms import Answer, Teacher
 
 class ChainOnly(Method):
     name, terms = "chain_only", {"answer": Answer, "teacher": Teacher}
+
+    @classmethod
+    def has_trained(cls, config: LatentConfig) -> bool:
+        return config.reasoning == "explicit"
 
     def collate(self, rows: Rows, collator: Collator) -> dict[str, Tensor]:
         batch = collate_chains(rows, collator, [row["prompt_ids"] for row in rows], feeds_all=True)

@@ -17,7 +17,8 @@ from ....model.configuration_latent import MOST_LATENTS
 from ....model.latents.options import ReasoningOptions
 from ...arguments import LatentTrainingArguments
 from ...runtime.validation import Validation
-from ...step.method import Method, RunRequest, keep_in_graph, latent_only_drawbacks, latent_only_obstacles
+from ...step.head_loss import keep_in_graph
+from ...step.method import Method, RunRequest, latent_only_drawbacks, latent_only_obstacles
 from ...step.scaling import chain_states, fit_scaler
 from ...step.sequences import Collator, Rows
 from ...step.states import LatentStates, Update

@@ -12,7 +12,8 @@ from ....evaluation.predicting import Prediction
 from ....model import LatentConfig, LatentForCausalLM
 from ...arguments import LatentTrainingArguments
 from ...runtime.validation import Validation
-from ...step.method import Method, RunRequest, keep_in_graph, latent_only_drawbacks, latent_only_obstacles
+from ...step.head_loss import keep_in_graph
+from ...step.method import Method, RunRequest, latent_only_drawbacks, latent_only_obstacles
 from ...step.sequences import Collator, Rows, run_sequence
 from ...step.states import LatentStates, Update
 from ...step.terms import Answer, LossTerm, Teacher

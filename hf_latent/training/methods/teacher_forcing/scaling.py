@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from ....data.summary import sample_rows
+from ....data.summary import sample_evenly
 from ....model import LatentForCausalLM
 from ....model.backbone.decoder import UncachedDecoder
 from ....model.backbone.layer_pass import LayerPass
@@ -29,7 +29,7 @@ def fit_exit_scalers(model: LatentForCausalLM, encoded: Iterable[dict[str, Any]]
     options = ReasoningOptions.resolve(model.config, {"latent_exit_threshold": None, "reasoning": "latent"})
     embeds, layers = [], []
     with measuring(model):
-        for row in sample_rows(encoded, ROWS)[:ROWS]:
+        for row in sample_evenly(encoded, ROWS):
             ids = torch.tensor([row["prompt_ids"][-TOKENS_PER_ROW:]], device=model.device)
             rollout = LatentRollout(model, UncachedDecoder(model.runner), options, model.config.reply_layout())
             rollout.think(model.embed(ids), new_pass=lambda _: LayerPass(record=True))

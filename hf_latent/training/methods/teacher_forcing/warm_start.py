@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ....data.summary import sample_rows
+from ....data.summary import sample_evenly
 from ....model import LatentForCausalLM
 from ...step.scaling import measuring
 from ...step.sequences import Collator, Rows, mask_of, pad
@@ -23,7 +23,7 @@ def fit_step_encoder(
     model: LatentForCausalLM, encoder: StepEncoder, encoded: Any, collator: Collator, count: int
 ) -> None:
     """On each row's first `count` latents, which are those that the model has been trained to make."""
-    rows = sample_rows(encoded, ROWS)[:ROWS]
+    rows = sample_evenly(encoded, ROWS)
     batch = collator(rows)
     is_known = batch["latent_indices"] < count
     ids, mask, indices = (

@@ -42,7 +42,7 @@ def skipped_outputs(model: LatentForCausalLM, branches: list[Branch]) -> list[Te
     return [outputs[branch.rerun] for branch in branches]
 
 
-def _sample(labels: Tensor, size: int, step: int) -> tuple[Tensor, Tensor]:
+def _sample_positions(labels: Tensor, size: int, step: int) -> tuple[Tensor, Tensor]:
     """`size` positions per row, and which of them are generated. They depend on the row and the update alone."""
     positions = generated(labels)
     keys = scrambled((labels * positions).sum(1, keepdim=True), positions.cumsum(1), step)
@@ -75,7 +75,7 @@ def _exit_losses(
     model: LatentForCausalLM, branches: list[Branch], terms: set[str], sample_size: int, step: int, tokens: int
 ) -> dict[str, Tensor]:
     layers = model.config.exit_layers
-    samples = [_sample(branch.labels, sample_size, step) for branch in branches]
+    samples = [_sample_positions(branch.labels, sample_size, step) for branch in branches]
     kept = first_true(torch.cat([is_generated for _, is_generated in samples], dim=1), tokens)
 
     def sampled(states: list[Tensor]) -> Tensor:

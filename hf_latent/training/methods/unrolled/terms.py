@@ -27,7 +27,10 @@ def tokens_by_latent(rows: Rows, latents: int) -> list[list[int]]:
 
 
 class Distill(LossTerm):
-    """Self-distillation: where the answer begins, each layer's output should be the teacher's."""
+    """Self-distillation: where the answer begins, each layer's output should be the teacher's.
+
+    It is their smooth L1 distance, over the standard deviation of the teacher's, which is detached.
+    """
 
     drops_last_step = True
 
@@ -54,7 +57,10 @@ class Pmps(PmpsTerm):
 
 
 class StepTarget(LossTerm):
-    """Through the LM head, latent i should predict the tokens of step i, and most of all its last ones."""
+    """Through the LM head, latent i should predict the tokens of step i, and most of all its last ones.
+
+    Surplus steps share a latent.
+    """
 
     passes = ("student",)
 
