@@ -14,7 +14,10 @@ import pytest
 import torch
 from transformers import AutoTokenizer
 
-from .helpers import with_random_gates
+from hf_latent.data.tasks import generate_rows
+from hf_latent.evaluation import record_familiar
+
+from .helpers import latent_model, with_random_gates
 
 pytestmark = pytest.mark.slow
 ROOT = Path(__file__).parents[1]
@@ -150,3 +153,13 @@ def test_the_ablation_keeps_its_finished_runs(tmp_path, capfd):
     assert (tmp_path / "curves.png").exists() and "| codi with distill_weight: 3 |" in again
     settings = [json.loads(path.read_text())["settings"] for path in tmp_path.glob("*/codi/results.json")]
     assert sorted((run["distill_weight"], run["num_latent_steps"]) for run in settings) == [(1, 2), (3, 2)]
+
+
+def test_the_benchmark_of_unfamiliar_questions_counts_flags_and_wrong_answers(tmp_path):
+    model = latent_model(base={"max_position_embeddings": 1024}, num_latent_steps=1)
+    model.generation_config.max_new_tokens = 1
+    record_familiar(model, generate_rows("arithmetic", size=100))
+    model.save_pretrained(tmp_path / "model")
+    options = ["--model", tmp_path / "model", "--familiar", 2, "--questions", 2, "--repeats", 1]
+    results = results_of("unfamiliar.py", tmp_path, *options)
+    assert (results["familiar"]["flagged"], results["symbols"]["wrong and flagged"]) == (0, 2)

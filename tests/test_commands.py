@@ -126,7 +126,7 @@ def assert_answers_the_manuals_request(url, model):
 @pytest.mark.slow
 def test_transformers_server_answers_the_manuals_request(stand_ins, tmp_path, monkeypatch):
     monkeypatch.chdir(shutil.copytree(stand_ins, tmp_path / "work"))
-    (server,) = map(shlex.split, commands_of("transformers"))
+    server = shlex.split(re.search(r"`(transformers serve .*?)`", (ROOT / "docs/serving.md").read_text())[1])
     assert server[1] == "serve"
     with serving(Path(server[2]), *server[3:], trusts_code=False) as url:
         assert_answers_the_manuals_request(url, server[2])

@@ -29,7 +29,9 @@ class ExportOptions:
     form: str = option(
         FORMS[0], "backbone is the plain merged LM, which can only reason explicitly.", choices=[*FORMS, *ENGINE_FORMS]
     )
-    quantize: str | None = option(None, "For gguf: f32, f16, q8_0, q4_k_m and so on. By default q8_0.")
+    quantize: str | None = option(
+        None, "For gguf: f32, f16, q8_0, q4_k_m and so on. By default f16, which keeps the answers."
+    )
     llama_cpp: str | None = option(None, "For gguf: the folder of llama.cpp's convert_hf_to_gguf.py.")
     reasoning: str | None = option(
         None, "For gguf and vllm: in place of the checkpoint's.", choices=CHOICES["reasoning"]
@@ -52,7 +54,8 @@ def _for_engine(checkpoint: str, folder: Path, options: ExportOptions) -> None:
     say(f"In f32, llama.cpp's outputs are within {record['error']:.2%} of PyTorch's.")
     if record["quantize"] != "f32":
         say(f"To see what {record['quantize']} costs: hf-latent eval {checkpoint} {folder} TEST_FILE")
-    say(STOCK_WARNING)
+    if record["overrides"]:
+        say(STOCK_WARNING)
 
 
 def _check_options(options: ExportOptions) -> None:

@@ -25,7 +25,9 @@ class ServeOptions:
     host: str = option(LOOPBACK, f"0.0.0.0 lets other machines in; then set {KEY_VARIABLE}, which clients must send.")
     port: int = option(8000, "The port.")
     name: str | None = option(None, "The model's name in replies. By default the folder's.")
-    context_length: int | None = option(None, "The most positions of a prompt and its reply. By default up to 4,096.")
+    context_length: int | None = option(
+        None, "The most positions of a prompt and its reply. By default the model's own."
+    )
     threads: int | None = option(None, "By default one for each core.")
     gpu_layers: int = option(0, "How many layers go to a GPU, if llama.cpp was built for one; -1 for all.")
     revision: str | None = option(None, "A branch, tag or commit of an export on the Hub.")
@@ -39,7 +41,7 @@ def run(argv: list[str]) -> None:
         raise ValueError("port must be from 0 to 65535, and threads 1 or more")
     from ..engines.llamacpp import require
 
-    require("fastapi", "uvicorn", "pydantic_settings", "sse_starlette", "starlette_context")
+    require("fastapi", "uvicorn", "llguidance")
     import uvicorn
 
     from ..engines.llamacpp.runner import LlamaCppEngine

@@ -11,9 +11,6 @@ An extra tensor would stop a GGUF file from loading, so these stand apart.
 
 import json
 import logging
-import tempfile
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -22,18 +19,19 @@ from torch import nn
 from transformers import GenerationConfig
 
 from ..hub.cards import RESULTS, read_results, render_results
-from ..hub.exporting import check_is_free, load_for_export
+from ..hub.exporting import load_for_export
 from ..model import LatentConfig, LatentForCausalLM
 from ..model.checkpoint.load import hub_options
 from ..model.checkpoint.weights import copy_weights, find_file, read_weights
 from ..model.configuration_latent import FORMAT_VERSION
 from ..model.latents.modules import HaltHead, LatentProjector, set_state_scalers
 from ..model.readable.codec import ChunkCodec
+from .settings import check_settings_carry_over
 
 logger = logging.getLogger(__name__)
 
 SUBFOLDER, RECORD = "latents", "export.json"
-EXPORT_VERSION = 1
+EXPORT_VERSION = 2
 
 
 def read_record(source: str | Path, hub: dict[str, Any] | None = None) -> dict[str, Any] | None:
@@ -77,23 +75,13 @@ def load_for_engine(checkpoint: str, engine: str, **options: Any) -> LatentForCa
         raise ValueError(f"{checkpoint} has no tokenizer; load it, call model.set_tokenizer(tokenizer), and save it")
     if config.latent_iterations is not None:
         raise ValueError(f"{engine} takes latents one by one, but {checkpoint} has latent_iterations; use generate")
+    check_settings_carry_over(model.generation_config, engine)
     if config.early_exit != "off" or config.latent_exit_threshold is not None:
         logger.warning("%s runs every layer, so the export leaves this checkpoint's exits off", engine)
         config.early_exit, config.latent_exit_threshold, config.calibration = "off", None, None
     if config.error_bound is not None:
         logger.warning("the bound on errors was measured in PyTorch; fewer bits may change which answers are unsure")
     return model
-
-
-@contextmanager
-def new_folder(folder: Path) -> Iterator[Path]:
-    """A scratch folder that becomes `folder` if all goes well, so that a failed export leaves nothing behind."""
-    check_is_free(folder)
-    folder.resolve().parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(prefix=".export-", dir=folder.resolve().parent) as scratch:
-        (contents := Path(scratch, "contents")).mkdir()
-        yield contents
-        contents.replace(folder.resolve())
 
 
 def write_latents(model: LatentForCausalLM, folder: Path, record: dict[str, Any], **options: Any) -> None:

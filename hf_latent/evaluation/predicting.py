@@ -12,6 +12,7 @@ from transformers.utils.logging import get_logger, tqdm
 
 from ..data.encoding import Encoder
 from ..model import LatentConfig, LatentForCausalLM
+from ..model.latents.layout import answer_start
 from ..model.latents.options import LatentHook, ReasoningOptions
 from ..model.readable.rollout import chunks_of
 from ..model.readable.text import read_thoughts
@@ -157,8 +158,9 @@ def read_prediction(
     is_cut_off = end == len(tokens)
     if config.cue_ids and (used_chain or reasoning not in ("latent", "auto") or config.think_close_ids):
         cue = tokenizer.decode(config.cue_ids)
-        _, has_cue, answer = text.rpartition(cue.strip() or cue)
-        if not has_cue and (is_cut_off or not config.plain_replies):
+        if (start := answer_start(text, cue.strip() or cue, bool(config.think_close_ids))) is not None:
+            answer = text[start:]
+        elif is_cut_off or not config.plain_replies:
             answer = ""
     costs = tokens[: end + 1], depths[: end + 1], latents, is_cut_off or ran_out, seconds
     found = Prediction(

@@ -1,9 +1,13 @@
+import copy
 import json
 
 import pytest
 from datasets import Dataset
 
 from hf_latent.data import as_examples, chat_inputs, load_examples, load_prompts
+from hf_latent.data.tool_calls import read_calls, show_calls
+
+from ..helpers import tokenizer
 
 
 def say(role, content, **rest):
@@ -41,9 +45,9 @@ def test_each_assistant_turn_is_a_row_whose_history_has_no_reasoning():
 def test_tools_and_arguments_survive_storage_map_and_rereading(save):
     chats = [tool_chat(z=0.3, a=None, big=10**30), tool_chat(z="text", tiny=1e-12)]
     rows = load_examples(save("a.jsonl", "\n".join(map(json.dumps, chats))))
-    expected = json.dumps([(chat["messages"][:3], chat["tools"]) for chat in chats])
-    for copy in (rows, rows.map(lambda row: row), as_examples(list(rows))):
-        assert json.dumps([chat_inputs(row) for row in copy]) == expected
+    expected = json.dumps([(chat["messages"][:end], chat["tools"]) for chat in chats for end in (1, 3)])
+    for kept in (rows, rows.map(lambda row: row), as_examples(list(rows))):
+        assert json.dumps([chat_inputs(row) for row in kept]) == expected
 
 
 @pytest.mark.parametrize("stream", [False, True])
@@ -51,23 +55,42 @@ def test_keys_that_arrow_filled_with_none_do_not_reach_the_template(stream):
     chats = [tool_chat(city="Oslo"), tool_chat(n=2)]
     source = Dataset.from_list(chats)
     rows = as_examples(source.to_iterable_dataset() if stream else source)
-    assert [chat_inputs(row) for row in rows] == [(chat["messages"][:3], chat["tools"]) for chat in chats]
+    assert [chat_inputs(row) for row in rows] == [
+        (chat["messages"][:end], chat["tools"]) for chat in chats for end in (1, 3)
+    ]
     assert set(rows.column_names) == {"prompt", "steps", "completion", "conversation", "tools"}
 
 
 def test_turns_that_give_no_row_are_counted(caplog):
     greeting = [say("assistant", "Hi"), say("user", "q"), say("assistant", "1"), say("user", "Thanks")]
-    assert len(as_examples([tool_chat(n=1), tool_chat(n=2), {"messages": greeting}])) == 3
-    assert "row 1 and 1 more: an assistant turn that calls a tool gives no row" in caplog.text
+    assert len(as_examples([tool_chat(n=1), tool_chat(n=2), {"messages": greeting}])) == 5
     assert "row 3: an assistant turn that opens a chat" in caplog.text
     assert "row 3: the messages after" in caplog.text
+
+
+def test_a_turn_that_reasons_and_calls_tools_is_a_row_whose_calls_read_back():
+    odd, turn = {"text": "é </tool_call> The answer is 3", "n": [1]}, call(n=1)
+    turn |= {"content": "<think>Ask.</think>Wait.", "tool_calls": turn["tool_calls"] + call(**odd)["tool_calls"]}
+    (row,) = as_examples([{"messages": [say("user", "q"), turn]}])
+    assert row["steps"] == ["Ask."]
+    assert row["completion"].startswith('Wait.\n<tool_call>\n{"name": "f", "arguments": {"n": 1}}\n</tool_call>\n')
+    assert [one["arguments"] for one in read_calls(row["completion"])] == [{"n": 1}, odd]
+
+
+def test_a_template_that_ignores_calls_shows_them_as_they_are_taught():
+    words = copy.deepcopy(tokenizer())
+    words.chat_template = "{% for m in messages %}[{{ m.role }}]{{ m.content }}{% endfor %}"
+    show_calls(words)
+    calling, answering = as_examples([tool_chat(city="Åre <3", n=2)])
+    shown = words.apply_chat_template(chat_inputs(answering)[0], tokenize=False)
+    assert shown == f"[user]q[assistant]{calling['completion']}[tool]7"
 
 
 def test_openai_arguments_as_text_become_dicts():
     chat = tool_chat(n=1)
     chat["messages"][1]["tool_calls"][0]["function"]["arguments"] = '{"n": 1}'
     chat["messages"][1]["content"] = None
-    assert chat_inputs(as_examples([chat])[0])[0][1] == call(n=1)
+    assert chat_inputs(as_examples([chat])[1])[0][1] == call(n=1)
 
 
 @pytest.mark.parametrize(

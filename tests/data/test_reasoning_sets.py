@@ -123,7 +123,7 @@ def test_a_system_column_opens_the_chat_and_alpacas_history_precedes_its_instruc
 def test_llama_factorys_parts_and_function_calls_load():
     call = {"name": "add", "arguments": {"a": 6}}
     turns = [("human", Q), ("function_call", json.dumps(call)), ("observation", "10"), ("gpt", "10")]
-    (row,) = as_examples([{"conversations": [{"from": role, "value": value} for role, value in turns]}])
+    _, row = as_examples([{"conversations": [{"from": role, "value": value} for role, value in turns]}])
     assert (
         chat_inputs(row)[0][1]["tool_calls"] == [{"type": "function", "function": call}] and row["completion"] == "10"
     )

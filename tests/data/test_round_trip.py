@@ -100,4 +100,4 @@ def test_chats_give_back_their_messages_and_tools(tmp_path_factory, question, ar
     ]
     path = tmp_path_factory.mktemp("rows") / "a.jsonl"
     path.write_text(json.dumps({"messages": [*history, {"role": "assistant", "content": "1"}], "tools": [arguments]}))
-    assert chat_inputs(load_examples(path)[0]) == (history, [arguments])
+    assert chat_inputs(load_examples(path)[1]) == (history, [arguments])

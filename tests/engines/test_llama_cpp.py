@@ -11,6 +11,7 @@ from hf_latent.evaluation import predict, predict_controls
 from hf_latent.evaluation.controls import run_controls
 
 from ..helpers import QUESTIONS, assert_close, doubts, encode, latent_model, logits_of, run_outside
+from ..test_benchmarks import results_of
 from .models import LLAMA_CPP, ROWS, halting_model
 
 pytestmark = pytest.mark.engines
@@ -186,3 +187,71 @@ def test_a_truncated_file_is_an_error_that_names_it(llama, name, tmp_path, capsy
     path = shutil.copytree(llama[2] / "gguf", tmp_path / "gguf") / name
     path.write_bytes(path.read_bytes()[:-500])
     assert main(["generate", str(tmp_path / "gguf"), "4"]) == 1 and name in capsys.readouterr().err
+
+
+def test_a_checkpoints_penalty_is_honoured_and_a_setting_that_cannot_be_is_refused_by_name(tmp_path, capsys):
+    model = halting_model("llama")
+    plain = predict(model, QUESTIONS, 1, max_new_tokens=20)
+    model.generation_config.repetition_penalty = 1.5
+    model.save_pretrained(tmp_path / "model")
+    found = opened(tmp_path / "model", tmp_path / "gguf").predict(QUESTIONS, max_new_tokens=20)
+    assert outcome(found) == outcome(predict(model, QUESTIONS, 1, max_new_tokens=20)) != outcome(plain)
+    model.generation_config.no_repeat_ngram_size = 2
+    model.save_pretrained(tmp_path / "model")
+    for form in (["gguf", "--llama_cpp", str(LLAMA_CPP)], ["vllm"]):
+        assert main(["export", str(tmp_path / "model"), str(tmp_path / "other"), "--form", *form]) == 1
+        assert "cannot honour this checkpoint's no_repeat_ngram_size=2" in capsys.readouterr().err
+
+
+def test_the_context_is_the_checkpoints_and_grows_only_on_need(tmp_path):
+    (model := halting_model("llama", max_position_embeddings=8192)).save_pretrained(tmp_path / "model")
+    engine, questions = opened(tmp_path / "model", tmp_path / "gguf", reuses_prefix=True), ["3 + 5 ?", "3 + " * 2100]
+    assert (engine.length, engine.context.length) == (8192, 1024)
+    assert outcome(engine.predict(questions)) == outcome(predict(model, questions, 1))
+
+
+def test_stock_llama_cpp_opens_an_export_only_if_it_would_answer_rightly(llama, tmp_path):
+    from hf_latent.engines.llamacpp.context import Context
+
+    with pytest.raises(OSError, match="could not load"):
+        Context(llama[2] / "gguf/model.gguf", True)
+    arguments = [llama[2] / "model", tmp_path / "chain", "--form", "gguf", "--reasoning", "explicit"]
+    assert main(["export", *map(str, arguments), "--llama_cpp", str(LLAMA_CPP)]) == 0
+    assert Context(tmp_path / "chain/model.gguf", True).width == 64
+    assert json.loads((tmp_path / "chain/latents/export.json").read_text())["quantize"] == "f16"
+
+
+def test_a_family_with_four_positions_for_each_vector_and_recurrent_layers_exports(tmp_path):
+    rope = {"rope_type": "default", "rope_theta": 1e4, "partial_rotary_factor": 0.25, "mrope_section": [11, 11, 10]}
+    shape = {"head_dim": 256, "num_key_value_heads": 1, "num_hidden_layers": 4, "initializer_range": 0.05}
+    shape |= {f"linear_{name}_head_dim": 32 for name in ("key", "value")} | {"rope_parameters": rope}
+    shape |= {f"linear_num_{name}_heads": 2 for name in ("key", "value")}
+    (model := halting_model("qwen3_5_text", **shape)).save_pretrained(tmp_path / "model")
+    found = opened(tmp_path / "model", tmp_path / "gguf", reuses_prefix=True).predict(QUESTIONS)
+    assert outcome(found) == outcome(predict(model, QUESTIONS, 1))
+
+
+@pytest.mark.parametrize("temperature", [0, 0.05])
+def test_drafts_save_passes_and_change_no_token(llama, temperature, monkeypatch):
+    from hf_latent.engines.llamacpp.context import Sampling
+
+    engine, passes, found = llama[1], [], []
+    feed = engine.context.feed
+    monkeypatch.setattr(engine.context, "feed", lambda *args: passes.append(1) or feed(*args))
+    for drafts in (0, 6):
+        passes.clear()
+        options = {"max_tokens": 80, "sampling": Sampling(temperature, logit_bias={1: -100, 7: 1.5, 8: 1.5}, seed=0)}
+        replies = [written(engine, question, prompt_lookup_num_tokens=drafts, **options) for question in QUESTIONS]
+        found.append(([reply[1] for reply in replies], torch.cat([reply[2] for reply in replies]), len(passes)))
+    assert found[0][0] == found[1][0] and found[1][2] < 0.8 * found[0][2]
+    assert_close(found[0][1], found[1][1], 1e-3)
+
+
+def test_an_abandoned_reply_ends_at_its_next_token(llama):
+    reply = llama[1].plan([5, 6], 50)
+    assert len([reply.abandoned.set() for _ in llama[1].write(reply)]) == 1
+
+
+def test_the_benchmark_of_steps_runs(llama, tmp_path):
+    options = ["--model", llama[2] / "gguf", "--data", "task:chain", "--questions", 2, "--repeats", 1]
+    assert results_of("llama_cpp_steps.py", tmp_path, *options)["no output"]["/ no output"]["median"] == 1

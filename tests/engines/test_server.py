@@ -27,8 +27,10 @@ def served(checkpoint, folder):
     assert export(checkpoint, folder / "small") == 0
     port = free_port()
     command = [sys.executable, "-m", "hf_latent", "serve", folder / "small", "--port", port]
-    with listening(command, port, folder / "serve.log", {"HF_LATENT_API_KEY": "secret"}) as url:
-        yield openai.OpenAI(base_url=url, api_key="secret", max_retries=0, timeout=60)
+    with listening(
+        command, port, folder / "serve.log", {"HF_LATENT_API_KEY": "secret", "MODEL_ALIAS": "x", "CACHE": "x"}
+    ) as url:
+        yield openai.OpenAI(base_url=url, api_key="secret", max_retries=0, timeout=60, _strict_response_validation=True)
 
 
 @pytest.fixture(scope="module")
@@ -102,6 +104,8 @@ def test_an_ordinary_reply_is_content_with_its_characters_whole(client, reasonin
         ({"stop": ["x", " 3 4"]}, ("2", "stop", 3)),
         ({"stop": "5 6"}, ("2 3 4 5", "stop", 5)),
         ({"temperature": 30, "extra_body": {"top_k": 1}}, ("2 3 4 5", "stop", 5)),
+        ({"temperature": 1e-37}, ("2 3 4 5", "stop", 5)),
+        ({"tools": None, "store": False, "metadata": {"a": "b"}, "stop": [], "n": 1}, ("2 3 4 5", "stop", 5)),
         ({"logit_bias": {"1": 100}, "temperature": None}, ("", "stop", 1)),
     ],
     ids=str,
@@ -119,6 +123,8 @@ def test_a_temperature_samples_and_a_seed_repeats(client):
 
 
 def test_a_completion_is_the_text_of_generate(client):
+    # The client's own schema has no place for a streamed completion that is not finished yet.
+    client = openai.OpenAI(base_url=client.base_url, api_key="secret")
     options = {"model": "any", "prompt": ROWS[0]["prompt"], "extra_body": {"reasoning": "latent"}}
     whole, chunks = client.completions.create(**options), client.completions.create(stream=True, **options)
     assert whole.choices[0].text.strip() == "2 3 4 5" and whole.usage.prompt_tokens == 5
@@ -129,13 +135,17 @@ def test_a_completion_is_the_text_of_generate(client):
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"n": 2}, "n: "),
+        ({"n": 17}, "n: "),
+        ({"stop": "x" * 257}, "stop"),
+        ({"store": True}, "store is not supported"),
+        ({"reasoning_effort": "high"}, "reasoning_effort is not supported"),
         ({"max_tokens": 0}, "max_tokens"),
         ({"temperature": -1}, "temperature"),
         ({"stop": [""]}, "stop"),
-        ({"logprobs": True}, "logprobs"),
-        ({"response_format": {"type": "json_object"}}, "response_format"),
-        ({"tools": []}, "tools is not supported"),
+        ({"top_logprobs": 2}, "needs logprobs"),
+        ({"response_format": {"type": "json_schema"}}, "response_format"),
+        ({"response_format": {"type": "json_schema", "json_schema": {"schema": {"not": {}}}}}, "cannot be enforced"),
+        ({"tool_choice": "required"}, "no such function"),
         ({"logit_bias": {"100000": 1}}, "logit_bias"),
         ({"messages": [{"role": "user", "content": "3 " * 200}]}, "shorten the prompt"),
         ({"messages": [{"role": "user", "content": "3"}, {"role": "assistant", "content": "So"}]}, "prefilled"),
@@ -153,9 +163,12 @@ def test_what_cannot_be_honoured_is_refused_by_name(client, options, message, st
     [
         (b'{"model":', "application/json", 400, "the body is not JSON"),
         (b'{"model": "\xff"}', "application/json", 400, "the body is not JSON"),
+        (b'{"prompt": "\\ud83d"}', "application/json", 400, "the body is not JSON"),
+        (b'{"prompt": "' + b"3 " * 10**6 + b'"}', "application/json", 413, "shorten the prompt"),
         (b"[]", "application/json; charset=utf-8", 400, "valid dictionary"),
         (b'{"prompt": "3"}', "application/x-www-form-urlencoded", 415, "Content-Type: application/json"),
     ],
+    ids=lambda value: str(value)[:20],
 )
 def test_a_body_that_is_no_json_object_is_the_clients_error(client, body, content_type, status, message):
     headers = {"Authorization": "Bearer secret", "Content-Type": content_type}
@@ -178,6 +191,13 @@ def test_it_listens_on_loopback_asks_for_its_key_and_has_no_other_routes(client)
         chat(client.with_options(api_key="wrong"), "hi")
     with pytest.raises(openai.NotFoundError):
         client.embeddings.create(model="any", input="hi")
+
+
+def test_it_tells_its_health_without_a_key_and_refuses_web_pages(client):
+    assert json.load(urlopen(str(client.base_url).replace("v1/", "health"), timeout=60)) == {"status": "ok"}
+    with pytest.raises(openai.PermissionDeniedError, match="web pages") as refusal:
+        chat(client, "hi", extra_headers={"Origin": "https://example.org"})
+    assert "access-control-allow-origin" not in refusal.value.response.headers
 
 
 def test_500_requests_from_8_clients_with_disconnects_are_right_and_leave_memory_flat(client):

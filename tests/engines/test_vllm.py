@@ -1,5 +1,6 @@
 """vLLM's own scheduler and runner: on a CPU through `vllm_on_cpu/`, or as they are where there is a GPU."""
 
+import copy
 import json
 import os
 import re
@@ -15,17 +16,18 @@ from hf_latent import LatentForCausalLM
 from hf_latent.cli import main
 from hf_latent.evaluation import predict
 
-from ..helpers import QUESTIONS, assert_close, free_port, listening, logits_of
+from ..helpers import QUESTIONS, assert_close, free_port, listening, logits_of, tokenizer, trainer_for
 from ..test_public_names import VLLM_NAMES
-from .models import CHATS, ROWS, VLLM_PYTHON, halting_model
+from .models import CHATS, ROWS, VLLM_PYTHON, engine_backbone, halting_model
 
 pytestmark = pytest.mark.engines
 HERE = Path(__file__).parent
 PYTHON, ENVIRONMENT = sys.executable, {"VLLM_HOST_IP": "127.0.0.1", "VLLM_NO_USAGE_STATS": "1"}
 OPTIONS = {"dtype": "float32", "max_num_seqs": 8, "block_size": 32, "kv_cache_memory_bytes": 2**22}
+ON_CPU = {"custom_ops": ["none"], "mode": 0}
 if not torch.cuda.is_available():
     PYTHON, ENVIRONMENT = VLLM_PYTHON, {"PYTHONPATH": str(HERE / "vllm_on_cpu")}
-    OPTIONS |= {"enforce_eager": True, "compilation_config": {"custom_ops": ["none"]}}
+    OPTIONS |= {"enforce_eager": True, "compilation_config": ON_CPU}
     OPTIONS |= {"kernel_config": {"enable_jit_warmup": False}}
 FLAGS = [f"--{name}={json.dumps(value, separators=',:').strip(chr(34))}" for name, value in OPTIONS.items()]
 FLAGS = [flag.removesuffix("=true") for flag in FLAGS]
@@ -142,7 +144,8 @@ def test_a_request_that_would_be_wrong_is_refused(llama, case, message):
 def test_a_thinking_models_reply_is_its_answer_alone_also_after_a_chain(thinker, tmp_path):
     model = LatentForCausalLM.from_pretrained(thinker)
     asked = {"prompts": ids(model, [row["prompt"] for row in ROWS]), "params": {"max_tokens": 12}}
-    found = drive(export(thinker, tmp_path / "vllm"), {"plain": asked, "preempted": asked | {"preempt_at": [3, 7, 12]}})
+    rounds = {f"preempted at {step}": asked | {"preempt_at": [step, step + 4]} for step in (3, 5, 6, 7, 8, 12)}
+    found = drive(export(thinker, tmp_path / "vllm"), rounds | {"plain": asked})
     for result in found.values():
         assert [(output["text"], output["end"]) for output in result["outputs"]] == [
             (row["completion"], "stop") for row in ROWS
@@ -178,6 +181,28 @@ def test_vllm_serve_answers_the_official_client(talker, tmp_path):
             assert (stopped.message.content.strip(), stopped.finish_reason) == (row["completion"][0], "stop")
         with pytest.raises(openai.BadRequestError, match="logprobs cannot be used"):
             ask(ROWS[0], logprobs=True)
+
+
+@pytest.mark.parametrize("kind", ["teacher_forced", "readable"])
+def test_under_a_gpus_defaults_a_chat_model_starts_answers_and_keeps_no_request(kind, tmp_path):
+    """Warm-up, async scheduling and bf16. The turn marker has a low id, so warm-up's prompts look like broken chats."""
+    words = copy.deepcopy(tokenizer())
+    words.chat_template = (
+        "{% for m in messages %}<s>{{ m.role }}\n{{ m.content }}</s>{% endfor %}"
+        "{% if add_generation_prompt %}<s>assistant\n{% endif %}"
+    )
+    model = LatentForCausalLM.from_backbone(
+        engine_backbone("llama", initializer_range=0.05), words, prompt_format="chat"
+    )
+    trainer = trainer_for(model, tmp_path / "model", ROWS, max_steps=200, learning_rate=4e-3, latent_training=kind)
+    trainer.train(), trainer.save_model()
+    asked = {"prompts": ids(model, [row["prompt"] for row in ROWS]), "params": {"max_tokens": 12}}
+    defaults = {"dtype": "auto", "async_scheduling": True, "enforce_eager": False, "max_num_seqs": 2}
+    defaults |= {"kernel_config": {}} | ({} if torch.cuda.is_available() else {"compilation_config": ON_CPU})
+    rounds = {"plain": asked, "preempted": asked | {"preempt_at": [3, 6]}}
+    for result in drive(export(tmp_path / "model", tmp_path / "vllm"), rounds, **defaults).values():
+        assert [output["text"].strip() for output in result["outputs"]] == [row["completion"] for row in ROWS]
+        assert (result["kept"], result["dtype"], result["is_async"]) == (0, "torch.bfloat16", True)
 
 
 def test_a_setting_of_the_server_that_would_be_wrong_is_refused(tmp_path):

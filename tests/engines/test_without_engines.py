@@ -22,7 +22,7 @@ with contextlib.redirect_stderr(io.StringIO()) as errors:
 print(json.dumps([codes, errors.getvalue().splitlines()[-2:]]))
 """
     codes, lines = run_outside(script, cwd=tmp_path, blocked=("llama_cpp",))
-    assert codes == [1, 1] and all("run: pip install 'llama-cpp-python[server]" in line for line in lines)
+    assert codes == [1, 1] and all("run: pip install 'llama-cpp-python" in line for line in lines)
 
 
 def test_an_untested_vllm_is_refused_by_name_only_when_it_loads_an_export(monkeypatch):

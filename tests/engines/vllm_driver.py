@@ -4,16 +4,13 @@ A job has the options of `LLM`, and rounds of requests that are sent together.
 """
 
 import json
-import os
 import sys
 from pathlib import Path
 from types import SimpleNamespace
 
-import numpy as np
 from vllm import LLM, SamplingParams
 from vllm.exceptions import VLLMValidationError
 from vllm.sampling_params import BeamSearchParams, StructuredOutputsParams
-from vllm.v1.worker.gpu.structured_outputs import StructuredOutputsWorker
 
 
 def describe(result):
@@ -60,23 +57,18 @@ def run_round(llm, prompts, params=None, preempt_at=(), abort=False, zero_latent
     kept = len(state.slot_of) + len(state.preempted) + len(state.writing_chains) + len(core.scheduler.replies)
     are_masked = bool(state.compute_sample_logits(state.embeds[:1])[0, state.script.placeholder :].isneginf().all())
     found = {"outputs": outputs, "preempted": preempted, "kept": kept, "placeholders_are_masked": are_masked}
-    return found | {"blocks": blocks}
+    return found | {
+        "blocks": blocks,
+        "dtype": str(state.dtype),
+        "is_async": core.scheduler.scheduler_config.async_scheduling,
+    }
 
 
 def preempting(scheduler):
     return SimpleNamespace(finished_req_ids=set(), preempted_req_ids=set(scheduler.reset_preempted_req_ids))
 
 
-def mask_by_grammar(worker, logits, batch, request_ids, bitmasks):
-    """In place of the one kernel that Triton's interpreter cannot run."""
-    for request_id, words in zip(request_ids, bitmasks, strict=True):
-        allowed = np.unpackbits(words.view(np.uint8), bitorder="little")[: logits.shape[1]]
-        logits[batch.req_ids.index(request_id), allowed == 0] = -np.inf
-
-
 if __name__ == "__main__":
-    if os.environ.get("TRITON_INTERPRET"):
-        StructuredOutputsWorker.apply_grammar_bitmask = mask_by_grammar
     job, results = json.loads(Path(sys.argv[1]).read_text()), {}
     llm = LLM(**job["options"])
     for name, settings in job["rounds"].items():

@@ -1,4 +1,5 @@
 import copy
+import signal
 
 import pytest
 import torch
@@ -9,7 +10,7 @@ from transformers import AutoModel, AutoModelForCausalLM
 
 from hf_latent import LatentForCausalLM
 from hf_latent.cli import main
-from hf_latent.hub.exporting import export
+from hf_latent.hub.exporting import export, new_folder
 
 from ..helpers import (
     assert_close,
@@ -127,3 +128,13 @@ def test_export_does_not_round_the_adapters_of_a_bf16_base_away(tmp_path):
     assert_close(merged.backbone.model.layers[0].mlp.up_proj.weight, expected, 1e-6)
     with pytest.warns(UserWarning, match="rounds small updates"):
         model.merge_adapters()
+
+
+def test_an_export_that_is_killed_leaves_nothing_and_spares_one_that_is_under_way(tmp_path):
+    (left := tmp_path / ".export-killed").mkdir()
+    (left / "hf_latent.lock").touch()
+    with pytest.raises(SystemExit), new_folder(tmp_path / "slow") as slow:
+        with new_folder(tmp_path / "quick"):
+            assert slow.exists() and not left.exists()
+        signal.raise_signal(signal.SIGTERM)
+    assert [path.name for path in tmp_path.iterdir()] == ["quick"]

@@ -116,14 +116,11 @@ def answered_turns(turns: list[Turn], start: int, where: str, notes: Notes) -> I
     for index, turn in enumerate(turns[start:], start):
         if turn.message["role"] != "assistant":
             continue
-        if "tool_calls" in turn.message:
-            # Its text alone would teach the model to stop where it should call.
-            notes.add(where, "an assistant turn that calls a tool gives no row, and stays in later turns' history")
-        elif index == 0:
+        if index == 0:
             notes.add(where, "an assistant turn that opens a chat has no prompt and gives no row")
         elif turn.rejected_by:
             notes.add(where, f"an assistant turn that its {turn.rejected_by!r} marks as untrained gives no row")
-        elif not turn.message["content"].strip():
+        elif not (turn.message["content"].strip() or "tool_calls" in turn.message):
             raise ValueError(f"message {index + 1} is an assistant turn with no answer; fill or remove it")
         else:
             yield index

@@ -9,6 +9,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
+from ..tool_calls import with_calls
 from . import chats, fields
 from .answers import find_final_answer, without_solution_marks, working_steps
 from .columns import CHAT_NAMES, SYSTEM_NAMES, Layout, Options, find_layout, listing, normalize_column_name, root_of
@@ -275,7 +276,8 @@ class RowReader:
                 others[f"source_{name}" if name in ("steps", "completion") else name] = record[name]
         rows = []
         for index in chats.answered_turns(turns, len(messages) if replies else 0, where, self.notes):
-            working, final = self._split_reply(turns[index].message["content"].strip(), where)
+            text, calls = turns[index].message["content"].strip(), turns[index].message.get("tool_calls")
+            working, final = ("", with_calls(text, calls)) if calls else self._split_reply(text, where)
             if not final:
                 raise ValueError(f"message {index + 1} has no answer after its reasoning; fill or remove it")
             steps = fields.split_steps(turns[index].reasoning, self.options.step_separator)

@@ -41,7 +41,8 @@ def digest(paths: Iterable[Path]) -> list[tuple[str, str]]:
 @cache
 def reader_version() -> list[tuple[str, str]]:
     """The reader's own source, so that no change to it can forget to retire old caches."""
-    return digest([*sorted(Path(__file__).parent.glob("*.py")), Path(__file__).parents[1] / "sentences.py"])
+    folder = Path(__file__).parent
+    return digest([*sorted(folder.glob("*.py")), folder.with_name("sentences.py"), folder.with_name("tool_calls.py")])
 
 
 def memory_dataset(records: Records, name: str, options: Options) -> "Dataset":

@@ -2,7 +2,7 @@
 
 from importlib.util import find_spec
 
-INSTALL = "pip install 'llama-cpp-python[server]>=0.3.38,<0.4' gguf sentencepiece protobuf"
+INSTALL = "pip install 'llama-cpp-python>=0.3.38,<0.4' gguf sentencepiece protobuf fastapi uvicorn llguidance"
 
 
 def require(*modules: str) -> None:

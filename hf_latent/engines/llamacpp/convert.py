@@ -4,6 +4,7 @@ Our runner takes its ids from the checkpoint's own tokenizer. So such a file is 
 llama.cpp then refuses, and does not tokenize wrongly.
 """
 
+import os
 import runpy
 import sys
 from importlib import import_module
@@ -11,6 +12,9 @@ from pathlib import Path
 from typing import Any
 
 NO_TOKENIZER = "hf_latent: written without a tokenizer"
+# Stock llama.cpp would run a model without its latents. It stops at a tokenizer of this name, and shows the name.
+SEAL = "this model needs its latents, so run its folder with hf-latent serve"
+TOKENIZER_KEY, SEAL_VARIABLE, SEALED = "tokenizer.ggml.model", "HF_LATENT_SEAL", "hf_latent: sealed in place of "
 
 
 def adapted(converter_class: Any) -> type:
@@ -31,11 +35,16 @@ def adapted(converter_class: Any) -> type:
             self.gguf_writer.add_tokenizer_model("none")
             if not any(key.endswith(".vocab_size") for key in before):
                 self.gguf_writer.add_vocab_size(self.hparams["vocab_size"])
+        if os.environ.get(SEAL_VARIABLE):
+            print(f"{SEALED}{self.gguf_writer.kv_data[0].pop(TOKENIZER_KEY).value}")
+            self.gguf_writer.add_tokenizer_model(SEAL)
 
     members = {
         "model_arch": converter_class.model_arch,
         "set_gguf_parameters": set_gguf_parameters,
         "set_vocab": set_vocab,
+        # A backbone is saved without the layers that only draft tokens.
+        "no_mtp": True,
     }
     return type(converter_class.__name__, (converter_class,), members)
 

@@ -3,10 +3,11 @@
 import operator
 import time
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
+from functools import cached_property
 from itertools import takewhile
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
@@ -14,12 +15,13 @@ from transformers import AutoTokenizer
 from transformers.utils.logging import tqdm
 
 from ...data.encoding import Encoder
+from ...data.tool_calls import show_calls
 from ...evaluation.continuous import Written
 from ...evaluation.predicting import NEW_TOKENS, Prediction, as_rows, read_prediction
 from ...hub.cards import hardware
 from ...model.checkpoint.weights import find_file
-from ...model.generation.prompts import plan_reply
-from ...model.latents.layout import END, START, ReplyLayout
+from ...model.generation.prompts import plan_reply, thinking_is_closed
+from ...model.latents.layout import END, START
 from ...model.latents.options import ReasoningOptions
 from ...model.latents.thinking import Thinking
 from ...model.readable.rollout import sampler
@@ -29,39 +31,21 @@ from ...model.trust.evidence import Assessment, Evidence, assess
 from ...model.trust.familiar import distances, state_scale
 from ..base import Engine, kind_of
 from ..exported import ExportedLatents, read_record
-from .context import Context, Sampler, Sampling
+from ..settings import SAMPLING, sampling_of
+from .context import Context, Sampling
+from .decoding import choose_tokens
+from .reply import Reply
+
+if TYPE_CHECKING:
+    from .grammars import Grammars
 
 MODEL_FILE = "model.gguf"
-# The cache is allocated whole, and some models allow a hundred times this.
-DEFAULT_CONTEXT = 4096
+# The context of a model that names no limit.
+UNLIMITED = 2**17
+MOST_DRAFTS = 6
+SAMPLING_OPTIONS = (*SAMPLING, "do_sample", "repetition_penalty")
 OPTIONS = {"reasoning", "num_latent_steps", "halt_threshold", "min_confidence", "chunk_threshold", "latent_hook"}
-OPTIONS |= {"max_new_tokens", "do_sample", "temperature", "top_k", "top_p"}
-
-
-@dataclass
-class Reply:
-    """A prompt, with all that is settled about its answer. Writing it fills in the fields after `sampling`."""
-
-    prompt: list[int]
-    options: ReasoningOptions
-    layout: ReplyLayout
-    max_tokens: int
-    sampling: Sampling
-    latents: list[Tensor] = field(default_factory=list)
-    chain: Chain | None = None
-    evidence: Evidence = field(default_factory=Evidence)
-    # Under "auto": an answer from the latents that has been kept, or the assessment of one that has not.
-    kept: list[int] | None = None
-    rejected: Assessment | None = None
-    discarded_tokens: int = 0
-
-    @property
-    def used_chain(self) -> bool | None:
-        return self.rejected is not None if self.options.reasoning == "auto" else None
-
-    def latent_at(self, step: int, _: Tensor) -> Tensor | None:
-        """A `latent_hook` that gives another reply these latents."""
-        return self.latents[step][None] if step < len(self.latents) else None
+OPTIONS |= {"max_new_tokens", "prompt_lookup_num_tokens", *SAMPLING_OPTIONS}
 
 
 class LlamaCppEngine(Engine):
@@ -69,7 +53,7 @@ class LlamaCppEngine(Engine):
 
     Args:
         source: The export's folder or Hub id.
-        context_length: The most positions of a prompt, its latents and its answer. By default up to 4,096.
+        context_length: The most positions of a prompt, its latents and its answer. By default the checkpoint's.
         threads: By default as many as PyTorch uses.
         gpu_layers: How many layers llama.cpp puts on a GPU; -1 for all.
         reuses_prefix: Keep what a prompt shares with the one before. Off, each answer's time is its own.
@@ -93,15 +77,22 @@ class LlamaCppEngine(Engine):
         self.modules = ExportedLatents(source, hub)
         self.config, self.generation_config = self.modules.config, self.modules.generation_config
         self.tokenizer = AutoTokenizer.from_pretrained(source, config=self.config, trust_remote_code=False, **hub)
+        show_calls(self.tokenizer)
         self.encoder, self.eos_ids = Encoder(self.tokenizer, self.config), eos_ids(self.generation_config)
         limit = record["position_limit"]
-        self.length = min(DEFAULT_CONTEXT, limit or DEFAULT_CONTEXT) if context_length is None else context_length
+        self.length = (limit or UNLIMITED) if context_length is None else context_length
         if not 0 < self.length <= (limit or self.length):
             raise ValueError(
                 f"context_length is {context_length}, but must be from 1 to this export's limit of {limit}"
             )
         is_exact = record["quantize"] == "f32"
-        self.context = Context(Path(path), self.length, is_exact, record["vector_scale"], threads, gpu_layers)
+        # Readable latents need the logits beside each state.
+        options = record["vector_scale"], threads, gpu_layers, not self.config.is_readable, record.get("overrides")
+        self.context = Context(Path(path), is_exact, *options)
+        self.context.reserve(1)
+        if record["version"] == 1:
+            # Such an export has always answered without these.
+            self.generation_config.update(repetition_penalty=None, min_p=None, top_k=self.generation_config.top_k or 0)
         self.kind, self.run, self.runs_on = kind_of(self.config), self.modules.run, f"llama.cpp, {record['quantize']}"
         self.hardware = hardware(threads=self.context.threads) + (f", GPU layers: {gpu_layers}" if gpu_layers else "")
         if self.config.is_readable:
@@ -111,6 +102,12 @@ class LlamaCppEngine(Engine):
         self.state_scale = state_scale(self.config)
         # The tokens at the start of the cache.
         self.reuses_prefix, self.cached = reuses_prefix, list[int]()
+
+    @cached_property
+    def grammars(self) -> "Grammars":
+        from .grammars import Grammars
+
+        return Grammars(self.tokenizer, self.context.vocab_size, self.eos_ids)
 
     def plan(
         self, prompt: list[int], max_tokens: int | None = None, sampling: Sampling | None = None, **options: Any
@@ -132,7 +129,9 @@ class LlamaCppEngine(Engine):
         if max_tokens is not None and max_tokens < 1:
             raise ValueError(f"the limit on new tokens is {max_tokens}, but must be 1 or more")
         most = min(max_tokens or self.generation_config.max_new_tokens or NEW_TOKENS, self.length + 1 - needed)
-        return Reply(prompt, reasoning, layout, most, sampling)
+        is_at_once = not self.config.cue_ids or thinking_is_closed(self.config, torch.tensor([prompt]))
+        drafts = options.get("prompt_lookup_num_tokens", MOST_DRAFTS) if self.context.can_rewind else 0
+        return Reply(prompt, reasoning, layout, most, sampling, is_at_once, drafts or 0)
 
     def write(self, reply: Reply) -> Iterator[int]:
         """Think, and then yield each chosen token. Except under "auto", `context.logits()` are then those for it."""
@@ -146,11 +145,12 @@ class LlamaCppEngine(Engine):
             yield from self._take_latents(reply)
             return
         chunks, tokens = list(self._take_latents(reply)), list(self.answer(reply))
-        if not reply.options.falls_back((found := self.assess(reply)).confidence):
+        if not reply.options.falls_back((found := self.assess(reply)).confidence) or reply.abandoned.is_set():
             reply.kept = tokens
             yield from chunks
             return
         reply.rejected, reply.discarded_tokens, reply.chain, reply.evidence = found, len(tokens), None, Evidence()
+        reply.likeliest.clear()
         self._feed_from_start([*reply.prompt, *reply.layout.opener], True, self.cached)
 
     def answer(self, reply: Reply) -> Iterator[int]:
@@ -158,20 +158,18 @@ class LlamaCppEngine(Engine):
             yield from reply.kept
             return
         most = min(reply.max_tokens, self.length + 1 - self.context.position)
-        sample = Sampler(self.context, reply.sampling, most)
-        for count in range(1, most + 1):
-            reply.evidence.tokens.append(token := sample())
-            reply.evidence.logprobs.append(float(self.context.logits().log_softmax(0)[token]))
-            yield token
-            if token in self.eos_ids or count == most:
-                return
-            self.context.feed([token], "logits")
+        cue = self.config.cue_ids or []
+        yield from choose_tokens(self.context, reply, most, cue, self.eos_ids, lambda text: self.grammars.start(text))
 
     def assess(self, reply: Reply) -> Assessment:
         """Of what has been written so far."""
         return reply.rejected or assess(self.config, reply.options, reply.prompt, reply.evidence)
 
     def _take_latents(self, reply: Reply) -> Iterator[list[int]]:
+        thoughts = reply.options.num_latent_steps * reply.layout.is_readable
+        self.context.reserve(
+            min(self.length, len(reply.prompt) + len(reply.layout.slots()) + thoughts + reply.max_tokens)
+        )
         if reply.layout.is_readable:
             yield from self._write_thoughts(reply)
         else:
@@ -196,9 +194,9 @@ class LlamaCppEngine(Engine):
         # The last token waits, since asking for its state would run the head on all that is fed with it.
         self._feed_from_start(opening[:-1], False, self.cached if self.reuses_prefix else [])
         pending: list[int | Tensor] = [opening[-1]]
-        while chain.is_choosing:
+        while chain.is_choosing and not reply.abandoned.is_set():
             with torch.inference_mode():
-                latent = writer.write([chain], self._state_after(pending, reply), self.context.logits()[None], [0])
+                latent = writer.write([chain], self._state_after(pending, reply), self.context.live_logits()[None], [0])
                 reply.latents.append(options.hooked(latent[None], len(reply.latents))[0, 0])
             pending = [reply.latents[-1]]
             yield chain.chunks[-1]
@@ -209,11 +207,12 @@ class LlamaCppEngine(Engine):
     def _feed_from_start(self, tokens: list[int], wants_logits: bool, cached: list[int]) -> None:
         """Make the cache hold just `tokens`, given that it starts with `cached`."""
         shared = sum(takewhile(bool, map(operator.eq, cached, tokens)))
-        self.context.rewind(min(shared, len(tokens) - wants_logits))
+        self.context.rewind(min(shared, len(tokens) - wants_logits, self.context.position))
         self.cached = []
         self.context.feed(tokens[self.context.position :], "logits" if wants_logits else None)
         self.cached = tokens
 
+    @torch.inference_mode()
     def _read_prompt(self, reply: Reply) -> None:
         layout, cached = reply.layout, self.cached if self.reuses_prefix else []
         if not layout.has_latents:
@@ -235,14 +234,12 @@ class LlamaCppEngine(Engine):
 
     def default_sampling(self, **options: Any) -> Sampling:
         """From `generate`'s options for sampling, and else from the checkpoint's."""
-        values = {
-            name: getattr(self.generation_config, name) for name in ("do_sample", "temperature", "top_k", "top_p")
-        }
-        values |= {name: options[name] for name in values if options.get(name) is not None}
-        temperature = (1.0 if values["temperature"] is None else values["temperature"]) if values["do_sample"] else 0.0
-        if temperature < 0:
-            raise ValueError(f"temperature is {temperature}, but must be 0 or more")
-        return Sampling(temperature, values["top_k"] or 0, values["top_p"] or 1.0)
+        values: dict[str, Any] = sampling_of(
+            self.generation_config, **{name: options.get(name) for name in SAMPLING_OPTIONS}
+        )
+        if values["temperature"] < 0:
+            raise ValueError(f"temperature is {values['temperature']}, but must be 0 or more")
+        return Sampling(**values)
 
     def predict(
         self, rows: Sequence[str | Mapping[str, Any]], batch_size: int = 16, **options: Any
@@ -251,6 +248,7 @@ class LlamaCppEngine(Engine):
 
         Args:
             rows, **options: As for `evaluation.predict`. An option that llama.cpp cannot honour is refused.
+                Prompt lookup is on unless `prompt_lookup_num_tokens` is 0.
             batch_size: Unused.
 
         Returns:
@@ -282,8 +280,8 @@ class LlamaCppEngine(Engine):
 
 def _for_thoughts(sampling: Sampling) -> Choose | None:
     """As in `generate`, a bias and the penalties are for the answer alone."""
-    if not sampling.temperature:
+    if sampling.is_greedy:
         return None
     generator = torch.Generator()
     generator.seed() if sampling.seed is None else generator.manual_seed(sampling.seed % 2**63)
-    return sampler(sampling.temperature, sampling.top_k, sampling.top_p, sampling.min_p, generator)
+    return sampler(sampling.temperature, max(sampling.top_k, 0), sampling.top_p, sampling.min_p, generator)

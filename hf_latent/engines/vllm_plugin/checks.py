@@ -52,6 +52,8 @@ def _check_requests() -> None:
     """vLLM has no hook that sees a prompt before the client has its status, so two of its methods are wrapped."""
     from vllm.v1.engine.input_processor import InputProcessor
 
+    from .script import script_of
+
     process_inputs, resolve_watermarking = InputProcessor.process_inputs, InputProcessor.resolve_watermarking
 
     def has_latents(processor: Any) -> bool:
@@ -61,6 +63,12 @@ def _check_requests() -> None:
         request = process_inputs(processor, *args, **kwargs)
         if has_latents(processor):
             _check_request(processor.model_config, request)
+            params, room = request.sampling_params, processor.model_config.max_model_len - len(request.prompt_token_ids)
+            # This is what a request without a limit has been given.
+            if params.max_tokens == room:
+                params.max_tokens = min(
+                    room, script_of(processor.model_config).generation_config.max_new_tokens or room
+                )
             # An engine in this process would miss every EOS but the tokenizer's, such as the end of a chat's turn.
             request.sampling_params._stop_token_ids_set = frozenset(request.sampling_params.stop_token_ids)
         return request

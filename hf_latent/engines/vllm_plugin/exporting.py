@@ -6,8 +6,9 @@ from typing import Any
 
 import torch
 
-from ...hub.exporting import check_is_free, save_backbone
-from ..exported import load_for_engine, new_folder, write_latents
+from ...hub.exporting import check_is_free, new_folder, save_backbone
+from ..exported import load_for_engine, write_latents
+from ..settings import sampling_of
 from . import ARCHITECTURES, GUARD_WEIGHT, INSTALL
 
 USAGE = (
@@ -46,8 +47,8 @@ def export_vllm(checkpoint: str, folder: str | Path, **options: Any) -> None:
         save_backbone(model, contents)
         stored = json.loads((contents / "config.json").read_text()) | {"architectures": [ARCHITECTURES[family]]}
         (contents / "config.json").write_text(json.dumps(stored, indent=2) + "\n")
-        # vLLM reads no do_sample, and would take max_new_tokens for a cap on every request.
+        # vLLM reads no do_sample, and would take max_new_tokens for a cap on every request. `checks` applies that.
         defaults = {name: value for name, value in generation.to_diff_dict().items() if name != "max_new_tokens"}
-        defaults |= {} if generation.do_sample else {"temperature": 0.0}
+        defaults |= sampling_of(generation)
         (contents / "generation_config.json").write_text(json.dumps(defaults, indent=2) + "\n")
         (contents / "README.md").write_text(f"An export for vLLM, made with `hf_latent`. {USAGE}\n")

@@ -47,7 +47,7 @@ class ProjectedReplies:
         self, slot: int, prompt: list[int], known_positions: int, params: Any, writes_chain: bool = False
     ) -> None:
         """`fill_`, since assigning a number to an element waits for the device."""
-        layout = self.script.layout_after(prompt)
+        layout = self.script.layout_in_worker(prompt)
         self.start_positions[slot].fill_(len(prompt) + len(layout.opener) if layout.has_latents else NEVER)
         self.prompt_ends[slot].fill_(len(prompt) if layout.has_latents else NEVER)
         self.first_new[slot].fill_(known_positions)

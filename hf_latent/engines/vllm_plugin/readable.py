@@ -60,7 +60,7 @@ class ReadableReplies:
     def admit(
         self, slot: int, prompt: list[int], known_positions: int, params: Any, writes_chain: bool = False
     ) -> None:
-        layout, most = self.script.layout_after(prompt), self.script.options.num_latent_steps
+        layout, most = self.script.layout_in_worker(prompt), self.script.options.num_latent_steps
         if (limit := self.script.config.position_limit) is not None:
             most = min(most, limit - len(prompt) - len(layout.slots()))
         seed = secrets.randbelow(PRIME) if params.seed is None else params.seed % PRIME

@@ -123,18 +123,21 @@ class LatentScheduler(AsyncScheduler):
         return tokens, has_ended
 
     def _after_chain_token(self, request: Request, reply: Reply, token: int, has_ended: bool) -> tuple[list[int], bool]:
-        chain = reply.chain = [*(reply.chain or ()), token]
+        """A think block's answer follows its closing tag. Another chain's is known only when the reply has ended."""
+        assert reply.chain is not None
+        reply.chain.append(token)
         layout, limit = self.script.config.reply_layout(), self.script.generation_config.max_new_tokens or NEW_TOKENS
-        if has_ended and request.status == RequestStatus.FINISHED_STOPPED and not layout.cue_is_fed:
-            # It was an ordinary reply.
-            if len(chain) > request.sampling_params.max_tokens:
-                request.status = RequestStatus.FINISHED_LENGTH_CAPPED
-            return chain[: request.sampling_params.max_tokens], True
-        if layout.after_cue(chain[-len(layout.cue) :]) is not None:
+        most, answer = request.sampling_params.max_tokens, layout.after_cue(reply.chain)
+        if answer is not None and layout.cue_is_returned:
             reply.chain = None
-        elif len(chain) >= limit and not has_ended:
+            return [], has_ended
+        if answer is None and has_ended and request.status == RequestStatus.FINISHED_STOPPED and not layout.cue_is_fed:
+            # It was an ordinary reply.
+            answer = reply.chain
+        is_over = len(answer or ()) > most if has_ended else len(reply.chain) >= limit + most * (answer is not None)
+        if is_over:
             request.status, has_ended = RequestStatus.FINISHED_LENGTH_CAPPED, True
-        return [], has_ended
+        return (answer or [])[:most] if has_ended else [], has_ended
 
     def _start_chain(self, request: Request) -> None:
         """Take the request back to the end of its prompt, and tell its worker that it must not think again."""

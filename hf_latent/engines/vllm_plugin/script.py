@@ -1,6 +1,7 @@
 """`Script`: what the server's front, its scheduler and its workers must all know about an export."""
 
 import functools
+import re
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,6 +18,8 @@ from ..exported import SUBFOLDER, read_record
 ENDED = "\0ended:"
 # Likewise, that it will come back to write its chain, and must not think again.
 RESTARTED = "\0restarted:"
+# The ids of warm-up requests begin so. They end without the scheduler, and so without a mark.
+WARM_UP = re.compile(r"(_\w+)?_warmup_")
 # The key under which an output carries a reply's thoughts, confidence and flags from the scheduler to the front.
 FINDINGS = "hf_latent"
 
@@ -38,6 +41,13 @@ class Script:
     def layout_after(self, prompt: list[int]) -> ReplyLayout:
         """It has no latents after a closed think block. A prefilled reply is refused."""
         return plan_reply(self.config, self.options, torch.tensor([prompt]))[1]
+
+    def layout_in_worker(self, prompt: list[int]) -> ReplyLayout:
+        """The front has refused every bad prompt but those of vLLM's warm-up, which are the ids 0, 1 and so on."""
+        try:
+            return self.layout_after(prompt)
+        except ValueError:
+            return self.config.reply_layout()
 
 
 def hub_of(model_config: Any) -> dict[str, Any]:

@@ -14,7 +14,7 @@ from ...model.trust.familiar import distances, state_scale
 from ..exported import ExportedLatents
 from .projected import ProjectedReplies
 from .readable import ReadableReplies
-from .script import ENDED, RESTARTED, hub_of, script_of
+from .script import ENDED, RESTARTED, WARM_UP, hub_of, script_of
 
 
 class LatentModelState(DefaultModelState):
@@ -55,7 +55,7 @@ class LatentModelState(DefaultModelState):
             self.slot_of.pop(marked, None)
             self.preempted.pop(marked, None)
             (self.writing_chains.discard if req_id.startswith(ENDED) else self.writing_chains.add)(marked)
-        elif (slot := self.slot_of.pop(req_id, None)) is not None:
+        elif (slot := self.slot_of.pop(req_id, None)) is not None and not WARM_UP.match(req_id):
             self.preempted[req_id] = [tensor[slot].clone() for tensor in self.replies.kept]
 
     def prepare_inputs(self, input_batch: Any, req_states: Any) -> dict[str, Tensor | None]:

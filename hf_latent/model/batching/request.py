@@ -148,7 +148,7 @@ class LatentRequest(RequestState):
         is_cut = output.is_finished() and bool(tokens) and tokens[-1] not in self._eos_token_ids
         if state.used_chain and not layout.cue_is_returned:
             is_ordinary_reply = output.is_finished() and not (is_cut or layout.cue_is_fed)
-            answer = layout.after_cue(tokens)
+            answer = layout.after_cue(tokens) if output.is_finished() else None
             tokens = answer if answer is not None else tokens if is_ordinary_reply else []
         elif tokens and state.used_chain:
             tokens = [*layout.opener, *tokens]

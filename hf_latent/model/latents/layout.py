@@ -6,7 +6,7 @@ A *slot* is one of those positions: a token id, or one of the three negative ids
 Generation, scoring, batching, training and inspection all get their slots from here.
 """
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 # The continuous batching engine uses -1 itself.
@@ -66,7 +66,17 @@ class ReplyLayout:
         return [*self.opener, *tokens, *(self.cue if tokens or self.cue_is_fed else ())]
 
     def after_cue(self, written: list[int]) -> list[int] | None:
-        """The tokens after the first cue of a `written` chain, or None if it has none yet."""
-        size = len(self.cue)
-        ends = (end for end in range(size, len(written) + 1) if tuple(written[end - size : end]) == self.cue)
-        return None if (end := next(ends, None)) is None else written[end:]
+        """The tokens of the answer in a `written` reply, or None if it has no cue."""
+        return (
+            None if (start := answer_start(written, list(self.cue), self.cue_is_returned)) is None else written[start:]
+        )
+
+
+def answer_start(reply: Sequence[object], cue: Sequence[object], first_counts: bool) -> int | None:
+    """Where the answer begins in a reply with a written chain, as text or as ids; None if it has no cue.
+
+    A chain may mention its cue, so the last one counts. But a think block ends at its first closing tag, after which
+    an answer may mention that.
+    """
+    ends = range(len(cue), len(reply) + 1)
+    return next((end for end in (ends if first_counts else reversed(ends)) if reply[end - len(cue) : end] == cue), None)

@@ -70,6 +70,10 @@ def confidence_of(config: LatentConfig, options: ReasoningOptions, evidence: Evi
     if evidence.ran_out:
         return 0.0
     tokens, logprobs, start = evidence.tokens, evidence.logprobs[: len(evidence.tokens)], 0
-    if options.reasoning in ("explicit", "mixed") and (answer := config.reply_layout().after_cue(tokens)) is not None:
+    if (
+        options.reasoning in ("explicit", "mixed")
+        and config.cue_ids
+        and (answer := config.reply_layout().after_cue(tokens)) is not None
+    ):
         start = len(tokens) - len(answer)
     return math.exp(min([evidence.weakest_thought, *logprobs[:start]]) + sum(logprobs[start:]))

@@ -10,7 +10,8 @@ from typing import Any
 from transformers import GenerationConfig, PreTrainedTokenizerBase
 
 from ...data.encoding import Encoder
-from ...data.summary import no_steps_notice, share_with_steps
+from ...data.summary import no_steps_notice, sample_rows, share_with_steps
+from ...data.tool_calls import OPEN, show_calls
 from ...model import LatentConfig
 from ...model.configuration_latent import DEFAULT_CUE
 from ...model.text.tokenizer import BARE_MARK, adopt_tokenizer
@@ -73,6 +74,12 @@ def plan_run(
     tokenizer = adopt_tokenizer(config, generation, tokenizer, "cue" in request.unset_fields)
     if config.prompt_format == "chat" and BARE_MARK in tokenizer.chat_template:
         notices.append("the tokenizer has no chat template of its own, so messages are joined without their roles")
+    if (
+        config.prompt_format == "chat"
+        and examples is not None
+        and any(OPEN in row["completion"] for row in sample_rows(examples))
+    ):
+        show_calls(tokenizer)
     notices += objective.method.fit(Encoder(tokenizer, config), request)
     if request.resumed is not None:
         _keep_resumed_choices(config, LatentConfig.from_pretrained(request.resumed), request.unset_fields)

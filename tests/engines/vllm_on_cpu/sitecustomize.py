@@ -18,8 +18,11 @@ os.environ |= {
     "HF_HUB_OFFLINE": "1",
 }
 
+import numpy as np
 import torch
 from vllm import _cpu_ops
+from vllm.platforms.cpu import CpuPlatform
+from vllm.v1.worker.gpu.structured_outputs import StructuredOutputsWorker
 
 
 def write_to_pages(key, value, key_pages, value_pages, slot_mapping, *_, **__):
@@ -41,6 +44,24 @@ def paged_attention(query, key_cache, value_cache, output, query_start_loc, seq_
         output[first:last] = attended.transpose(0, 1)
 
 
+def mask_by_grammar(worker, logits, batch, request_ids, bitmasks):
+    """In place of the one kernel that Triton's interpreter cannot run."""
+    for request_id, words in zip(request_ids, bitmasks, strict=True):
+        allowed = np.unpackbits(words.view(np.uint8), bitorder="little")[: logits.shape[1]]
+        logits[batch.req_ids.index(request_id), allowed == 0] = -np.inf
+
+
+def keeping_async(cls, config, stock=CpuPlatform.check_and_update_config.__func__):
+    """The CPU platform turns async scheduling off, whatever is asked. A GPU has it by default."""
+    asked = config.scheduler_config.async_scheduling
+    stock(cls, config)
+    config.scheduler_config.async_scheduling = asked
+
+
+CpuPlatform.check_and_update_config = classmethod(keeping_async)
+StructuredOutputsWorker.apply_grammar_bitmask = mask_by_grammar
+# Only the warm-up samples with it.
+torch.ops._C.cpu_topk_topp_exact = lambda *_: None
 torch.ops._C.init_cpu_memory_env = lambda *_: None
 _cpu_ops.cpu_attn_get_scheduler_metadata = lambda **_: None
 _cpu_ops.cpu_attn_reshape_and_cache, _cpu_ops.cpu_attention_with_kv_cache = write_to_pages, paged_attention
