@@ -153,11 +153,18 @@ def test_logprobs_are_the_models_own(client, agent, streams):
 
 
 def test_n_gives_that_many_replies(client, streams):
-    assert [choice.message.content for choice in ask(client, streams, "3 + 1 ?", n=2)] == ["4 4"] * 2
+    cold = ask(client, streams, "3 + 1 ?", n=2, temperature=0.05, seed=0)
+    assert [choice.message.content for choice in cold] == ["4 4"] * 2
     hot = {"n": 3, "temperature": 2, "seed": 1, "max_tokens": 4, "extra_body": {"top_k": -1}, "model": "any"}
     first, again = (client.chat.completions.create(messages=[turn("user", "h ?")], **hot).choices for _ in range(2))
     assert [one.message.content for one in first] == [one.message.content for one in again]
     assert len({one.message.content for one in first}) > 1 and [one.index for one in first] == [0, 1, 2]
+
+
+def test_n_greedy_replies_are_alike_on_our_server_and_refused_by_vllm_as_for_any_model(ours, vllm, streams):
+    assert [choice.message.content for choice in ask(ours, streams, "3 + 1 ?", n=2)] == ["4 4"] * 2
+    with pytest.raises(openai.BadRequestError, match="n must be 1 when using greedy"):
+        ask(vllm, streams, "3 + 1 ?", n=2)
 
 
 def test_a_field_that_is_null_or_changes_nothing_is_accepted(client):

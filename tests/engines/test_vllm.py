@@ -167,7 +167,7 @@ def test_vllm_serve_answers_the_official_client(talker, tmp_path):
         for row in rows:
             whole, chunks = ask(row), list(ask(row, stream=True))
             streamed = "".join(chunk.choices[0].delta.content or "" for chunk in chunks)
-            assert whole.choices[0].message.content == streamed and streamed.strip() == row["completion"]
+            assert whole.choices[0].message.content == streamed == row["completion"]
             assert whole.choices[0].finish_reason == chunks[-1].choices[0].finish_reason == "stop"
             assert 0.5 < whole.choices[0].confidence == pytest.approx(chunks[-1].choices[0].confidence)
             assert whole.choices[0].unfamiliar is chunks[-1].choices[0].unfamiliar is False

@@ -19,6 +19,7 @@ from vllm.v1.engine.output_processor import OutputProcessor, RequestState
 from ...model.readable.text import read_thoughts
 from ...model.text.tokenizer import eos_ids
 from ...model.trust.evidence import Assessment
+from . import ARCHITECTURES
 from .script import FINDINGS, script_of
 
 # vLLM's name for a message's reasoning, and the one that most clients read.
@@ -106,7 +107,12 @@ def _add_to_chats() -> None:
         server: Any, request: Any, results: Any, outputs: dict[int, Any], thoughts: dict[int, str]
     ) -> AsyncIterator[Any]:
         """`results`, while each choice's latest output goes into `outputs`, and its chain into `thoughts`, once."""
+        has_latents, begun = server.model_config.architecture in ARCHITECTURES.values(), set[int]()
         async for result in results:
+            # The space after the cue is no part of the answer.
+            for output in (output for output in result.outputs if has_latents and output.index not in begun):
+                output.text = output.text.lstrip()
+                begun |= {output.index} if output.text and request.stream else set()
             for output in (output for output in result.outputs if _assessment(output)):
                 if output.thought_ids and request.include_reasoning and output.index not in outputs:
                     script, tokenizer = script_of(server.model_config), server.renderer.tokenizer
