@@ -11,7 +11,7 @@ from .predicting import score_all
 from .scoring import Scorer, is_correct
 from .summary import majority_baseline
 
-THRESHOLDS = (0.7, 0.8, 0.9, 0.97, 0.99, 1.0)
+THRESHOLDS = (0.5, 0.7, 0.8, 0.9, 0.97, 1.0)
 MEASURED_ROWS = 500
 # The accuracy that may be given up, since a few rows' luck decides which threshold is best.
 TOLERANCE = 0.01

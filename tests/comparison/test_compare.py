@@ -194,7 +194,7 @@ def test_readable_latents_get_a_curve_that_holds_the_models_own_point(done, tmp_
     baselines, args = {kind: done / kind for kind in KINDS[1:]}, {"chunk_threshold": 0.05, "max_steps": 30}
     report = run(tmp_path, args=args, checkpoints=baselines)
     points, page = report["dial"]["points"], (tmp_path / "comparison.html").read_text()
-    assert [point["chunk_threshold"] for point in points] == [0.05, 0.7, 0.8, 0.9, 0.97, 0.99, 1]
+    assert [point["chunk_threshold"] for point in points] == [0.05, 0.5, 0.7, 0.8, 0.9, 0.97, 1]
     assert points[0]["latency"] == report["models"]["latent"]["latency"] and list(report["models"]) == list(KINDS)
     assert points[0]["tokens_per_latent"] > points[-1]["tokens_per_latent"] == 1
     assert page.count("<title>chunk_threshold") == 7 and "<polyline" in page and "keep the latent model" in page

@@ -71,7 +71,7 @@ def test_a_run_resumes_exactly_and_keeps_its_method(by_arguments, tmp_path):
     options |= {"save_strategy": "steps", "gradient_accumulation_steps": 2, "max_new_tokens": 1}
     options |= {"learning_rate": 1e-4, "eval_generation_rows": 2}
     whole = readable_trainer(new_model(), tmp_path / "whole", **options)
-    stir(whole.model.codec, opening=3.5)
+    stir(whole.model.codec)
     whole.train()
     assert whole.state.log_history[3]["chunk/tokens_per_latent"] > 1.1
     checkpoint = str(tmp_path / "whole/checkpoint-2")
@@ -141,18 +141,18 @@ def test_with_too_few_rows_a_run_says_that_its_threshold_is_untested(capsys):
 @pytest.mark.parametrize(
     ("right", "latents", "expected"),
     [
-        ((60, 79, 80, 80, 80, 80), (3, 4, 5, 6, 8, 20), 0.8),
+        ((60, 79, 80, 80, 80, 80), (3, 4, 5, 6, 8, 20), 0.7),
         # A higher threshold is not always safer.
-        ((90, 95, 97, 60, 40, 13), (3, 4, 5, 6, 8, 20), 0.9),
+        ((90, 95, 97, 60, 40, 13), (3, 4, 5, 6, 8, 20), 0.8),
         ((60, 60, 60, 60, 70, 80), (3, 4, 5, 6, 8, 20), 1),
         ((60, 60, 60, 60, 80, 80), (3, 4, 5, 6, 19.5, 20), 1),
-        ((80, 80, 80, 80, 80, 80), (4, 4, 4, 4, 8, 20), 0.97),
+        ((80, 80, 80, 80, 80, 80), (4, 4, 4, 4, 8, 20), 0.9),
         ((1, 1, 1, 0, 0, 0), (3, 4, 5, 6, 8, 20), 1),
     ],
 )
 def test_the_threshold_is_the_fastest_that_has_not_lost_accuracy(right, latents, expected):
     def answer(rows, progress, chunk_threshold):
-        index = (0.7, 0.8, 0.9, 0.97, 0.99, 1).index(chunk_threshold)
+        index = (0.5, 0.7, 0.8, 0.9, 0.97, 1).index(chunk_threshold)
         texts = [row["completion"] if number < right[index] else "no" for number, row in enumerate(rows)]
         return [Prediction(text, text, [], [], latents[index], False, 0, thought_tokens=20) for text in texts]
 

@@ -17,7 +17,7 @@ from .models import decoder_after, gate_after, new_model, readable_trainer, stir
 
 def stirred_trainer(family="llama", base=None, **options):
     trainer = readable_trainer(with_random_lora(new_model(family, base)), **{"gate_weight": 0} | options)
-    stir(trainer.model.codec, opening=3.5)
+    stir(trainer.model.codec)
     # So that some tokens are copied, and some cannot be written.
     trainer.model.codec.vocabulary[-3 + trainer.model.codec.count_tokens() :] = -1
     return trainer
@@ -35,8 +35,7 @@ def row_by_row(trainer, step, bias):
                 chunks.append([])
         assert chunks.pop() == [] and [*chain(*chunks)] == written
         logits, states = whole_pass(model, prompt, chunks, answer[:-1])
-        each = F.cross_entropy(logits, torch.tensor([chunk[0] for chunk in chunks] + answer), reduction="none")
-        head.append(each[: len(chunks)].sum() + each[len(chunks) :].sum() * min(max(len(written) / len(answer), 1), 4))
+        head.append(F.cross_entropy(logits, torch.tensor([chunk[0] for chunk in chunks] + answer), reduction="sum"))
         tokens, lengths = tokens + len(written + answer), lengths | set(map(len, chunks))
         own = [index for index, chunk in enumerate(chunks) for _ in chunk]
         for end, (index, following) in enumerate(zip(own, written[1:], strict=False), 1):
@@ -78,9 +77,8 @@ def test_an_update_runs_each_layer_once_on_fewer_positions_than_the_chains_have(
     )
 
 
-def test_with_nothing_merged_and_long_answers_the_loss_is_the_stock_one_on_the_written_chain():
-    rows = [row | {"completion": " ".join(row["steps"] * 2 + ["1"] * 5)} for row in uneven_rows(4)]
-    trainer = readable_trainer(new_model(), gate_weight=0, rows=rows)
+def test_with_nothing_merged_the_loss_is_the_stock_one_on_the_written_chain():
+    trainer = readable_trainer(new_model(), gate_weight=0)
     total = count = 0
     for row in trainer.train_dataset:
         reply = [*row["written_ids"], *row["answer_ids"], 1]
@@ -97,14 +95,6 @@ def test_accumulation_and_checkpointing_change_no_gradient(options):
     _, expected = loss_and_gradients(trainer)
     trainer.model.checkpoints_layers = options.get("checkpointing", False)
     assert_close(loss_and_gradients(trainer, options.get("batches", 1))[1], expected)
-
-
-@pytest.mark.parametrize(("options", "steps"), [({}, [0, 4]), ({"exit_weight": 0.1}, [0, 1, 2, 3, 4, 5])])
-def test_token_exits_train_on_every_fourth_update_unless_they_move_the_backbone(options, steps):
-    trainer = stirred_trainer(gate_weight=0.1, **options)
-    updates = [loss_and_gradients(trainer, step=step, total_steps=8) for step in range(6)]
-    assert [step for step, (logs, _) in enumerate(updates) if "loss/gate" in logs] == steps
-    assert updates[1][1].keys() == updates[0][1].keys()
 
 
 def test_rows_draw_every_threshold_and_a_few_cuts_at_random():
@@ -136,3 +126,11 @@ def test_an_extra_term_reads_the_latents_as_they_were_fed():
     states = states_of(stirred_trainer(extra_losses={"mine": (Mine(), 1.0)}))
     assert_close(states.latents[states.latent_mask], states.chunks.latents)
     assert len(states.latent_mask.sum(1).unique()) > 2 and not states.latent_states[~states.latent_mask].any()
+
+
+@pytest.mark.parametrize(("options", "steps"), [({}, [0, 4]), ({"exit_weight": 0.1}, [0, 1, 2, 3, 4, 5])])
+def test_token_exits_train_on_every_fourth_update_unless_they_move_the_backbone(options, steps):
+    trainer = stirred_trainer(gate_weight=0.1, **options)
+    updates = [loss_and_gradients(trainer, step=step, total_steps=8) for step in range(6)]
+    assert [step for step, (logs, _) in enumerate(updates) if "loss/gate" in logs] == steps
+    assert updates[1][1].keys() == updates[0][1].keys()

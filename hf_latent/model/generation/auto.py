@@ -33,7 +33,8 @@ def with_chains_where_unsure(
     fields, streamer, kwargs = first | {"used_chain": used_chain}, kwargs.get("streamer"), kwargs | {"cache": None}
     fields["discarded_tokens"] = first["discarded_tokens"] * used_chain
     if needs_every_row or used_chain.any():
-        asked = used_chain.view(len(prompts), -1).any(1) | (needs_every_row or any(map(kwargs.get, BY_ROW)))
+        keeps_shape = needs_every_row or generation.cache_implementation == "static" or any(map(kwargs.get, BY_ROW))
+        asked = used_chain.view(len(prompts), -1).any(1) | keeps_shape
         if kwargs.get("attention_mask") is not None:
             kwargs["attention_mask"] = kwargs["attention_mask"][asked]
         kwargs["streamer"] = None

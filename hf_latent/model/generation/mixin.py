@@ -92,11 +92,10 @@ class LatentGenerationMixin(LatentModules, GenerationMixin):
         """
         kwargs |= zip(list(inspect.signature(GenerationMixin.generate).parameters)[3:], args, strict=False)
         ids, kwargs = kwargs.pop("input_ids", inputs), options_in(generation_config) | kwargs
+        facts = {"is_sharded": self.is_sharded, "follows_latents": kwargs.pop("_follows_latents", False)}
         generation = merged_generation_config(self, generation_config, kwargs)
-        has_exit_vocab = self.exit_vocab.ranking is not None
-        plan = plan_generation(
-            self.config, generation, kwargs, ids, is_sharded=self.is_sharded, has_exit_vocab=has_exit_vocab
-        )
+        facts["has_exit_vocab"] = self.exit_vocab.ranking is not None
+        plan = plan_generation(self.config, generation, kwargs, ids, engine="generate", **facts)
         for notice in plan.notices:
             logger.warning_once(notice)
         stock = {name: value for name, value in kwargs.items() if name not in (*REASONING_OPTIONS, "token_type_ids")}
@@ -109,7 +108,8 @@ class LatentGenerationMixin(LatentModules, GenerationMixin):
         as_dict.return_dict_in_generate = stock["return_dict_in_generate"] = True
         first = run(self, plan, ids, generation_config, as_dict, stock | {"streamer": None})
         exits = {name: getattr(plan.options, name) for name in ("early_exit", "exit_threshold", "skip_min_probability")}
-        chains = partial(self.generate, generation_config=generation_config, reasoning="explicit", **exits)
+        again = {"generation_config": generation_config, "reasoning": "explicit", "_follows_latents": True}
+        chains = partial(self.generate, **again, **exits)
         fields = with_chains_where_unsure(first, chains, plan, ids, generation, stock, self.is_sharded)
         return _finished(self, fields, generation)
 

@@ -104,11 +104,13 @@ def plan_generation(
     engine: Literal["generate", "batching"] = "generate",
     is_sharded: bool = False,
     has_exit_vocab: bool = False,
+    follows_latents: bool = False,
 ) -> GenerationPlan:
     """Plan a call on the prompts `ids` `[B, P]`.
 
     Continuous batching plans each request alone, and at its start a call without `ids`.
     `given` are the call's keyword arguments, and `generation` the stock options, with those and all defaults.
+    A chain that `follows_latents`, under "auto", takes the static token step that they have compiled.
     """
     mask = given.get("attention_mask")
     if engine == "batching":
@@ -125,7 +127,8 @@ def plan_generation(
             return plan
     else:
         plan = _without_uncalibrated_skipping(plan, config, given)
-        plan = replace(plan, uses_backbone_generate=_is_plain_generation(plan, config, generation, given, ids))
+        if not (follows_latents and generation.cache_implementation == "static"):
+            plan = replace(plan, uses_backbone_generate=_is_plain_generation(plan, config, generation, given, ids))
         plan = _plan_cache(plan, generation, given, ids)
         if plan.uses_backbone_generate:
             return plan

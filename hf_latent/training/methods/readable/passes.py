@@ -11,13 +11,10 @@ from ....model.tensor_ops import PRIME, pick, scrambled
 from ...step.sequences import IGNORED, Collator, Rows, row_seeds, run_sequence
 from ...step.states import LatentStates
 
-# A model learns the cuts that it is trained on, so at each update each row draws one of these thresholds. Tidy chains
-# merge fully even at high ones. Low ones merge prose into more than a backbone can read, and spoil its unmerged chain.
-THRESHOLDS = (0.8, 0.9, 0.9, 0.9, 0.97, 0.97, 0.97, 0.99, 0.99, 1.0)
+# A model learns the cuts that it is trained on, so at each update each row draws one of these thresholds.
+THRESHOLDS = (0.5, 0.5, 0.7, 0.7, 0.7, 0.8, 0.9, 0.9, 0.97, 1.0)
 # In answering, a chunk also ends where the decoder is unsure, which the gate cannot foresee.
 RANDOM_CUTS = 0.05
-# An answer counts as much as its chain, up to this many times its own tokens. Else the chain's gradient drowns it.
-MOST_ANSWER_SHARE = 4
 
 
 def chain_of(row: dict[str, list[int]], opener: tuple[int, ...]) -> list[int]:
@@ -34,14 +31,11 @@ def collate_whole_chains(rows: Rows, collator: Collator) -> dict[str, Tensor]:
     labels = batch["answer_labels"]
     places = torch.arange(labels.shape[1]) - torch.tensor(list(map(len, prompts)))[:, None]
     in_chain = (places >= 0) & (places < lengths[:, None])
-    answers = torch.tensor(list(map(len, replies))) - lengths
-    is_answer, shares = places >= lengths[:, None] - 1, (lengths / answers).clamp(1, MOST_ANSWER_SHARE)
     return {
         **batch,
         **describe_chains(prompts, chains),
         "reply_labels": labels,
-        "answer_labels": labels.where(is_answer, IGNORED),
-        "reply_shares": shares[:, None].where(is_answer, 1),
+        "answer_labels": labels.where(places >= lengths[:, None] - 1, IGNORED),
         "in_chain": in_chain,
         "chain_places": places[in_chain],
         "chain_seeds": row_seeds(rows).repeat_interleave(lengths),
@@ -64,7 +58,6 @@ def run_with_chunks(states: LatentStates, for_users: bool) -> ReadableStates:
     offsets = chains.cut(draw_thresholds(batch, states.update.step))
     chunks = ChunkedBatch(chains, offsets, batch["answer_ids"], batch["answer_mask"], batch["in_chain"])
     fed = {name: chunks.shortened(batch[name], IGNORED) for name in ("reply_labels", "answer_labels")}
-    fed["reply_shares"] = chunks.shortened(batch["reply_shares"], 0)
     padding = states.padding | {"answer": int((~chunks.mask).sum())}
     states = replace(states, batch=batch | fed | {"answer_mask": chunks.mask}, padding=padding)
     branch = run_sequence(states, "answer", chunks.embeds)

@@ -13,7 +13,7 @@ from .passes import ReadableStates
 
 
 class HeadTokens(LossTerm[ReadableStates]):
-    """The cross-entropy of all that the LM head writes, in which a short answer's tokens count several times."""
+    """The cross-entropy of all that the LM head writes. With nothing merged, it is the chain-only model's loss."""
 
     passes, teaches = ("student",), "latent"
 
@@ -22,8 +22,8 @@ class HeadTokens(LossTerm[ReadableStates]):
 
     def forward(self, states: ReadableStates) -> Result:
         count = states.count - (len(states.chunks.offsets) - len(states.chunks.latents))
-        outputs, batch = states.branches["answer"].hidden_states[-1], states.batch
-        return token_loss(states.model.runner, outputs, batch["reply_labels"], batch["reply_shares"], count), {}
+        outputs = states.branches["answer"].hidden_states[-1]
+        return token_loss(states.model.runner, outputs, states.batch["reply_labels"], count=count), {}
 
 
 class ChunkTokens(LossTerm[ReadableStates]):
