@@ -158,7 +158,7 @@ def test_the_ablation_keeps_its_finished_runs(tmp_path, capfd):
 def test_the_benchmark_of_unfamiliar_questions_counts_flags_and_wrong_answers(tmp_path):
     model = latent_model(base={"max_position_embeddings": 1024}, num_latent_steps=1)
     model.generation_config.max_new_tokens = 1
-    record_familiar(model, generate_rows("arithmetic", size=100))
+    record_familiar(model, generate_rows("arithmetic", "test", 100))
     model.save_pretrained(tmp_path / "model")
     options = ["--model", tmp_path / "model", "--familiar", 2, "--questions", 2, "--repeats", 1]
     results = results_of("unfamiliar.py", tmp_path, *options)

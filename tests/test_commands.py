@@ -91,6 +91,9 @@ def stand_ins(tmp_path_factory):
 
 
 def run_verb(words, monkeypatch):
+    if "--max_error_rate" in words or "--familiar" in words:
+        # These count a repeated question once.
+        write_rows(Path(words[2]), tasks.generate_rows("chain3", size=150))
     monkeypatch.setattr(tasks, "SPLIT_SIZES", dict.fromkeys(tasks.SPLIT_SIZES, 8))
     monkeypatch.setattr(thresholds, "THRESHOLDS", (0.9,))
     monkeypatch.setattr(thresholds, "TIMED_REPEATS", 1)
