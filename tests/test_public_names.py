@@ -54,11 +54,11 @@ VLLM_NAMES = {
     "v1/engine/output_processor.py": "_new_completion_output",
     "v1/core/sched/scheduler.py": "_preempt_request _refresh_queued_workload",
 }
-# These have an underscore, and are public; or they are the ends of names, or a key in a file.
+# These have an underscore, and are public; or they are the ends of names, or keys of our own.
 NOT_PRIVATE = (
     "_asdict _fields _exit _replace _column _confidence _config _generated_rows _ids _per_second _preparation_time "
 )
-NOT_PRIVATE += "_mask _data_files _probability _checkpoint _runtime _threshold _weight"
+NOT_PRIVATE += "_mask _data_files _probability _checkpoint _runtime _threshold _weight _follows_latents"
 
 
 @pytest.mark.parametrize("public", PUBLIC, ids=lambda public: public.__qualname__)
@@ -79,7 +79,9 @@ def private_names_in_the_source():
     for path in Path(hf_latent.__file__).parent.rglob("*.py"):
         for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
             match node:
-                case ast.FunctionDef(name=name) | ast.Attribute(value=ast.Name("self"), attr=name, ctx=ast.Store()):
+                case ast.FunctionDef(name=name) | ast.AsyncFunctionDef(name=name):
+                    own.add(name)
+                case ast.Attribute(value=ast.Name("self"), attr=name, ctx=ast.Store()):
                     own.add(name)
                 case ast.Attribute(attr=name) | ast.keyword(arg=name) | ast.alias(name=name) | ast.Constant(value=name):
                     used.add(str(name))
