@@ -108,8 +108,9 @@ class LatentGenerationMixin(LatentModules, GenerationMixin):
         as_dict.return_dict_in_generate = stock["return_dict_in_generate"] = True
         first = run(self, plan, ids, generation_config, as_dict, stock | {"streamer": None})
         exits = {name: getattr(plan.options, name) for name in ("early_exit", "exit_threshold", "skip_min_probability")}
-        again = {"generation_config": generation_config, "reasoning": "explicit", "_follows_latents": True}
-        chains = partial(self.generate, **again, **exits)
+        chains = partial(
+            self.generate, generation_config=generation_config, reasoning="explicit", _follows_latents=True, **exits
+        )
         fields = with_chains_where_unsure(first, chains, plan, ids, generation, stock, self.is_sharded)
         return _finished(self, fields, generation)
 
