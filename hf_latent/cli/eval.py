@@ -15,20 +15,23 @@ from dataclasses import dataclass
 from functools import partial
 from itertools import takewhile
 from pathlib import Path
+from statistics import fmean
 from typing import Any
 
 from ..data import load_examples
+from ..data.holdout import question_groups
 from ..data.reading.records import brief
 from ..data.sentences import training_steps
 from ..engines.base import KINDS, Engine
 from ..engines.opening import holds_a_model, peek_kind
 from ..engines.pytorch import TorchEngine
 from ..evaluation import Prediction, is_correct, predict_choices, summarize
+from ..evaluation.breakdown import break_down, breakdown_tables
 from ..evaluation.controls import run_controls
-from ..evaluation.paired import Difference, paired_difference
+from ..evaluation.paired import Difference, by_group, effective_rows, paired_difference
 from ..evaluation.predicting import score_all
 from ..evaluation.scoring import Scorer, load_scorer
-from ..evaluation.summary import COVERAGES, majority_baseline
+from ..evaluation.summary import COVERAGES, interval, majority_baseline
 from ..evaluation.verdict import CONTROLS, latents_verdict
 from ..hub.cards import RESULTS
 from ..model.configuration_latent import CHOICES
@@ -138,24 +141,26 @@ def _evaluate(
     results: dict[str, dict[str, Any]] = {name: {} for name in sets}
     verdicts, lines = {}, []
     for name, rows in sets.items():
-        scores = {}
+        scores, groups, references = {}, question_groups(rows), [row["completion"] for row in rows]
         for mode, predictions in answer(engine, rows, options, generation).items():
             if mode in ("latent", "mixed") and engine.kind != "latent":
                 mode = "direct" if engine.kind == "plain" else "answer_only"
             scores[mode] = score_all(scorer, predictions, rows)
-            parts = {"by_steps": _by_steps(rows, predictions, scores[mode])} if options.by_steps else {}
+            parts: dict[str, Any] = {"by_steps": _by_steps(rows, predictions, scores[mode])} if options.by_steps else {}
+            parts |= break_down([found.answer for found in predictions], references, scores[mode])
+            parts["interval"] = interval(fmean(scores[mode]), effective_rows(groups))
             results[name][mode] = summarize(predictions, scores[mode]) | parts
             for row, prediction, score in zip(rows, predictions, scores[mode], strict=True):
                 line = {"set": name, "mode": mode, "prompt": row["prompt"], "reference": row["completion"]}
                 lines.append(line | {"score": score} | vars(prediction))
         if "no_latents" in scores and (own := scores.get("latent") or scores.get("mixed")):
-            verdicts[name] = latents_verdict(own, scores)
+            verdicts[name] = latents_verdict(by_group(own, groups), {k: by_group(v, groups) for k, v in scores.items()})
     settings = {"batch_size": options.batch_size, "scorer": options.scorer, "engine": engine.runs_on}
     settings |= {"hardware": engine.hardware, **generation}
     return {"kind": engine.kind, "settings": settings, "sets": results, "verdicts": verdicts}, lines
 
 
-def _differences(reports: list[dict[str, Any]], lines: list[dict[str, Any]]) -> list[dict[str, Any]]:
+def _differences(reports: list[dict[str, Any]], lines: list[dict[str, Any]], sets: Sets) -> list[dict[str, Any]]:
     """Each later model minus the first, on each set. A model counts in its first mode, or a plain one in its best."""
     scores = defaultdict(list)
     for line in lines:
@@ -166,9 +171,10 @@ def _differences(reports: list[dict[str, Any]], lines: list[dict[str, Any]]) -> 
         return max(modes, key=sum) if report["kind"] == "plain" else modes[0]
 
     first, *others = reports
+    worth = {name: effective_rows(question_groups(rows)) / len(rows) for name, rows in sets.items()}
     return [
         {"set": name, "model": other["checkpoint"], "minus": first["checkpoint"]}
-        | paired_difference(own(other, name), own(first, name))._asdict()
+        | paired_difference(own(other, name), own(first, name), worth[name])._asdict()
         for name in first["sets"]
         for other in others
     ]
@@ -203,7 +209,7 @@ def run(argv: list[str]) -> None:
         reports.append({"checkpoint": checkpoint} | report)
         lines += [{"checkpoint": checkpoint} | line for line in own_lines]
     majority = {name: majority_baseline([row["completion"] for row in rows], scorer) for name, rows in sets.items()}
-    differences = _differences(reports, lines)
+    differences = _differences(reports, lines, sets)
     results = reports[0] if len(reports) == 1 else {"models": reports, "differences": differences}
     folder.mkdir(parents=True, exist_ok=True)
     (folder / "predictions.jsonl").write_text("".join(json.dumps(line) + "\n" for line in lines))
@@ -246,6 +252,10 @@ def _show(reports: list[dict[str, Any]]) -> None:
         say(OWN_CHAIN)
     if any(row[-1] for row in rows):
         say("Answers that were cut off reached max_new_tokens, the position limit or their last latent too soon.")
+    for name in reports[0]["sets"]:
+        own = {f"{report['checkpoint']} on {name}": next(iter(report["sets"][name].values())) for report in reports}
+        for table in breakdown_tables(own):
+            show_table(*table)
     _show_coverage(reports)
     for report in reports:
         for name, verdict in report["verdicts"].items():

@@ -79,6 +79,9 @@ class ReadOptions:
         "auto", "Whether a number beside choices is an index.", choices=["auto", "from_0", "from_1", "never"]
     )
     encoding: str | None = option(None, "That of text files without a byte-order mark, such as cp1252; else UTF-8.")
+    marked_rows: str = option(
+        "error", "For replies that a key such as `rejected` may mark as no target.", choices=["error", "skip", "keep"]
+    )
 
     def for_loading(self) -> dict[str, Any]:
         return {name.removeprefix("dataset_"): value for name, value in options_set(self).items() if value}

@@ -8,17 +8,19 @@ from typing import Any
 from peft import LoraConfig
 
 from ..data import as_examples
-from ..data.holdout import prompt_key
+from ..data.holdout import prompt_key, question_groups
 from ..data.summary import share_with_steps
 from ..engines.base import KINDS, Engine
 from ..engines.opening import open_engine, peek_kind
 from ..evaluation.scoring import Scorer, is_correct
 from ..hub.cards import read_results
-from ..training import LatentTrainingArguments
+from ..training import LatentTrainer, LatentTrainingArguments
 from .exports import export_all, plan_exports
+from .forecast import Job, JobForecast
 from .measuring import measure
 from .page import render_comparison
 from .recommendation import DEFAULT_MARGIN
+from .rows import check_test_rows, scan
 from .training import Recipe
 
 COMPARED = ("latent", "chain", "answer_only")
@@ -52,7 +54,7 @@ def compare(
         model: The base's folder or Hub id: a causal LM, a PEFT adapter or one of our checkpoints.
         args: `LatentTrainingArguments` for the latent model. The baselines leave its loss terms out.
         train_dataset, eval_dataset, peft_config: As for `LatentTrainer`.
-        test_dataset: The rows that all three are scored on.
+        test_dataset: The rows that all three are scored on, but for those that are also training rows.
         model_options: For `from_backbone`, such as `dtype` or `num_latent_steps`.
         checkpoints: Models that exist already, under "latent", "chain" or "answer_only". The last two may be plain
             fine-tunes. With all three, `model` and `train_dataset` may be None.
@@ -68,46 +70,88 @@ def compare(
         The contents of comparison.json; None on every rank but the first.
     """
     given, options = {kind: str(path) for kind, path in (checkpoints or {}).items()}, dict(model_options or {})
-    rows = list(as_examples(test_dataset))
-    _check_settings(args, options, margin, timed_rows, batch_size, rows)
+    test = list(as_examples(test_dataset))
+    _check_settings(args, options, margin, timed_rows, batch_size)
     _check_checkpoints(given, args)
+    _check_reports(Path(args.output_dir))
     quantize = plan_exports(given, COMPARED, quantize, llama_cpp, **_hub(args))
     examples = None if train_dataset is None else as_examples(train_dataset)
+    trained = scan(examples, args, test, has_other_runs=bool(given))
+    numbered = {number: row for number, row in enumerate(test, 1) if prompt_key(row["prompt"]) not in trained.shared}
+    rows = list(numbered.values())
+    _check_rows(rows, len(test), scorer)
     if missing := [kind for kind in COMPARED if kind not in given]:
         _check_can_train(missing, model, examples)
-        recipe = Recipe(str(model), args, examples, eval_dataset, peft_config, options, dict(data_description or {}))
+        held_sets = eval_dataset.values() if isinstance(eval_dataset, Mapping) else [eval_dataset]
+        digests = {
+            "training rows": trained.digest,
+            "held-out rows": str([scan(held, args, [])[0] for held in held_sets]),
+        }
+        description = dict(data_description or {})
+        recipe = Recipe(str(model), args, examples, eval_dataset, peft_config, options, description, digests)
         for kind in missing:
             recipe.check_folder(kind)
-        # One that cannot be loaded must fail now, and not after hours of training.
-        _open(given, args, options)
-        updates = None
-        for kind in missing:
-            given[kind] = str(recipe.train(kind, updates))
-            updates = read_results(given[kind])["settings"]["updates"]
+        job = Job([kind for kind in missing if not recipe.is_done(kind)], len(rows), timed_rows, batch_size)
+        given |= {kind: str(recipe.folder(kind)) for kind in missing}
+        # What cannot be loaded or answered must fail now, and not after hours of training.
+        for kind in (kind for kind in COMPARED if kind not in job.kinds and job.kinds):
+            _open({kind: given[kind]}, args, options, numbered)
+        _train(recipe, missing, job, numbered)
     if args.process_index:
         return None
     if quantize:
         given = export_all(given, Path(args.output_dir), quantize, llama_cpp, **_hub(args))
-    engines = _open({kind: given[kind] for kind in COMPARED}, args, options)
+    engines = _open({kind: given[kind] for kind in COMPARED}, args, options, numbered)
     print(f"Scoring the three models on {len(rows):,} rows, and timing them", flush=True)
     report, predictions = measure(engines, rows, margin, scorer, timed_rows, batch_size)
     for kind, checkpoint in given.items():
         report["models"][kind]["checkpoint"] = checkpoint
-    report["notes"] += _notes_on_rows(rows, examples)
+    if left_out := len(test) - len(rows):
+        report["notes"].append(
+            f"{left_out:,} of the {len(test):,} test rows are also training rows, and were left out."
+        )
     (folder := Path(args.output_dir)).mkdir(parents=True, exist_ok=True)
+    (folder / REPORT).write_text(json.dumps(report, indent=2) + "\n")
     (folder / PREDICTIONS).write_text("".join(json.dumps(line) + "\n" for line in predictions))
     (folder / PAGE).write_text(render_comparison(report), encoding="utf-8", errors="replace")
-    (folder / REPORT).write_text(json.dumps(report, indent=2) + "\n")
     return report
 
 
+def _train(recipe: Recipe, kinds: list[str], job: Job, rows: Mapping[int, Any]) -> None:
+    def before(trainer: LatentTrainer) -> None:
+        check_test_rows(rows, trainer.model.tokenizer, trainer.model.config)
+        is_first = kind == job.kinds[0]
+        trainer.forecast.describe = JobForecast(job, trainer, recipe.train_dataset) if is_first else lambda *_: ""
+
+    updates = None
+    for kind in kinds:
+        if kind in job.kinds:
+            recipe.train(kind, updates, before)
+        elif recipe.args.process_index == 0:
+            print(f"The {KINDS[kind]} model is already in {recipe.folder(kind)}", flush=True)
+        updates = read_results(recipe.folder(kind))["settings"]["updates"]
+
+
+def _check_rows(rows: list[Any], given: int, scorer: Scorer) -> None:
+    if len(question_groups(rows)) < 2:
+        why = f", as {given - len(rows):,} of its {given:,} rows are also training rows" * (len(rows) < given)
+        raise ValueError(f"the test set has fewer than two different questions{why}; give it more rows")
+    # A scorer that fails on a reference does so now.
+    for reference in dict.fromkeys(row["completion"] for row in rows):
+        scorer(reference, reference)
+
+
+def _check_reports(folder: Path) -> None:
+    """The report is written first, so it tells whose the other files are."""
+    is_ours = (folder / REPORT).is_file() and b'"recommendation": ' in (folder / REPORT).read_bytes()
+    if not is_ours and (found := [name for name in (REPORT, PAGE, PREDICTIONS) if (folder / name).exists()]):
+        raise FileExistsError(
+            f"{folder / found[0]} is not from compare, which would replace it; choose another output_dir"
+        )
+
+
 def _check_settings(
-    args: LatentTrainingArguments,
-    options: dict[str, Any],
-    margin: float,
-    timed_rows: int,
-    batch_size: int,
-    rows: list[Any],
+    args: LatentTrainingArguments, options: dict[str, Any], margin: float, timed_rows: int, batch_size: int
 ) -> None:
     if not isinstance(args, LatentTrainingArguments):
         raise TypeError(f"args is a {type(args).__name__}, but must be a LatentTrainingArguments")
@@ -115,8 +159,6 @@ def _check_settings(
         raise ValueError(f"margin is {margin}, but must be a share between 0 and 1, such as 0.03 for 3 points")
     if min(timed_rows, batch_size) < 1:
         raise ValueError(f"timed_rows is {timed_rows} and batch_size {batch_size}, but both must be 1 or more")
-    if len({prompt_key(row["prompt"]) for row in rows}) < 2:
-        raise ValueError("the test set has fewer than two different questions; give it more rows")
     if options.get("num_latent_steps") == 0:
         raise ValueError("num_latent_steps is 0, but is the latent model's; compare makes the baselines itself")
     if args.push_to_hub:
@@ -157,7 +199,9 @@ def _check_can_train(missing: list[str], model: str | Path | None, examples: Any
         )
 
 
-def _open(checkpoints: dict[str, str], args: LatentTrainingArguments, options: dict[str, Any]) -> dict[str, Engine]:
+def _open(
+    checkpoints: dict[str, str], args: LatentTrainingArguments, options: dict[str, Any], rows: Mapping[int, Any]
+) -> dict[str, Engine]:
     """All on one device and in one precision, whatever they were saved in."""
     loading = {"device_map": str(args.device), "dtype": options.get("dtype", "float32"), **_hub(args)}
     if "quantization_config" in options:
@@ -170,17 +214,6 @@ def _open(checkpoints: dict[str, str], args: LatentTrainingArguments, options: d
         limits.max_new_tokens = args.max_new_tokens or limits.max_new_tokens or args.max_length
         if kind == "latent" and engine.config.reasoning == "explicit":
             raise ValueError(f"{checkpoint} writes its chain, and was not trained to answer from its latents")
+        check_test_rows(rows, engine.tokenizer, engine.config)
         engines[kind] = engine
     return engines
-
-
-def _notes_on_rows(rows: list[Any], examples: Any) -> list[str]:
-    asked, notes = [prompt_key(row["prompt"]) for row in rows], []
-    trained = {prompt_key(prompt) for prompt in examples["prompt"]} if hasattr(examples, "__len__") else set()
-    if seen := sum(prompt in trained for prompt in asked):
-        notes.append(
-            f"{seen:,} of the {len(rows):,} test questions are also training rows, which flatters every model."
-        )
-    if repeated := len(asked) - len(set(asked)):
-        notes.append(f"{repeated:,} test rows repeat a question, so the intervals are too narrow.")
-    return notes

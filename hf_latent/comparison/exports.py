@@ -1,11 +1,15 @@
 """Times compare only on one engine, so if one model runs on llama.cpp, all are exported to it in one quantization."""
 
+import json
 import shutil
 from collections.abc import Collection
+from itertools import chain, count
 from pathlib import Path
 from typing import Any
 
 from ..engines.opening import gguf_quantization, peek_kind
+
+MADE = ".made_by_compare.json"
 
 
 def plan_exports(
@@ -36,10 +40,25 @@ def export_all(
     exports = dict(checkpoints)
     for kind, checkpoint in checkpoints.items():
         if not gguf_quantization(checkpoint, **hub):
-            target = folder / f"{kind}-{quantization}"
-            if target.is_dir() and gguf_quantization(str(target.resolve())):
+            names = chain([f"{kind}-{quantization}"], (f"{kind}-{quantization}-{number}" for number in count(2)))
+            target = next(path for path in map(folder.joinpath, names) if _is_free(path, checkpoints.values()))
+            if target.exists():
                 shutil.rmtree(target)
             print(f"Exporting {checkpoint} to {target}", flush=True)
             export_gguf(checkpoint, target, llama_cpp, quantization, **hub)
+            (target / MADE).write_text(_listing(target))
             exports[kind] = str(target)
     return exports
+
+
+def _is_free(target: Path, given: Collection[str]) -> bool:
+    """Whether nothing is there, or only what `export_all` has left."""
+    if target.is_symlink() or any(Path(path).resolve() == target.resolve() for path in given):
+        return False
+    return not target.exists() or ((target / MADE).is_file() and (target / MADE).read_text() == _listing(target))
+
+
+def _listing(folder: Path) -> str:
+    """It changes with any file, and when the folder is copied."""
+    files = {path: path.lstat() for path in sorted(folder.rglob("*")) if path != folder / MADE}
+    return json.dumps([(str(path.relative_to(folder)), s.st_size, s.st_ctime_ns) for path, s in files.items()])

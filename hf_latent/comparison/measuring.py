@@ -1,5 +1,6 @@
 """Scoring and timing the three models on the same rows, into the contents of comparison.json."""
 
+import random
 from collections.abc import Mapping
 from functools import partial
 from itertools import combinations
@@ -8,14 +9,16 @@ from typing import Any
 
 import numpy as np
 
+from ..data.holdout import question_groups
 from ..data.summary import spread
 from ..engines.base import KINDS, Engine
+from ..evaluation.breakdown import break_down
 from ..evaluation.controls import Rows
-from ..evaluation.paired import CONFIDENCE, paired_difference
+from ..evaluation.paired import CONFIDENCE, by_group, paired_difference
 from ..evaluation.predicting import Prediction, score_all
 from ..evaluation.scoring import Scorer
-from ..evaluation.summary import majority_baseline, summarize
-from ..evaluation.timing import count_passes, predict_in_turns
+from ..evaluation.summary import costs, interval, majority_baseline
+from ..evaluation.timing import LOOKUP_ROWS, count_passes, fastest_lookup, predict_in_turns
 from .dial import recommend_point, thresholds_of
 from .recommendation import UNDECIDED, Recommendation, in_points, recommend
 
@@ -35,22 +38,29 @@ def measure(
     dial = {value: "latent" if value == own else f"chunk_threshold {value:g}" for value in thresholds}
     answers |= {dial[value]: partial(answers["latent"], chunk_threshold=value) for value in dial if value != own}
     predictions = {kind: answer(rows, batch_size, progress=KINDS.get(kind, kind)) for kind, answer in answers.items()}
-    scores = {kind: score_all(scorer, found, rows) for kind, found in predictions.items()}
-    verdict = engines["latent"].judge_latents(spread(rows, CONTROL_ROWS), scorer, batch_size)
-    timed = predict_in_turns(answers, spread(rows, timed_rows))
-    described = {
+    by_row = {kind: score_all(scorer, found, rows) for kind, found in predictions.items()}
+    groups, references = question_groups(rows), [row["completion"] for row in rows]
+    scores = {kind: by_group(found, groups) for kind, found in by_row.items()}
+    questions = [rows[index] for index in map(random.Random(0).choice, groups)]
+    verdict = engines["latent"].judge_latents(spread(questions, CONTROL_ROWS), scorer, batch_size)
+    tried = spread(questions, min(timed_rows, LOOKUP_ROWS))
+    options = {kind: fastest_lookup(answers[kind], tried) for kind in engines}
+    options = dict.fromkeys(answers, options["latent"]) | options
+    timed = predict_in_turns({k: partial(answers[k], **options[k]) for k in answers}, spread(questions, timed_rows))
+    described: dict[str, dict[str, Any]] = {
         kind: _describe(engines.get(kind, engines["latent"]), predictions[kind], scores[kind], timed[kind])
+        | {"timed_with": options[kind]}
         for kind in answers
     }
+    for kind in engines:
+        described[kind] |= break_down([found.answer for found in predictions[kind]], references, by_row[kind])
     for model in described.values():
         model["speed"] = described["chain"]["latency"]["median"] / model["latency"]["median"]
     models = {kind: described[kind] for kind in engines}
     fastest_first = sorted(models, key=lambda kind: models[kind]["latency"]["median"])
     found = recommend({kind: scores[kind] for kind in fastest_first}, margin)
-    reason, majority = (
-        _reason(found, models, margin, len(rows)),
-        majority_baseline([row["completion"] for row in rows], scorer),
-    )
+    reason = _reason(found, models, margin, len(groups))
+    majority = majority_baseline([row["completion"] for row in questions], scorer)
     if max(model["accuracy"] for model in models.values()) < majority["accuracy"]:
         found, reason = Recommendation(UNDECIDED, ()), NONE_HAS_LEARNT
     report = {
@@ -60,6 +70,7 @@ def measure(
         "margin": margin,
         "confidence": CONFIDENCE,
         "rows": len(rows),
+        "questions": len(groups),
         "timed_rows": len(timed["latent"]),
         "engine": engines["latent"].runs_on,
         "hardware": engines["latent"].hardware,
@@ -78,17 +89,19 @@ def measure(
     lines = [
         {"model": kind, "prompt": row["prompt"], "reference": row["completion"], "score": score} | vars(prediction)
         for kind in engines
-        for row, prediction, score in zip(rows, predictions[kind], scores[kind], strict=True)
+        for row, prediction, score in zip(rows, predictions[kind], by_row[kind], strict=True)
     ]
     return report | {"notes": _notes(report)}, lines
 
 
 def _describe(engine: Engine, found: list[Prediction], scores: list[float], timed: list[Prediction]) -> dict[str, Any]:
-    summary, settings = summarize(found, scores), engine.run.get("settings", {})
+    summary, settings = costs(found), engine.run.get("settings", {})
     seconds = [prediction.seconds for prediction in timed]
     return {
-        **{key: summary[key] for key in ("accuracy", "interval", "latents", "written_tokens", "cut_off")},
-        **{key: value for key, value in summary.items() if key == "tokens_per_latent"},
+        "accuracy": fmean(scores),
+        "interval": interval(fmean(scores), len(scores)),
+        **{key: value for key, value in summary.items() if key in ("latents", "written_tokens", "tokens_per_latent")},
+        "cut_off": sum(prediction.cut_off for prediction in found),
         "passes": fmean(count_passes(engine.config, prediction) for prediction in found),
         "latency": {
             "median": float(np.median(seconds)),
@@ -112,11 +125,11 @@ def _reason(found: Recommendation, models: Mapping[str, Any], margin: float, row
         speed = "" if found.choice == "chain" else f", and is {models[found.choice]['speed']:.1f}× as fast as the chain"
         return f"Use the {KINDS[found.choice]} model. It is the fastest within {points} of the best{speed}.{worse}"
     doubt = (
-        f"{rows:,} test rows cannot tell whether the {KINDS[str(found.in_doubt)]} model is within {points} of the best"
+        f"{rows:,} questions cannot tell whether the {KINDS[str(found.in_doubt)]} model is within {points} of the best"
     )
     if found.rows_needed is None:
-        return f"Undecided: {doubt}. Its gap is so near that margin that more rows may not help; choose another.{worse}"
-    return f"Undecided: {doubt}. If these scores hold, about {found.rows_needed:,} rows would do.{worse}"
+        return f"Undecided: {doubt}. Its gap is so near that margin that more may not help; choose another.{worse}"
+    return f"Undecided: {doubt}. If these scores hold, about {found.rows_needed:,} questions would do.{worse}"
 
 
 def _notes(report: Mapping[str, Any]) -> list[str]:
@@ -124,6 +137,11 @@ def _notes(report: Mapping[str, Any]) -> list[str]:
     models, majority, notes = report["models"], report["majority"]["accuracy"], []
     if max(model["interval"][0] for model in models.values()) <= majority:
         notes.append(f"No model clearly beats always giving the commonest answer, which scores {majority:.1%}.")
+    if report["questions"] < report["rows"]:
+        notes.append(
+            f"The {report['rows']:,} test rows count as {report['questions']:,}: a question that is repeated counts "
+            "once, and so does a conversation."
+        )
     if report["recommendation"] == "latent" and not report["controls"]["matter"]:
         notes.append("The latent model's lead is not shown to come from what its latents hold.")
     if len({(model["training"]["updates"], model["training"]["rows_per_update"]) for model in models.values()}) > 1:

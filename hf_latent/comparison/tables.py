@@ -1,17 +1,14 @@
 """A comparison's figures as tables of text, which the terminal and the page both show."""
 
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
 from ..engines.base import KINDS
+from ..evaluation.breakdown import Table, breakdown_tables
 from ..evaluation.paired import Difference
 from ..training.runtime.progress import duration
 
-
-class Table(NamedTuple):
-    title: str
-    columns: list[str]
-    rows: list[list[str]]
+COLUMNS = ["model", "accuracy", "95% interval", "median ms", "p95 ms", "speed", "latents", "tokens", "passes", "lookup"]
 
 
 def milliseconds(seconds: float) -> str:
@@ -29,6 +26,7 @@ def tables(report: Mapping[str, Any]) -> list[Table]:
             milliseconds(model["latency"]["p95"]),
             f"{model['speed']:.1f}×",
             *(f"{model[key]:.1f}" for key in ("latents", "written_tokens", "passes")),
+            str(model["timed_with"].get("prompt_lookup_num_tokens", "default")),
         ]
         for name, model in models.items()
     ]
@@ -40,11 +38,12 @@ def tables(report: Mapping[str, Any]) -> list[Table]:
     return [
         Table(
             f"{report['rows']:,} test rows, of which {report['timed_rows']:,} were timed one at a time",
-            ["model", "accuracy", "95% interval", "median ms", "p95 ms", "speed", "latents", "tokens", "passes"],
+            COLUMNS,
             answers,
         ),
         *([_dial_table(report["dial"])] if "dial" in report else []),
         Table("Paired differences in accuracy", ["models", "difference (95% interval)"], differences),
+        *breakdown_tables(models),
         Table("Training", ["model", "updates", "rows each", "time", "hardware", "checkpoint"], training),
     ]
 

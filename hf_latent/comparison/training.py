@@ -6,20 +6,28 @@ import hashlib
 import json
 import re
 import signal
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from peft import LoraConfig
 from transformers import set_seed
+from transformers.utils import ADAPTER_CONFIG_NAME, CONFIG_NAME
 
+from ..data.reading.storage import digest
+from ..data.tiny import TINY
 from ..engines.base import KINDS
-from ..hub.cards import read_results
+from ..hub.cards import RESULTS, read_results
 from ..model.backbone.lora import describe
+from ..model.checkpoint.load import hub_options
+from ..model.checkpoint.weights import find_file
 from ..training import LatentTrainer, LatentTrainingArguments
 from ..training.arguments import WEIGHTS
 from ..training.runtime.checkpoint_folders import last_checkpoint
 from ..training.setup.model import open_model
+from ..version import __version__
 
 # The key in a model's results.json that tells which recipe it was trained from.
 RECIPE = "compared_recipe"
@@ -29,14 +37,17 @@ NO_LATENTS = {"num_latent_steps": 0, "latent_exits": False}
 # Arguments that change where a run writes, what it reports and how its rows are fetched, but not its weights.
 INCIDENTAL = re.compile(
     r"output_dir|overwrite_output_dir|resume_from_checkpoint|report_to|run_name|project|disable_tqdm|local_rank|do_eval"
-    r"|enable_jit_checkpoint|example_question|token|device_map|(logging|log|save|hub|trackio|dataloader|per_device_eval)_.*"
-    r"|eval_(?!generation_rows).*"
+    r"|enable_jit_checkpoint|example_question|token|device_map|(logging|log|save|hub|trackio|per_device_eval)_.*"
+    r"|eval_(?!generation_rows|strategy).*|dataloader_(pin_memory|persistent_workers|prefetch_factor)"
 )
+# With load_best_model_at_end, these decide among which updates the best is chosen.
+CHOOSING = ("eval_steps", "eval_delay", "save_steps", "save_strategy", "logging_steps")
+MODEL_FILES = (".safetensors", ".bin", ".json", ".jinja", ".model", ".txt")
 
 
 @dataclass
 class Recipe:
-    """What the three runs share. Its fields are `compare`'s arguments."""
+    """What the three runs share. Its first fields are `compare`'s arguments."""
 
     model: str
     args: LatentTrainingArguments
@@ -45,16 +56,22 @@ class Recipe:
     peft_config: LoraConfig | None
     model_options: dict[str, Any]
     data_description: dict[str, Any]
+    # The digests of the training and the held-out rows.
+    rows: dict[str, str | None]
 
     def folder(self, kind: str) -> Path:
         return Path(self.args.output_dir, kind)
 
+    @cached_property
     def digests(self) -> dict[str, str]:
         """A short hash of each setting, since results.json may be published and a path may be private."""
         options = {name: value for name, value in self.model_options.items() if not INCIDENTAL.fullmatch(name)}
         settings = self.args.to_dict() | {"model_name_or_path": self.model, "model option": options}
         settings |= {"lora": self.peft_config and describe(self.peft_config)}
-        settings |= {"training rows": getattr(self.train_dataset, "_fingerprint", None)}
+        settings |= self.rows | {"number of processes": self.args.world_size, "version of hf_latent": __version__}
+        settings["state of the base model"] = _state_of(self.model, hub_options(self.model_options))
+        if self.args.load_best_model_at_end:
+            settings["choice of the best update"] = [settings.get(name) for name in CHOOSING]
         return {
             name: hashlib.sha256(json.dumps(value, sort_keys=True, default=repr).encode()).hexdigest()[:8]
             for name, value in settings.items()
@@ -69,7 +86,7 @@ class Recipe:
         """The settings in which the model in `folder` differs; None if there is no model from `compare`."""
         if not folder.is_dir() or (stored := read_results(folder).get(RECIPE)) is None:
             return None
-        own = self.digests()
+        own = self.digests
         # An argument that only one version of Transformers has is no change.
         return sorted(name for name in own.keys() & stored.keys() if own[name] != stored[name])
 
@@ -77,26 +94,27 @@ class Recipe:
         """Refuse, before anything is trained, to take another run's model for this one's or to replace it."""
         folder = self.folder(kind)
         saved = [path for path in (last_checkpoint(folder), folder) if path and (path / "config.json").exists()]
-        if saved and not self.args.overwrite_output_dir and not any(map(self.is_in, saved)):
-            changes = self._changes_since(saved[0])
-            other = f"with another {', '.join(changes)}" if changes else "that compare did not train"
+        changes = [*map(self._changes_since, saved)]
+        is_base = Path(self.model).resolve().is_relative_to(folder.resolve())
+        if is_base or None in changes or (not saved and (folder.is_file() or any(map(Path.is_file, folder.glob("*"))))):
+            what = "the base model" if is_base else "files that compare did not make"
             raise FileExistsError(
-                f"{folder} holds a run {other}; choose another output_dir, replace it with overwrite_output_dir, or "
-                f"give it as the {KINDS[kind]} checkpoint"
+                f"{folder} holds {what}; choose another output_dir, or give it as the {KINDS[kind]} checkpoint"
+            )
+        if saved and [] not in changes and not self.args.overwrite_output_dir:
+            raise FileExistsError(
+                f"{folder} holds a run with another {', '.join(changes[0] or ())}; choose another output_dir, replace "
+                f"it with overwrite_output_dir, or give it as the {KINDS[kind]} checkpoint"
             )
 
-    def train(self, kind: str, updates: int | None = None) -> Path:
-        """Return the folder of the finished model. `updates` are those of a model that this recipe has trained."""
-        folder, is_main = self.folder(kind), self.args.process_index == 0
-        keeps = not self.args.overwrite_output_dir
-        if keeps and self.is_in(folder):
-            if is_main:
-                print(f"The {KINDS[kind]} model is already in {folder}", flush=True)
-            return folder
+    def is_done(self, kind: str) -> bool:
+        return not self.args.overwrite_output_dir and self.is_in(self.folder(kind))
+
+    def train(self, kind: str, updates: int | None, before: Callable[[LatentTrainer], None]) -> None:
+        """`updates` are those of a model that this recipe has trained. `before` sees the trainer before it starts."""
+        folder = self.folder(kind)
         args = _arguments(self.args, kind, folder, updates)
-        args.resume_from_checkpoint = (keeps and self.is_in(last_checkpoint(folder))) or None
-        if is_main:
-            print(f"{'Resuming' if args.resume_from_checkpoint else 'Training'} the {KINDS[kind]} model", flush=True)
+        args.resume_from_checkpoint = (not args.overwrite_output_dir and self.is_in(last_checkpoint(folder))) or None
         options = self.model_options
         if kind != "latent":
             options = {name: value for name, value in options.items() if name not in LATENT_OPTIONS} | NO_LATENTS
@@ -105,7 +123,10 @@ class Recipe:
         data = {"train_dataset": self.train_dataset, "eval_dataset": self.eval_dataset}
         trainer = LatentTrainer(model, args, peft_config=copy.deepcopy(self.peft_config), **data)
         trainer.data_summary |= self.data_description
-        trainer.extra_results[RECIPE] = self.digests()
+        trainer.extra_results[RECIPE] = self.digests
+        before(trainer)
+        if args.process_index == 0:
+            print(f"{'Resuming' if args.resume_from_checkpoint else 'Training'} the {KINDS[kind]} model", flush=True)
         trainer.train()
         if trainer.was_preempted:
             raise SystemExit(128 + signal.SIGTERM)
@@ -113,7 +134,17 @@ class Recipe:
         trainer.accelerator.free_memory()
         del trainer, model
         gc.collect()
-        return folder
+
+
+def _state_of(model: str, hub: dict[str, Any]) -> list[Any]:
+    """A folder's files, or a Hub model's commit; and likewise for the base of an adapter."""
+    found = (find_file(model, name, hub) for name in (CONFIG_NAME, ADAPTER_CONFIG_NAME))
+    if (model == TINY and not Path(model).exists()) or not (config := next(filter(None, found), None)):
+        return []
+    folder, base = Path(config).parent, json.loads(Path(config).read_bytes()).get("base_model_name_or_path")
+    files = sorted(path for path in folder.iterdir() if path.suffix in MODEL_FILES and path.name != RESULTS)
+    own: list[Any] = [*digest(files)] if Path(model).is_dir() else [folder.name]
+    return own + (_state_of(base, {}) if base and base != model and Path(base).is_dir() else [])
 
 
 def _arguments(

@@ -1,7 +1,7 @@
 """Holds out part of a Dataset so that no conversation and no prompt is on both sides."""
 
 import random
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from functools import partial
 from itertools import islice
 from typing import TYPE_CHECKING, Any
@@ -97,6 +97,16 @@ def _keys(dataset: "Dataset") -> Iterator[tuple[int, tuple[str, str]]]:
             for row, value in enumerate(value for batch in batches for value in batch[name]):
                 if value not in (None, ""):
                     yield row, (name, prompt_key(value) if name == "prompt" else str(value))
+
+
+def question_groups(rows: Iterable[Mapping[str, Any]]) -> list[list[int]]:
+    """The indices of the rows that count as one piece of evidence: a conversation, or a question with its repeats."""
+    owners: dict[str, object] = {}
+    groups: dict[object, list[int]] = {}
+    for index, row in enumerate(rows):
+        owner = index if row.get("conversation") in (None, "") else str(row["conversation"])
+        groups.setdefault(owners.setdefault(prompt_key(row["prompt"]), owner), []).append(index)
+    return list(groups.values())
 
 
 def prompt_key(prompt: Any) -> str:

@@ -6,23 +6,21 @@ as a warning on "hf_latent.data", on every load.
 
 import os
 import re
-import sys
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import asdict
-from itertools import chain, islice
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from . import tasks
-from .reading.arrow import dataset_records
-from .reading.columns import OWN_COLUMNS, Options, normalize_column_name
-from .reading.fields import REJECTING
-from .reading.files import SUFFIXES, file_records
+from .hub import from_hub
+from .reading.columns import OWN_COLUMNS, Options
+from .reading.files import SUFFIXES
+from .reading.marks import POSSIBLE, marks_in, may_mark
 from .reading.records import LiveNotes, Notes, Record, brief
-from .reading.rows import reply_rejected_by
 from .reading.splits import Part, files_of, parse_split
 from .reading.storage import cached_dataset, digest, memory_dataset
 from .reading.streams import stream_rows
+from .sources import from_dataset, from_files
 
 if TYPE_CHECKING:
     from datasets import Dataset, IterableDataset
@@ -47,6 +45,7 @@ def load_examples(
     on_bad_rows: str = "error",
     answer_index: str = "auto",
     encoding: str | None = None,
+    marked_rows: str = "error",
     revision: str | None = None,
     token: str | bool | None = None,
 ) -> "Dataset | IterableDataset":
@@ -65,8 +64,9 @@ def load_examples(
         completion: "final" takes a worked reply's final answer; "whole" keeps the reply.
         on_bad_rows: "error" stops at a row that cannot be read; "skip" leaves it out, and reports the count.
         answer_index: Whether a number beside lettered choices is an index, and so becomes a letter: "from_0",
-            "from_1" or "never". "auto" counts from 0 if every row allows it.
+            "from_1" or "never". "auto" counts from 0 if some row has it, and all allow it.
         encoding: That of text files without a byte-order mark, as in `open`. By default UTF-8.
+        marked_rows: Where a key such as `rejected` may mark a reply as no target: "error", "skip" or "keep".
         revision, token: For the Hub.
 
     Returns:
@@ -84,6 +84,7 @@ def load_examples(
         on_bad_rows,
         answer_index,
         encoding,
+        marked_rows,
     )
     return _load(source, split, options, config, streaming, revision, token)
 
@@ -119,11 +120,7 @@ def _load(
     if not name.startswith("task:") and not path.exists():
         if not isinstance(source, str) or not HUB_ID.fullmatch(name) or name.lower().endswith(FILE_SUFFIXES):
             raise FileNotFoundError(f"{name} does not exist (looked for {path.absolute()}); check the path")
-        if options.encoding is not None:
-            raise ValueError(
-                f"encoding is {options.encoding!r}, but {name} is no local file; download it, or leave encoding out"
-            )
-        return _from_hub(name, parts, options, name=config, streaming=streaming, revision=revision, token=token)
+        return from_hub(name, parts, options, name=config, streaming=streaming, revision=revision, token=token)
     if revision is not None:
         raise ValueError(f"revision is {revision!r}, but {name} is not on the Hub; leave revision out")
     if config is not None and not (path := path / config).is_dir():
@@ -136,20 +133,7 @@ def _load(
 def _from_path(path: Path, parts: list[Part], options: Options) -> "Dataset":
     if not (path.is_file() or path.is_dir()):
         raise ValueError(f"{path} is a pipe or a device, which cannot be read twice; save its rows to a file")
-    groups = files_of(path, parts, LiveNotes())
-
-    def whole(files: list[Path], notes: Notes) -> Iterator[Record]:
-        return chain.from_iterable(file_records(file, options, notes) for file in files)
-
-    def records(notes: Notes) -> Iterator[Record]:
-        for part, files in zip(parts, groups, strict=True):
-            size = sum(1 for _ in whole(files, Notes())) if part.needs_size else sys.maxsize
-            yield from islice(whole(files, notes), *part.bounds(size))
-
-    def identify() -> Any:
-        return [(part.start, part.stop, digest(files)) for part, files in zip(parts, groups, strict=True)]
-
-    return cached_dataset(records, path.absolute().name, options, identify)
+    return from_files(path.absolute().name, parts, files_of(path, parts, LiveNotes()), options)
 
 
 def _from_task(source: str, parts: list[Part], options: Options) -> "Dataset":
@@ -161,64 +145,26 @@ def _from_task(source: str, parts: list[Part], options: Options) -> "Dataset":
             yield from _numbered(rows[start:], f"{source}, row")
 
     code = sorted(Path(tasks.__file__).parent.glob("*.py"))
-    dataset = cached_dataset(records, source, options, lambda: [source, list(map(asdict, parts)), digest(code)])
+    dataset = cached_dataset(records, source, options, lambda: [source, list(map(asdict, parts)), *digest(code)])
     dataset.info.dataset_name = source
     return dataset
-
-
-def _from_hub(source: str, parts: list[Part], options: Options, **hub: Any) -> Any:
-    import datasets
-
-    if hub["streaming"] and any(part.needs_size for part in parts):
-        raise ValueError("a stream has no known length, so % and negative slices cannot apply; use 'train[:1000]'")
-    try:
-        splits = datasets.load_dataset(source, **hub)
-    except (OSError, ValueError, RuntimeError) as error:
-        kind = next(kind for kind in (FileNotFoundError, OSError, ValueError, RuntimeError) if isinstance(error, kind))
-        raise (ValueError if kind is RuntimeError else kind)(
-            f"{source} is no local path, and the Hub did not give it ({' '.join(str(error).split())}); "
-            "check the name, config, token and connection"
-        ) from error
-    pieces = []
-    for part in parts:
-        name = part.name or (next(iter(splits)) if len(splits) == 1 else "train")
-        if name not in splits:
-            raise ValueError(f"{source} has no split {name!r}; choose from {', '.join(map(str, splits))}")
-        piece = splits[name]
-        if part.start or part.stop:
-            start, stop = part.bounds(sys.maxsize if hub["streaming"] else len(piece))
-            if start == stop:
-                raise ValueError(f"{source}: the slice of {name!r} has no rows; widen it")
-            piece = piece.skip(start) if start else piece
-            piece = piece.take(stop - start) if part.stop else piece
-        pieces.append(piece)
-    joined = datasets.concatenate_datasets(pieces) if len(pieces) > 1 else pieces[0]
-    return stream_rows(joined, source, options) if hub["streaming"] else _from_dataset(joined, source, options)
-
-
-def _from_dataset(dataset: "Dataset", name: str, options: Options) -> "Dataset":
-    def records(notes: Notes) -> Iterator[Record]:
-        return dataset_records(dataset, name)
-
-    if dataset.cache_files and dataset.format["type"] != "custom":
-        return cached_dataset(records, name, options, lambda: [dataset._fingerprint, dataset.cache_files])
-    return memory_dataset(records, name, options)
 
 
 def _numbered(rows: Iterable[Any], label: str) -> Iterator[Record]:
     return ((f"{label} {number}", row) for number, row in enumerate(rows, 1))
 
 
-def as_examples(rows: Any) -> "Dataset | IterableDataset":
+def as_examples(rows: Any, **options: Any) -> "Dataset | IterableDataset":
     """Rows of any supported shape as `load_examples` would give them.
 
     Args:
         rows: A list, a DataFrame, a Dataset or an IterableDataset.
+        **options: The reading options of `load_examples`, such as `marked_rows`.
 
     Returns:
         The rows, as a stream if they were one. What already has that form is returned as it is.
     """
-    return _from_rows(rows, Options(is_load=False))
+    return _from_rows(rows, Options(**options, is_load=False), may_be_final=not options)
 
 
 def as_prompts(rows: Any) -> "Dataset | IterableDataset":
@@ -226,14 +172,14 @@ def as_prompts(rows: Any) -> "Dataset | IterableDataset":
     return _from_rows(rows, Options(needs_completion=False, is_load=False))
 
 
-def _from_rows(rows: Any, options: Options) -> Any:
+def _from_rows(rows: Any, options: Options, may_be_final: bool = True) -> Any:
     from datasets import Dataset, IterableDataset
 
     if isinstance(rows, IterableDataset):
-        is_final = _has_final_types(rows.features) and not _marks(rows.features)
-        return rows if is_final else stream_rows(rows, "the stream", options)
+        is_final = _has_final_types(rows.features) and not any(map(may_mark, rows.features))
+        return rows if may_be_final and is_final else stream_rows(rows, "the stream", options)
     if isinstance(rows, Dataset):
-        return rows if _is_final(rows) else _from_dataset(rows, "the dataset", options)
+        return rows if may_be_final and _is_final(rows) else from_dataset(rows, "the dataset", options)
     if isinstance(rows, Mapping):
         raise ValueError(f"the rows are a mapping of {brief(list(rows))}; pass one split, or a list of rows")
     if isinstance(rows, (str, bytes, os.PathLike)) or not isinstance(rows, Iterable):
@@ -254,11 +200,6 @@ def _has_final_types(features: Any) -> bool:
     return (is_chat or features["prompt"] in texts) and has_steps and features["completion"] in texts
 
 
-def _marks(columns: Iterable[str]) -> list[str]:
-    """The columns that could mark a reply as rejected."""
-    return [name for name in columns if normalize_column_name(name) in REJECTING]
-
-
 def _is_final(dataset: "Dataset") -> bool:
     """The right types and nothing missing or empty; the slow path names the row where something is."""
     import pyarrow.compute as pc
@@ -268,8 +209,8 @@ def _is_final(dataset: "Dataset") -> bool:
     prompt, steps, completion = (dataset.data.column(name) for name in OWN_COLUMNS)
     if any(column.null_count for column in (prompt, steps, completion, pc.list_flatten(steps))):
         return False
-    marked = dataset.select_columns([*marks, "completion"]) if (marks := _marks(dataset.features)) else ()
-    if any(reply_rejected_by(row, "completion") for row in marked):
+    marked = dataset.select_columns(marks) if (marks := [*filter(may_mark, dataset.features)]) else ()
+    if any(any(marks_in(row, POSSIBLE)) for row in marked):
         return False
     texts = [completion] if hasattr(prompt.type, "value_type") else [prompt, completion]
     return all(pc.min(pc.binary_length(column)).as_py() for column in texts)

@@ -23,6 +23,12 @@ FORMULA_MARK = re.compile(r"(?<!\\)\$(?! ?\.?\d)")
 LONGEST_SENTENCE = 4000
 
 
+def trimmed(text: str) -> str:
+    """Without the white space around it, but for the first line's indentation. One space is none."""
+    lead = text[: len(text) - len(text.lstrip())].rpartition("\n")[2]
+    return (lead if lead != " " and not lead.strip(" \t") else "") + text.strip() if text.strip() else ""
+
+
 def split_sentences(paragraph: str) -> list[str]:
     """The sentences of `paragraph`, with no text lost. `Mr. Li pays $2.50.` is one."""
     sentences: list[str] = []
@@ -49,5 +55,7 @@ def _continues(before: str, piece: str) -> bool:
 
 
 def training_steps(steps: list[str]) -> list[str]:
-    """A row's steps, for the ways of training that need some. A lone one is split, or it would be the whole chain."""
-    return split_sentences(steps[0]) if len(steps) == 1 else [step.strip() for step in steps]
+    """A row's steps, for the ways of training that need some. A lone one is split, unless it is indented as code is."""
+    if len(steps) == 1 and not re.search(r"^(?:  |\t)", steps[0], re.MULTILINE):
+        return split_sentences(steps[0])
+    return list(map(trimmed, steps))

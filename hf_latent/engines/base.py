@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from functools import partial
 from typing import Any
 
-from transformers import GenerationConfig
+from transformers import GenerationConfig, PreTrainedTokenizerBase
 
 from ..evaluation.controls import Rows
 from ..evaluation.predicting import Prediction
@@ -29,7 +29,7 @@ class Engine(ABC):
     """A loaded model.
 
     Attributes:
-        config, generation_config: How it reasons, and how it writes.
+        config, generation_config, tokenizer: How it reasons, writes and reads.
         kind: One of `KINDS`.
         runs_on: The engine and the precision. Only times that share this can be compared.
         hardware: The device's name.
@@ -38,6 +38,7 @@ class Engine(ABC):
 
     config: LatentConfig
     generation_config: GenerationConfig
+    tokenizer: PreTrainedTokenizerBase
     kind: str
     runs_on: str
     hardware: str

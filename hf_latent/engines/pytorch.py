@@ -31,7 +31,7 @@ def load_plain(name: str, prompt_format: str = "chat", **options: Any) -> Latent
 class TorchEngine(Engine):
     def __init__(self, model: LatentForCausalLM, run: dict[str, Any] | None = None) -> None:
         self.model, self.config, self.kind, self.run = model, model.config, kind_of(model.config), run or {}
-        self.generation_config = model.generation_config
+        self.generation_config, self.tokenizer = model.generation_config, model.tokenizer
         bits = "4-bit" if getattr(model.backbone, "is_quantized", False) else str(model.backbone.dtype).split(".")[1]
         self.runs_on, self.hardware = f"PyTorch, {bits}", hardware(model.device)
 

@@ -29,6 +29,16 @@ class Difference(NamedTuple):
         return f"{100 * self.mean:+.1f} points ({100 * self.low:+.1f} to {100 * self.high:+.1f})"
 
 
+def by_group(scores: Sequence[float], groups: Sequence[Sequence[int]]) -> list[float]:
+    """One score for each group of rows."""
+    return [fmean(scores[index] for index in group) for group in groups]
+
+
+def effective_rows(groups: Sequence[Sequence[int]]) -> float:
+    """How many independent rows a mean over all rows is worth, if each group's rows always agree (Kish 1965)."""
+    return sum(map(len, groups)) ** 2 / sum(len(group) ** 2 for group in groups)
+
+
 def paired_difference(scores: Sequence[float], others: Sequence[float], repeats: float = 1) -> Difference:
     """`scores` minus `others`, each from 0 to 1. With `repeats`, as if these shares held on that many times the rows.
 

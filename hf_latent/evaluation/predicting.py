@@ -12,7 +12,7 @@ from transformers.utils.logging import get_logger, tqdm
 
 from ..data.encoding import Encoder
 from ..model import LatentConfig, LatentForCausalLM
-from ..model.latents.layout import answer_start
+from ..model.latents.layout import ReplyLayout, answer_start
 from ..model.latents.options import LatentHook, ReasoningOptions
 from ..model.readable.rollout import chunks_of
 from ..model.readable.text import read_thoughts
@@ -175,6 +175,15 @@ def read_prediction(
     return found
 
 
+def room_after(config: LatentConfig, layout: ReplyLayout, prompt_length: int) -> int:
+    """How many tokens a model with a position limit can write. No room is an error."""
+    limit = config.position_limit
+    assert limit is not None
+    if (room := limit + 1 - prompt_length - len(layout.slots())) < 1:
+        raise ValueError(f"a prompt of {prompt_length} tokens leaves no room under the position limit of {limit}")
+    return room
+
+
 def _write(
     model: LatentForCausalLM, tokenizer: PreTrainedTokenizerBase, prompts: Sequence[list[int]], options: dict[str, Any]
 ) -> list[Written]:
@@ -183,11 +192,7 @@ def _write(
     layout = config.reply_layout(reasoning.reasoning, reasoning.num_latent_steps)
     limits = [options["max_new_tokens"]] * len(prompts)
     if config.position_limit is not None:
-        rooms = [config.position_limit + 1 - len(prompt) - len(layout.slots()) for prompt in prompts]
-        if min(rooms) < 1:
-            raise ValueError(
-                f"a prompt of {width} tokens leaves no room under the position limit of {config.position_limit}"
-            )
+        rooms = [room_after(config, layout, len(prompt)) for prompt in prompts]
         limits = list(map(min, limits, rooms))
         if len(set(limits)) > 1 and _rescales_positions(config):
             if not model.is_sharded and "latent_hook" not in options:

@@ -6,83 +6,45 @@ import json
 import os
 import re
 import sys
-import threading
 from collections import Counter
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import replace
 from decimal import Decimal
-from fractions import Fraction
-from typing import Any
+
+from .formulas import NUMBER, agree, same_formula, value_of, with_exponent
+from .notation import bare, compact, fixed_parts, without_text_marks
 
 Scorer = Callable[[str, str], float]
 
-NUMBER = re.compile(r"-?[$€£]?-?(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?(?:[eE][-+]?\d{1,4})?|-?[$€£]?\.\d+")
 # Words that change the number before them, and so are no unit.
-LARGE = r"dozen|hundred|thousand|\w*illion|(?:k|pi|π|factorial|half|halves)\b"
-SCALES = rf"{LARGE}|(?:m|squared|cubed)\b"
+LARGE = r"dozen|hundred|thousand|\w*illion|(?:k|pi|factorial|half|halves)\b"
+SCALES = rf"{LARGE}|(?:m|squared|cubed)\b|\w*(?:[万亿百十半多成折或不以]|千(?![克米])|分之|左右)"
 FRACTIONS = r"(?:third|fourth|fifth|sixth|seventh|eighth|ninth|tenth)s?\b"
+HAN = "\u4e00-\u9fff"
 # One number with only its unit after it, as in "72 clips". A sentence may well deny the number in it.
-QUANTITY = re.compile(rf"({NUMBER.pattern})(?:\s?%|\s(?!{SCALES}|{FRACTIONS})[^\W\d]+)?")
+QUANTITY = re.compile(
+    rf"({NUMBER.pattern})(?:\s?%|(?:\s|(?=[{HAN}]{{1,4}}$))(?!{SCALES}|{FRACTIONS})[^\W\d]+)?", re.IGNORECASE
+)
+CURRENCY, NAMED = re.compile("[$€£¥%]"), re.compile(r"([a-zA-Z]) ?= ?([^=]+)")
 # A letter, and perhaps the choice's text. That must not name a second choice, or go on as a formula.
-CHOICE = re.compile(r"\(?([a-z])(?:\)(?:-?[\d$].*| .*)?|[.:](?: .*)?)?")
-SECOND_CHOICE = re.compile(r".(?:\([a-z]\)|\W[a-z]\)|\b(?:or|and|no|not),? [a-z](?:$|[ .,]))|^\S+ (?:[+*/^=]|- [\d(])")
+CHOICE = re.compile(r"\(?([a-z])(?:\)(?:-?[\w$].*| .*)?|[.:](?:[ \u4e00-\u9fff].*)?)?")
+SECOND_CHOICE = re.compile(
+    r".(?:\([a-z]\)|\W[a-z]\)|\b(?:or|and|no|not),? [a-z](?:$|[ .,])|[或和][a-z])"
+    r"|^\S+ (?:[+*/^=]|- [\d(])|\)[a-z]{1,2}$"
+)
+# Later letters that stand alone are as often variables or units, whose case counts.
+USUAL_CHOICES = "abcde"
 # A reference's unit, where its notation marks it as one: "9 (apples)", or "36\text{ square units}".
-MARKED_UNIT = re.compile(r"(.*[\d}])(?: \(([^\W\d_]+(?:[ /-][^\W\d_]+)*)\)|\s?\\(?:text|mbox)\{ ([a-z ]+)\}(\^[23])?)")
+MARKED_UNIT = re.compile(
+    r"(.*[\d}])(?: \(([^\W\d_]+(?:[ /-][^\W\d_]+)*)\)|\s?\\(?:text|mbox)\{ ([a-zA-Z ]+)\}(\^[23])?)"
+)
 # Words that change the number, and single letters that are more often variables than units.
 NO_UNIT = re.compile(
     rf"\b(?:{LARGE}|{FRACTIONS}|(?:tens|or|and|more|less)\b|^(?:squared|cubed)$|[a-fijn-rt-z]\b(?![ /-]))"
 )
-LATEX_TEXT = re.compile(r"\\(?:text|textbf|mathrm|mbox)\{([^{}]*)\}")
-SAME_IN_LATEX = (
-    (r",\\!\s?|\{,\}", ","),
-    (r"(?<=\d)\\[,;](?=\d)(?!\d{3}\b)", " "),
-    (r"\\[!,;]|\\(?:left|right)(?![a-z])", ""),
-    (r"\^\{?\\circ\}?", "°"),
-    (r"\\([$%])", r"\1"),
-    (r"\\[dt]frac", r"\\frac"),
-    (r"([_^])\{(\w)\}(?!\d)", r"\1\2"),
-)
-WORD, ARTICLES = re.compile(r"-?\d+(?:[.,]\d+)*|\w+"), {"a", "an", "the"}
-FRACTION = re.compile(r"(-?)(?:(\d{1,99})/([1-9]\d{0,99})|\\frac\{(\d{1,99})\}\{([1-9]\d{0,99})\})")
-FLOAT_DIGITS = (16, 17)
-ALGEBRA = re.compile(r"[-+*/^(){}.\s\da-z\\]+")
-EXPRESSION = re.compile(r"[-+*/^(){}.,$%=\s\d\\]*(?:\\[a-z]+[-+*/^(){}.,$%=\s\d]*)*")
-
-
-def _normal(text: str) -> str:
-    """Without case, spacing, a closing full stop, and the LaTeX that only sets the type."""
-    text = " ".join(text.split()).casefold().removesuffix(".")
-    for opening, closing in (("$$", "$$"), ("$", "$"), ("\\(", "\\)"), ("\\boxed{", "}")):
-        inner = text.removeprefix(opening).removesuffix(closing)
-        if len(inner) == len(text) - len(opening + closing) > 0 and opening not in inner:
-            text = inner.strip()
-    for pattern, replacement in SAME_IN_LATEX if "\\" in text or "{" in text else ():
-        text = re.sub(pattern, replacement, text)
-    return text.strip()
-
-
-def _compact(text: str) -> str:
-    """Without `\\text`, and without the spaces around operators, or after the commas of a tuple."""
-    text = " ".join(LATEX_TEXT.sub(r"\1", text).split())
-    text = text.replace(", ", ",") if text.startswith(("(", "[")) else text
-    text = re.sub(r" ?([-+*/^=<>]) ?", r"\1", text)
-    if re.search(r"[-+*/^=_\\]", text) and not re.search(r"(?<![\\a-z])[a-z]{3}", text):
-        # In a formula, only a space between two numbers says anything.
-        text = re.sub(r"([_^])\{(\w)\}(?!\d)", r"\1\2", re.sub(r"(?<![\d,]) | (?!\d)", "", text))
-    return text
-
-
-def _letter(text: str) -> str | None:
-    choice = CHOICE.fullmatch(text)
-    return choice[1] if choice and not SECOND_CHOICE.search(text) else None
-
-
-def _value(text: str) -> Decimal | Fraction | None:
-    if found := FRACTION.fullmatch(text):
-        return Fraction(int(found[1] + (found[2] or found[4])), int(found[3] or found[5]))
-    is_number = len(text) < 4000 and NUMBER.fullmatch(text)
-    return Decimal(re.sub(r"[$€£,]", "", text).replace("--", "")) if is_number else None
+# Scripts that put no space between words count by the character.
+UNSPACED = f"{HAN}\u3400-\u4dbf\u3040-\u30fa\u0e00-\u0eff"
+WORD, ARTICLES = re.compile(rf"-?\d+(?:[.,]\d+)*|[{UNSPACED}]|[^\W{UNSPACED}]+"), {"a", "an", "the"}
 
 
 def is_correct(answer: str, reference: str) -> bool:
@@ -95,80 +57,61 @@ def is_correct(answer: str, reference: str) -> bool:
     Returns:
         Whether they are the same answer.
     """
-    given, expected = _normal(answer), _normal(reference)
-    if _compact(given) == _compact(expected):
-        return True
-    if (stored := _json(expected)) is not None and _json(given) == stored:
-        return True
+    if (stored := read_json(reference)) is not None and (written := read_json(answer)) is not None:
+        return written == stored
+    given, expected = bare(answer), bare(reference)
+    if compact(given) == compact(expected):
+        return fixed_parts(answer) == fixed_parts(reference)
+    names = NAMED.fullmatch(given), NAMED.fullmatch(expected)
+    if any(names) and len({name[1] for name in names if name}) == 1:
+        return is_correct(*(name[2] if name else text for name, text in zip(names, (given, expected), strict=True)))
     marked = MARKED_UNIT.fullmatch(expected)
-    if marked and not NO_UNIT.search(unit := marked[2] or marked[3]):
-        # The answer may leave the unit out, but must not have another, in letters or as a sign.
-        written = re.escape(unit.removesuffix("s")) + "s?" if len(unit) > 3 else re.escape(unit)
-        bare = re.sub(rf" \(?{written}{re.escape(marked[4] or '')}\)?$", "", LATEX_TEXT.sub(r"\1", given))
-        bare = bare.removeprefix("$") if unit.startswith("dollar") else bare
-        return not re.search(r"(?<![\\a-z])[^\W\d]|[$€£%°]", bare) and is_correct(bare, marked[1])
+    if marked and not NO_UNIT.search((marked[2] or marked[3]).lower()):
+        return _has_quantity(without_text_marks(given), marked[1], marked[2] or marked[3], marked[4] or "")
     if given.endswith("°") != expected.endswith("°"):
         angle, other = (given, expected) if given.endswith("°") else (expected, given)
         return re.fullmatch(r"[-\d.]+(?: degrees)?", other) is not None and is_correct(other, angle.removesuffix("°"))
-    given, expected = (" ".join(LATEX_TEXT.sub(r"\1", text).split()) for text in (given, expected))
-    if re.fullmatch(r"\(?[a-z]\)?", expected):
-        return _letter(given) == expected.strip("()")
-    if re.fullmatch(r"\(?[a-z]\)?", given) and re.match(r"\(?[a-z]\)[ \w]", expected):
-        return _letter(expected) == given.strip("()")
-    quantity = QUANTITY.fullmatch(given)
-    number, value = _value(quantity[1] if quantity else given), _value(expected)
-    if number is not None and value is not None:
-        return _agree(number, value) or _agree(value, number)
-    if max(len(given), len(expected)) >= 200:
+    given, expected = without_text_marks(given), without_text_marks(expected)
+    if any(re.fullmatch(r"\(?[a-zA-Z]\)?", text) for text in (given, expected)):
+        return _same_choice(given, expected)
+    quantity = QUANTITY.fullmatch(with_exponent(given))
+    number = value_of(quantity[1] if quantity else given)
+    value = value_of(with_exponent(expected).removesuffix("%").rstrip())
+    if number is None or value is None:
+        return same_formula(given, expected)
+    signs = set(CURRENCY.findall(given + expected))
+    has_other_unit = len(signs) > 1 or ("%" in expected and re.search(r"\d (?!percent)[^\W\d]+$", given))
+    if "%" in signs and re.search(r"/|\\frac", given + expected):
+        return same_formula(given.replace("%", "\\%"), expected.replace("%", "\\%"))
+    return not has_other_unit and (agree(number, value) or agree(value, number))
+
+
+def _has_quantity(given: str, number: str, unit: str, power: str) -> bool:
+    """The answer may leave the unit out, but must not have another, in letters or as a sign."""
+    written = f"(?i:{re.escape(unit.removesuffix('s'))}s?)" if len(unit) > 3 else re.escape(unit)
+    left = re.sub(rf" \(?{written}{re.escape(power)}\)?$", "", given)
+    left = with_exponent(left.removeprefix("$") if unit.startswith("dollar") else left)
+    return not re.search(r"(?<![\\a-z])(?!e-?\d)[^\W\d]|[$€£¥%°]", left) and is_correct(left, number)
+
+
+def _same_choice(given: str, expected: str) -> bool:
+    """One of them is a letter. A reference with text must mark its letter with a bracket."""
+    if len(given) == len(expected) == 1:
+        return given.lower() == expected.lower() in USUAL_CHOICES
+    if not re.match(r"\(?[a-zA-Z](?:$|\)(?:$|[ \w]))", expected):
         return False
-    # Beside LaTeX, x^12 could be x^1 and then 2.
-    is_unclear = "{" in given + expected and re.search(r"\^\d\d", f"{given} {expected}")
-    if _is_algebra(given) and _is_algebra(expected) and not is_unclear:
-        return _same_expression(given, expected, has_units=False)
-    is_math = all(re.search(r"[\d\\]", text) and EXPRESSION.fullmatch(text) for text in (given, expected))
-    return is_math and bool(re.search(r"[/\\]", given + expected)) and _same_expression(given, expected)
+    letters = (CHOICE.fullmatch(text) for text in (given.lower(), expected.lower()) if not SECOND_CHOICE.search(text))
+    found = [letter[1] for letter in letters if letter]
+    return len(found) == 2 and found[0] == found[1]
 
 
-def _agree(written: Decimal | Fraction, exact: Decimal | Fraction) -> bool:
-    """Whether `written` is `exact`, or is it rounded to at least two decimals and two significant digits."""
-    gap = abs(Fraction(written) - Fraction(exact))
-    if isinstance(exact, Decimal) and len(exact.as_tuple().digits) in FLOAT_DIGITS and abs(exact) < 10**9:
-        # A stored float, such as 0.30000000000000004.
-        gap = min(gap, abs(Fraction(written) - Fraction(f"{exact:.14g}")))
-    if not gap or not isinstance(written, Decimal):
-        return not gap
-    _, digits, exponent = written.as_tuple()
-    return len(digits) >= 2 and int(exponent) <= -2 and 2 * gap <= Fraction(10) ** int(exponent)
-
-
-def _json(text: str) -> object:
+def read_json(text: str) -> object:
     """An object or an array, with each number in a tuple so that true is not 1. None for any other text."""
-    text = re.sub(r"^```(?:json)? ?| ?```$", "", text)
+    text = text.strip().removesuffix(".").removeprefix("```json").strip("`").strip()
     if text.startswith(("{", "[")):
         with suppress(ValueError, RecursionError, ArithmeticError):
             return json.loads(text, parse_int=lambda n: (Decimal(n),), parse_float=lambda n: (Decimal(n),))
     return None
-
-
-def _is_algebra(text: str) -> bool:
-    """A formula in single letters. Neither a route such as "a-b-c", nor a number with its unit, is one."""
-    bare = re.sub(r"\\[a-z]+", "\\\\", text)
-    has_variable = re.search("[a-z]", bare) and not re.search(r"[a-z]{3}|[a-z]\d", bare)
-    return bool(has_variable and ALGEBRA.fullmatch(bare) and re.search(r"[+*/^\\]|\d.*-|-.*\d", bare))
-
-
-def _same_expression(given: str, expected: str, has_units: bool = True) -> bool:
-    from math_verify import LatexExtractionConfig, parse, verify
-
-    # Its time limit uses signals, which only the main thread may set.
-    limit = 2 if threading.current_thread() is threading.main_thread() else None
-    options: dict[str, Any] = {"parsing_timeout": limit}
-    if not has_units:
-        latex = LatexExtractionConfig()
-        kept = replace(latex.normalization_config, units=False)
-        options["extraction_config"] = [replace(latex, normalization_config=kept)]
-    gold, target = (parse(f"${text.strip('$')}$", **options) for text in (expected, given))
-    return verify(gold, target, timeout_seconds=limit)
 
 
 def has_label(answer: str, reference: str) -> bool:
@@ -181,12 +124,14 @@ def has_label(answer: str, reference: str) -> bool:
     Returns:
         Whether the answer is the label, or opens with it and then a mark that ends a clause.
     """
-    label, opening = _normal(reference), re.split(r"[.,:;!](?:\s|$)|\n", answer.strip(), maxsplit=1)[0]
-    return _normal(answer) == label or _normal(opening).strip("*\"'") == label
+    opening = re.split(r"[.,:;!]\**(?:\s|$)|[\n。，：；！]", answer.strip(), maxsplit=1)[0]
+    return bare(reference).casefold() in (bare(answer).casefold(), bare(opening).casefold().strip("*\"'"))
 
 
 def token_f1(answer: str, reference: str) -> float:
     """The scorer `f1`, for answers of a sentence: SQuAD's F1 over words, without case, punctuation and articles.
+
+    In Chinese, Japanese and Thai each character counts as a word.
 
     Args:
         answer: What the model wrote.

@@ -12,7 +12,7 @@ from .scoring import Scorer
 COVERAGES = (1.0, 0.9, 0.75, 0.5, 0.25)
 
 
-def interval(mean: float, count: int) -> tuple[float, float]:
+def interval(mean: float, count: float) -> tuple[float, float]:
     """Wilson's 95% interval. For scores between 0 and 1 it errs on the wide side."""
     z = NormalDist().inv_cdf(0.975)
     centre, spread = mean + z * z / (2 * count), z * math.sqrt(mean * (1 - mean) / count + (z / (2 * count)) ** 2)

@@ -1,16 +1,20 @@
 import json
 import shutil
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
 import torch
+from datasets import Dataset
 
 from hf_latent import LatentForCausalLM, LatentTrainer, compare
 from hf_latent.cli import main
+from hf_latent.comparison.exports import export_all
 from hf_latent.comparison.page import render_comparison
 from hf_latent.data.tasks import generate_rows
-from hf_latent.evaluation import predict
-from hf_latent.evaluation.timing import count_passes
+from hf_latent.engines.pytorch import TorchEngine
+from hf_latent.evaluation import Prediction, predict
+from hf_latent.evaluation.timing import count_passes, fastest_lookup
 
 from ..helpers import QUESTIONS, arguments, backbone, fine_tuned, latent_model, lora, tokenizer, with_random_halting
 
@@ -50,7 +54,9 @@ def test_three_kinds_of_model_get_equal_updates_and_none_that_has_learnt_nothing
 
 def test_a_few_rows_decide_nothing_between_good_models(done, tmp_path):
     report = run(tmp_path, checkpoints={kind: done / kind for kind in KINDS}, scorer=lambda answer, reference: 1.0)
-    assert report["recommendation"] == "undecided" and f"{report['rows_needed']:,} rows would do" in report["reason"]
+    assert (
+        report["recommendation"] == "undecided" and f"{report['rows_needed']:,} questions would do" in report["reason"]
+    )
 
 
 def test_an_interrupted_comparison_resumes_to_the_same_weights(done, tmp_path, monkeypatch):
@@ -77,6 +83,8 @@ def test_an_interrupted_comparison_resumes_to_the_same_weights(done, tmp_path, m
     [
         ({"args": {"learning_rate": 0.5}}, "learning_rate"),
         ({"train": TRAIN[1:]}, "training rows"),
+        ({"eval_dataset": TRAIN[:2]}, "held-out rows"),
+        ({"args": {"dataloader_drop_last": True}}, "dataloader_drop_last"),
         ({"peft_config": lora()}, "lora"),
         ({"model_options": {"cue": "=>"}}, "model option"),
     ],
@@ -86,6 +94,81 @@ def test_models_from_other_settings_are_neither_reused_nor_replaced(change, name
     with pytest.raises(FileExistsError, match=f"with another {named};"):
         run(done, **change)
     assert weights(done) == before
+
+
+def test_a_stream_or_a_base_that_has_changed_is_not_taken_for_the_same(done, tmp_path, capsys):
+    def again(rows):
+        stream, given = Dataset.from_list(rows).to_iterable_dataset(), {kind: done / kind for kind in KINDS[:2]}
+        run(tmp_path / "out", tmp_path / "base", stream, checkpoints=given)
+
+    backbone().save_pretrained(tmp_path / "base"), tokenizer().save_pretrained(tmp_path / "base")
+    again(TRAIN), again(TRAIN)
+    assert capsys.readouterr().out.count("already in") == 1
+    with pytest.raises(FileExistsError, match="another training rows"):
+        again([*TRAIN[:-1], TRAIN[-1] | {"completion": "0 0"}])
+    backbone(initializer_range=0.3).save_pretrained(tmp_path / "base")
+    with pytest.raises(FileExistsError, match="another state of the base model"):
+        again(TRAIN)
+
+
+@pytest.mark.parametrize("name", ["predictions.jsonl", "chain/README.md", "latent/config.json"])
+def test_what_compare_did_not_make_is_never_replaced(name, tmp_path):
+    (mine := tmp_path / name).parent.mkdir(exist_ok=True)
+    mine.write_text("{}")
+    with pytest.raises(FileExistsError, match="another output_dir"):
+        run(tmp_path, args={"overwrite_output_dir": True})
+    assert mine.read_text() == "{}"
+
+
+@pytest.mark.engines
+def test_an_export_is_replaced_only_if_compare_made_all_of_it(done, tmp_path, monkeypatch):
+    def export(checkpoint, target, *_):
+        target.mkdir()
+        (target / "model.gguf").write_text("new")
+
+    def target():
+        return Path(export_all({"latent": str(done / "latent")}, tmp_path, "f16", None)["latent"])
+
+    monkeypatch.setattr("hf_latent.engines.llamacpp.exporting.export_gguf", export)
+    assert target() == target() == tmp_path / "latent-f16"
+    (mine := tmp_path / "latent-f16/notes.txt").write_text("mine")
+    assert target() == target() == tmp_path / "latent-f16-2" and mine.exists()
+
+
+def test_a_repeated_question_and_a_conversation_count_once(done, tmp_path):
+    def scorer(answer, reference):
+        return reference == "right"
+
+    rows = [TEST[0] | {"completion": "right"}] * 30 + [TEST[1]] + [row | {"conversation": "c"} for row in TEST[2:]]
+    report = run(tmp_path, test=rows, checkpoints={kind: done / kind for kind in KINDS}, scorer=scorer)
+    assert (report["rows"], report["questions"], report["controls"]["rows"]) == (33, 3, 3)
+    assert report["models"]["chain"]["accuracy"] == pytest.approx(1 / 3) and report["differences"][0]["high"] > 0.5
+    assert "confusion" in report["models"]["chain"] and "Each label" in (tmp_path / "comparison.html").read_text()
+
+
+def test_the_whole_job_gets_one_forecast(tmp_path, capsys):
+    run(tmp_path)
+    (line,) = [line for line in capsys.readouterr().out.splitlines() if line.startswith("Expected time")]
+    assert "whole comparison" in line and "to train 3 models" in line and "to score" in line
+
+
+def test_the_fastest_lookup_that_changes_no_token_is_chosen():
+    def answer(rows, prompt_lookup_num_tokens=None, **_):
+        seconds, token = {None: (4, 1), 2: (3, 1), 5: (2, 1), 10: (1, 0)}[prompt_lookup_num_tokens]
+        return [Prediction("", "", [token], [], 0, False, seconds)]
+
+    assert fastest_lookup(answer, TEST) == {"prompt_lookup_num_tokens": 5}
+
+
+def test_a_model_is_timed_with_its_fastest_lookup(done, tmp_path, monkeypatch):
+    def slow_without_drafts(engine, rows, *args, **options):
+        seconds = 0.5 if options.get("prompt_lookup_num_tokens") == 5 else 2
+        return [replace(found, seconds=seconds) for found in plain(engine, rows, *args, **options)]
+
+    plain = TorchEngine.predict
+    monkeypatch.setattr(TorchEngine, "predict", slow_without_drafts)
+    chain = run(tmp_path, checkpoints={kind: done / kind for kind in KINDS})["models"]["chain"]
+    assert (chain["timed_with"], chain["latency"]["median"]) == ({"prompt_lookup_num_tokens": 5}, 0.5)
 
 
 def test_overwriting_trains_all_three_again(done, tmp_path):
@@ -108,7 +191,7 @@ def test_the_users_own_fine_tunes_are_scored_as_they_answer(done, tmp_path):
 
 @pytest.mark.parametrize("start", ["chain", "latent"])
 def test_one_of_our_checkpoints_can_be_the_base(start, done, tmp_path):
-    report = run(tmp_path, done / start, test=TRAIN[:3], args={"max_steps": 1})
+    report = run(tmp_path, done / start, test=TRAIN[:3] + TEST, args={"max_steps": 1})
     configs = [LatentForCausalLM.from_pretrained(tmp_path / kind).config for kind in KINDS]
     assert [(config.num_latent_steps, config.reasoning) for config in configs] == [
         (3, "latent"),
@@ -116,7 +199,7 @@ def test_one_of_our_checkpoints_can_be_the_base(start, done, tmp_path):
         (0, "latent"),
     ]
     assert configs[0].latent_training == "teacher_forced"
-    assert any("3 of the 3 test questions are also training rows" in note for note in report["notes"])
+    assert report["rows"] == 4 and any("3 of the 7 test rows are also training" in note for note in report["notes"])
 
 
 @pytest.mark.parametrize(
@@ -131,6 +214,10 @@ def test_one_of_our_checkpoints_can_be_the_base(start, done, tmp_path):
         ({"model": None}, "needs a base model"),
         ({"margin": 3}, "0.03 for 3 points"),
         ({"test": TEST[:1]}, "two different questions"),
+        ({"test": TEST[:1] * 9}, "two different questions"),
+        ({"test": TRAIN, "train": Dataset.from_list(TRAIN).to_iterable_dataset()}, "8 rows are also training rows"),
+        ({"test": [*TEST, TEST[0] | {"prompt": "4 + " * 900}]}, "test row 5 cannot be answered"),
+        ({"scorer": lambda answer, reference: float("no number")}, "no number"),
         ({"model_options": {"num_latent_steps": 0}}, "makes the baselines itself"),
         ({"args": {"push_to_hub": True}}, "three models to one repo"),
     ],
@@ -139,7 +226,7 @@ def test_what_cannot_be_compared_is_refused_before_any_training(options, message
     monkeypatch.chdir(done)
     with pytest.raises((ValueError, FileNotFoundError), match=message):
         run(tmp_path / "out", **options)
-    assert not (tmp_path / "out").exists()
+    assert not any(path.is_file() for path in tmp_path.rglob("*"))
 
 
 def test_the_page_shows_users_text_as_text_and_puts_a_slower_model_further_right(done):

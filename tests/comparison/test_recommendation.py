@@ -4,7 +4,8 @@ from scipy import stats
 
 from hf_latent.comparison.dial import recommend_point
 from hf_latent.comparison.recommendation import recommend
-from hf_latent.evaluation.paired import paired_difference
+from hf_latent.data.holdout import question_groups
+from hf_latent.evaluation.paired import by_group, paired_difference
 from hf_latent.evaluation.verdict import latents_verdict
 
 MARGIN = 0.03
@@ -79,6 +80,24 @@ def test_in_a_simulation_the_rule_errs_at_most_one_time_in_twenty(accuracies, tr
         scores = (luck < np.array(accuracies)[:, None]).tolist()
         choices.append(recommend(dict(zip(NAMES, scores, strict=True)), MARGIN).choice)
     assert sum(choice not in (truth, "undecided") for choice in choices) <= 0.05 * trials
+
+
+@pytest.mark.parametrize("as_turns", [False, True])
+def test_in_a_simulation_repeats_and_turns_are_no_new_evidence(as_turns, monkeypatch):
+    monkeypatch.setattr("hf_latent.comparison.recommendation.MAX_ROWS", 0)
+    rng, owners = np.random.default_rng(0), np.arange(400) % 40
+    rows = [
+        {"prompt": f"q{n}", "conversation": at} if as_turns else {"prompt": f"q{at}"} for n, at in enumerate(owners)
+    ]
+    groups, grouped, naive = question_groups(rows), 0, 0
+    for _ in range(200):
+        # The faster model is 4 points behind, so it is the wrong choice.
+        scores = dict(zip(NAMES[1:], (rng.random((2, 40)) < [[0.96], [1]])[:, owners].tolist(), strict=True))
+        naive += recommend(scores, MARGIN).choice == "latent"
+        grouped += (
+            recommend({name: by_group(found, groups) for name, found in scores.items()}, MARGIN).choice == "latent"
+        )
+    assert grouped <= 0.05 * 200 < naive
 
 
 @pytest.mark.parametrize(

@@ -166,7 +166,7 @@ def test_deep_nesting_is_refused(save, depth):
 
 
 @pytest.mark.parametrize("form", ["[%s]", '{"data": [%s]}'])
-def test_json_longer_than_the_buffer_is_read_whole(save, monkeypatch, form):
+def test_json_longer_than_a_rows_limit_is_read_whole(save, monkeypatch, form):
     monkeypatch.setattr(json_files, "MAX_ROW_SIZE", 60)
     assert pairs(load_examples(save("a.json", form % ",\n".join([FIRST, SECOND] * 50)))) == ROWS * 50
 

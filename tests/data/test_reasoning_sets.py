@@ -7,7 +7,7 @@ import pytest
 from datasets import Dataset
 
 from hf_latent.data import as_examples, chat_inputs, load_examples, load_prompts
-from hf_latent.data.reading import json_files
+from hf_latent.data.reading import text
 
 Q, TRACE = "How many legs have 3 hens and a cat?", ["Hens give 6.", "The cat adds 4."]
 SOLUTION = ["Three hens have 6 legs.", "With the cat that is $\\boxed{10}$."]
@@ -87,6 +87,18 @@ def test_the_choice_between_a_trace_and_a_reference_solution_is_said_and_can_be_
         ("Add.\nThe answer is #### 4", 2, "4"),
         ("Count them. So the answer is **(B)**.", 1, "(B)"),
         ("Count.\nThe final answer is $\\boxed{2.5}$.", 2, "2.5"),
+        *((f"Add.\n\n{end}", 1, "12") for end in ("Answer: 12", "**Answer:** 12", "**Final Answer: 12**", "答案：12")),
+        *(
+            (f"Add.\n{end}", 1, "12")
+            for end in ("所以答案是12。", "### Answer\n12", "#### Answer: 12", "ANSWER: **12**.")
+        ),
+        ("Answer: 3. No, add one more. Answer: 12\n\nI hope that helps!", 1, "12"),
+        ("So $\\boxed{3}$.\nWait, one is left over, so the answer is 12.", 2, "12"),
+        ("So $\\boxed{B}$.\nAnswer: C", 2, "C"),
+        ("Add.\n#### 3\nThe answer is: 12", 1, "12"),
+        ("The answer is 3.\nNo: $\\boxed{12}$.", 2, "12"),
+        ("So $\\boxed{12}$.\nThe answer is a multiple of 3.", 2, "12"),
+        ("So $\\boxed{12}$.\nThe answer is $12$ pens.", 2, "12"),
         *(
             (prose, 0, prose)
             for prose in (
@@ -94,6 +106,10 @@ def test_the_choice_between_a_trace_and_a_reference_solution_is_said_and_can_be_
                 "The answer is no because it rains.",
                 "The answer is 4. Then ask again tomorrow.",
                 "The answer is correct.",
+                "class Quiz:\n    answer: int",
+                "print(6 * 7)\n# Answer: 42",
+                "Pack these.\nAnswer:\n- a tent\n- a stove.",
+                '{"tex": "\\\\boxed{3}", "note": "#### 4"}',
                 "Nobody knows what the answer is today.",
             )
         ),
@@ -102,6 +118,40 @@ def test_the_choice_between_a_trace_and_a_reference_solution_is_said_and_can_be_
 def test_a_final_answer_is_taken_only_where_it_is_marked(reply, steps, answer):
     (row,) = as_examples([{"question": Q, "response": reply}])
     assert (len(row["steps"]), row["completion"]) == (steps, answer)
+
+
+def test_a_reply_that_goes_back_on_its_box_and_talks_on_is_refused():
+    with pytest.raises(ValueError, match="then states another"):
+        as_examples([{"question": Q, "response": "\\boxed{3}. No, the answer is 5. Sorry about that."}])
+
+
+@pytest.mark.parametrize("tag", ["think", "thinking", "reasoning"])
+def test_code_keeps_its_indentation_in_a_trace_and_in_an_answer(tag, save):
+    trace, body = "    if n:\n\n        n -= 1\n    go(n)", "    return n"
+    reply = f"<{tag}>\n{trace}\n</{tag}>\n{body}\n"
+    sources = [
+        save("a.jsonl", lines({"question": Q, "response": reply})),
+        save("b.jsonl", lines({"messages": chat(reply)})),
+        save("c.jsonl", lines({"messages": [chat("")[0], chat(body)[1] | {"reasoning": trace}]})),
+        save("d.jsonl", lines({"prompt": Q, "steps": trace, "completion": body})),
+        save("e.csv", f'question,cot,answer\nq,"{trace}",{body}\n'),
+    ]
+    for (row,) in map(load_examples, sources):
+        assert ("\n".join(row["steps"]), row["completion"]) == (trace, body)
+
+
+@pytest.mark.parametrize(
+    "answer", [{"refund": True, "flag": False}, {"a": 1, "b": 0}, {"from": "Åre", "to": None}, [{"id": 7}]]
+)
+def test_an_object_is_an_answer_as_json_text(answer, save):
+    records = [{"question": Q, "answer": answer}, *[{"messages": chat(answer)}] * isinstance(answer, dict)]
+    for record in records:
+        assert load_examples(save("a.jsonl", lines(record)))[0]["completion"] == json.dumps(answer, ensure_ascii=False)
+
+
+@pytest.mark.parametrize("content", [lines(chat("10"), chat("11")), json.dumps([chat("10"), chat("11")], indent=1)])
+def test_a_bare_list_of_messages_is_a_chat(content, save):
+    assert load_examples(save("a.json", content))[:]["completion"] == ["10", "11"]
 
 
 def test_the_whole_reply_can_be_kept(save):
@@ -163,7 +213,10 @@ def test_a_template_reaches_nested_fields_and_letters_choices(save):
         load_examples(save("a.json", lines(record)), prompt_template=template)[0]["prompt"] == "p\nq\n{q} Which?\n(A) x"
     )
     table = save("a.csv", "My title\nStory,Ask,Picks\nJo has 2.,So?,\"['x', 'y']\"\n")
-    assert load_prompts(table, prompt_template="{story} {Ask}\n{Picks}")[0]["prompt"] == "Jo has 2. So?\n(A) x\n(B) y"
+    assert (
+        load_prompts(table, prompt_template="{story} {Ask}\n{Picks:letters}")[0]["prompt"]
+        == "Jo has 2. So?\n(A) x\n(B) y"
+    )
 
 
 @pytest.mark.parametrize(
@@ -218,10 +271,36 @@ def test_skipping_never_keeps_an_odd_first_row_in_place_of_the_others(save):
 
 
 @pytest.mark.parametrize(
-    "columns", [{"context": {"title": ["t"]}}, {"choices": ["a", None]}, {"options": {"temperature": 1}}]
+    "columns",
+    [
+        {"choices": ["a", None]},
+        {"options": {"temperature": 1}},
+        {"A": "tin", "B": "wax"},
+        {"Option 1": "tin", "Option 2": "wax"},
+        {"opa": "tin", "opb": "wax"},
+        {"endings": ["tin", "wax"]},
+        {"question": "Is tin a metal?\nBe brief.", "query": "Hint: it shines. Is tin a metal? Say why."},
+        {"question": "Is tin a metal? Be brief.", "body": "Is tin a metal? Say why."},
+    ],
 )
-def test_a_part_that_is_not_text_is_left_out_with_a_warning(columns, caplog):
-    assert as_examples([GOOD | columns])[0]["prompt"] == "q" and "won't see it; use prompt_template" in caplog.text
+def test_a_prompt_that_would_lack_its_choices_or_hold_its_question_twice_is_refused(columns, save):
+    path = save("a.jsonl", lines(GOOD, GOOD | columns))
+    with pytest.raises(ValueError, match="prompt_template"):
+        load_examples(path, on_bad_rows="skip")
+    assert len(load_examples(path, prompt_template="{question}")) == 2
+
+
+def test_a_named_prompt_needs_its_choices_only_if_the_answer_points_to_one(save):
+    record = {"question": "Which?", "choices": ["tin", "wax"]}
+    assert len(load_examples(save("a.jsonl", lines(record | {"answer": "tin"})), prompt_column="question")) == 1
+    with pytest.raises(ValueError, match="prompt_template"):
+        load_examples(save("a.jsonl", lines(record | {"answer": "A"})), prompt_column="question")
+    assert len(as_examples([{"question": "Add 4 and 5.", "a": 4, "b": 5, "answer": 9}])) == 1
+
+
+@pytest.mark.parametrize("cell", ["[4, 9, 2]", "['b', 'a']", "  x\n", " ", '{"a": 1}'])
+def test_text_goes_into_a_template_as_typed(cell):
+    assert as_examples([{"x": cell, "answer": "1"}], prompt_template="f({x})")[0]["prompt"] == f"f({cell})"
 
 
 def test_alpaca_rows_load_in_any_order_when_only_some_have_a_history():
@@ -237,7 +316,7 @@ def test_a_last_row_that_starts_with_sum_and_prompts_with_commas_are_rows(save):
 
 
 def test_memory_does_not_grow_with_a_json_lines_files_length(save, monkeypatch):
-    monkeypatch.setattr(json_files, "MAX_ROW_SIZE", 10_000)
+    monkeypatch.setattr(text, "MAX_ROW_SIZE", 10_000)
     peaks = []
     for rows in (10, 4000, 16000):
         path = save(f"{rows}.jsonl", lines(*[{"question": "é" + "x" * 500, "answer": "1"}] * rows))

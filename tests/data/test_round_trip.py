@@ -12,7 +12,7 @@ from datasets import Dataset
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from hf_latent.data import chat_inputs, load_examples
+from hf_latent.data import as_examples, chat_inputs, load_examples
 
 AWKWARD = ["007", "1,000", "NA", "None", '"', "'", "\\", "\n", "\t", ";", "[", "]", "<<1=1>>", "####", "||", "\u2028"]
 # Without "\r" and the spaces around a cell, which tables are documented to lose.
@@ -68,6 +68,20 @@ def test_arrow_containers_give_back_their_rows(tmp_path_factory, name, rows):
     path = tmp_path_factory.mktemp("rows") / name
     ARROW_WRITERS[name](rows, path)
     assert list(load_examples(path)) == rows
+
+
+CHAIN = st.lists(
+    st.sampled_from(["x = 1", "Add.", "$$", "\\[", "\\]", " ", "    ", "\t", "\n", "\n\n", "é"]), max_size=12
+)
+
+
+@settings(SEEDED, max_examples=200)
+@given(indent=st.sampled_from(["", "  ", "\t"]), parts=CHAIN)
+def test_joining_a_chains_steps_gives_its_text_back(indent, parts):
+    text = f"{indent}So{''.join(parts)}."
+    replies = {"cot": text, "answer": "1"}, {"answer": f"<think>\n{text}\n</think>1"}, {"answer": f"{text}\n#### 1"}
+    for reply in (*replies, {"answer": f"{text}\nAnswer: 1"}):
+        assert "\n".join(as_examples([{"question": "q", **reply}])[0]["steps"]) == text
 
 
 LINE = TEXT.filter(lambda text: not any(mark in text for mark in ("\n", "|", "#", "think>", "\ufeff", "\0")))

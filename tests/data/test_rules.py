@@ -66,9 +66,9 @@ def test_a_system_column_is_not_repeated_in_a_chat_that_opens_with_it(load):
 
 @pytest.mark.parametrize(
     ("key", "good", "bad"),
-    [("label", True, False), ("kto_tag", "True", "False"), ("loss_weight", 0.5, 0.0), ("rejected", False, True)],
+    [("kto_tag", "True", "False"), ("loss_weight", 0.5, 0.0), ("finish_reason", "stop", "length")],
 )
-def test_a_reply_that_is_marked_rejected_or_untrained_is_no_target(load, save, caplog, key, good, bad):
+def test_a_reply_that_is_marked_untrained_or_cut_off_is_no_target(load, save, caplog, key, good, bad):
     marked = [("41", {key: bad}), ("42", {key: good})]
     own = [{"prompt": "6 * 7?", "steps": ["7 * 6"], "completion": text, **mark} for text, mark in marked]
     chats = [{"messages": [ASK, {"role": "assistant", "content": text}], **mark} for text, mark in marked]
@@ -79,6 +79,26 @@ def test_a_reply_that_is_marked_rejected_or_untrained_is_no_target(load, save, c
     dataset = Dataset.from_list(own)
     assert answers(as_examples(dataset)) == answers(as_examples(dataset.to_iterable_dataset())) == ["42"]
     assert answers(load_prompts(save("p.json", json.dumps(own)))) == [None, "42"]
+
+
+@pytest.mark.parametrize(
+    "mark", [{"rejected": True}, {"label": False}, {"weight": 0}, {"meta": {"choices": [{"finish_reason": "length"}]}}]
+)
+def test_no_row_is_dropped_on_a_guess(load, save, mark):
+    records = [{"question": "q", "answer": "deny", **mark}, {"question": "r", "answer": "pay"}]
+    with pytest.raises(ValueError, match="marked_rows"):
+        load(*records, on_bad_rows="skip")
+    assert answers(load(*records, marked_rows="skip")) == ["pay"]
+    kept = load_examples(save("a.json", json.dumps(records)), marked_rows="keep")
+    # A trainer reads them once more.
+    for rows in (kept, list(kept), kept.to_iterable_dataset()):
+        assert answers(as_examples(rows)) == ["deny", "pay"]
+
+
+@pytest.mark.parametrize("cut", ['{"action": "ref', "<think>In the wind"])
+def test_only_the_last_turn_of_a_chat_was_cut_off(load, cut):
+    turns = [ASK, {"role": "assistant", "content": "42"}, ASK, {"role": "assistant", "content": cut}]
+    assert answers(as_examples(load({"messages": turns, "stop_reason": "max_tokens"}))) == ["42"]
 
 
 def test_a_label_that_is_the_answer_or_a_class_rejects_nothing(load):
@@ -118,8 +138,6 @@ def test_one_message_can_be_the_reply_and_what_names_no_one_answer_is_refused(lo
     assert answers(load(pair, completion_column="chosen")) == ["42"]
     with pytest.raises(ValueError, match="there is no 'text' in"):
         load(pair, completion_column="chosen.text")
-    with pytest.raises(ValueError, match="not text or a number"):
-        load({"question": "q", "answer": {"start": 3, "end": 9}})
 
 
 @pytest.mark.parametrize(
@@ -131,10 +149,10 @@ def test_one_message_can_be_the_reply_and_what_names_no_one_answer_is_refused(lo
         (COLOURS, [2, 0], {"prompt_template": "{question} {choices}"}, "CA"),
         (COLOURS, [2, 0], {"prompt_template": "{question} {choices:lines}"}, "20"),
         (COLOURS, ["B", "red"], {}, ["B", "red"]),
-        (["2", "0", "7"], [2, 1], {}, "CB"),
-        (["2", "0", "7"], ["1", "2"], {}, "BC"),
+        (["2", "0", "7"], [2, 1], {"answer_index": "from_0"}, "CB"),
+        (["2", "0", "7"], ["1", "2", "0"], {}, "BCA"),
         (["2", "0", "7"], ["7", "2"], {}, "72"),
-        ([2, 0, 7], [2, 7], {}, "27"),
+        ([2, 0, 7], [7, 2], {}, "72"),
         ({"label": ["1", "2", "3"], "text": COLOURS}, ["2", "3"], {}, "23"),
     ],
 )
@@ -144,9 +162,10 @@ def test_an_index_of_the_lettered_choices_becomes_its_letter(load, choices, give
 
 
 @pytest.mark.parametrize("on_bad_rows", ["error", "skip"])
-def test_indices_from_1_are_not_taken_for_indices_from_0(load, on_bad_rows):
+@pytest.mark.parametrize(("choices", "given"), [(COLOURS, (1, 2, 3)), (COLOURS, (1, 2)), (["2", "0", "7"], (2, 0))])
+def test_answers_that_are_not_plainly_indices_from_0_are_refused(load, choices, given, on_bad_rows):
     with pytest.raises(ValueError, match="set answer_index"):
-        load(*({"question": "q", "choices": COLOURS, "answer": n} for n in (1, 2, 3)), on_bad_rows=on_bad_rows)
+        load(*({"question": "q", "choices": choices, "answer": n} for n in given), on_bad_rows=on_bad_rows)
 
 
 def test_a_calculation_ends_its_step_where_the_full_stop_is_missing(save):

@@ -45,6 +45,11 @@ def test_a_chain_in_one_paragraph_is_kept_whole_and_trains_as_its_sentences(colu
     assert (steps, training_steps(steps)) == ([" ".join(PARAGRAPH)], PARAGRAPH)
 
 
+@pytest.mark.parametrize("steps", [["if n:\n    n -= 1. Then\n    go(n)"], ["if n:", "    go(n)"]])
+def test_training_keeps_the_indentation_of_steps(steps):
+    assert training_steps(steps) == steps
+
+
 def test_dropping_the_last_step_keeps_the_other_sentences_of_a_lone_step():
     trainer = trainer_for(
         latent_model(),

@@ -107,7 +107,7 @@ def test_gsm_hard_multiarith_and_commonsenseqa_shapes_load_by_name(save, row, na
 
 @pytest.mark.parametrize("column", ["context", "input", "choices"])
 def test_a_context_that_a_named_prompt_leaves_out_is_reported(column, save, caplog):
-    load_examples(save("a.csv", f"instruction,{column},answer\nq,c,1"), prompt_column="instruction")
+    load_examples(save("a.csv", f"instruction,{column},answer\nq,c,10"), prompt_column="instruction")
     assert f"won't see ['{column}']" in caplog.text
 
 

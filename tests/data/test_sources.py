@@ -1,5 +1,6 @@
 import json
 import os
+from types import SimpleNamespace
 
 import datasets
 import pytest
@@ -32,6 +33,7 @@ def hub(monkeypatch):
         return {name: rows.to_iterable_dataset() if options["streaming"] else rows for name, rows in splits.items()}
 
     monkeypatch.setattr(datasets, "load_dataset", load_dataset)
+    monkeypatch.setattr(datasets, "load_dataset_builder", lambda *_, **__: SimpleNamespace(name="parquet"))
     return calls
 
 

@@ -1,8 +1,13 @@
+from decimal import Decimal
+
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 from scipy.stats import binomtest
 
 from hf_latent.data.encoding import Encoder
 from hf_latent.evaluation import is_correct, predict
+from hf_latent.evaluation.breakdown import OTHER, break_down, breakdown_tables
 from hf_latent.evaluation.scoring import load_scorer
 from hf_latent.evaluation.summary import interval, majority_baseline
 
@@ -60,7 +65,6 @@ DIFFERENT = [
     ("[1,2)", "(1, 2)"),
     ("1, 000", "1,000"),
     ("$1$ or $2$", "1"),
-    ("x^12", "x^{12}"),
     ("5", r"5\text{ p.m.}"),
     ("1000", "100"),
     ("3", "-3"),
@@ -86,6 +90,78 @@ DIFFERENT += [
     ("1 2", "12"),
 ]
 
+SAME += [
+    ("上海。", "上海"),
+    ("（C）", "C"),
+    ("C。", "C"),
+    ("C．长江", "C"),
+    ("7个", "7"),
+    ("３千克", "3"),
+    ("**7**个", "7"),
+]
+SAME += [("**7**", "7"), ("**Oslo.**", "oslo"), ("**(B)** tin", "B"), ("`7`", "7"), ("−7", "-7"), ("2,4,8", "2, 4, 8")]
+SAME += [("5*sqrt(7)", r"5\sqrt{7}"), ("9pi", r"9\pi"), ("9π", r"9\pi"), ("√12", r"2\sqrt{3}"), ("x**2+1", "1+x²")]
+SAME += [("x^12+1", "1+x^{12}"), ("2^10", "2^{10}"), ("e^(2x)", "e^{2x}"), ("sqrt(1+sqrt(2))", r"\sqrt{1+\sqrt{2}}")]
+SAME += [("35", r"35\%"), ("50%", r"\frac{1}{2}"), ("x=7", "7"), ("7", "x = 7"), ("x=1/2", "x=0.5"), ("b", "B")]
+SAME += [("4.8e-19", r"4.8\times10^{-19}"), ("3 x 10^8", "3e8"), ("4.8×10⁻¹⁹ C", "4.8e-19"), ("1.414", r"\sqrt{2}")]
+SAME += [("R/r", r"\frac{R}{r}"), ("(1/2, 3)", r"(\frac{1}{2}, 3)"), ("[0.5, 1)", r"[\frac{1}{2}, 1)"), ("NO", "no")]
+SAME += [("A Red Barn", "a red barn"), ("UPPER-LEFT", "upper-left"), ("5 PM", "5 pm"), ("It's Ida", "it's ida")]
+SAME += [("x = 1\n    return x", "    x = 1\n    return x\n"), (r"\{2, \frac{1}{2}\}", r"\{0.5, 2\}")]
+DIFFERENT += [
+    (r"9.1\times10^{-31}", r"1.7\times10^{-27}"),
+    (r"\frac{1}{2^{64}}", r"\frac{1}{2^{63}}"),
+    ("0", r"\frac{1}{2^{64}}"),
+]
+DIFFERENT += [
+    (r"10^{-30}x", r"10^{-31}x"),
+    (r"(1, \frac{1}{2^{64}})", r"(1, \frac{1}{2^{63}})"),
+    ("[0.5, 1]", r"[\frac{1}{2}, 1)"),
+]
+DIFFERENT += [
+    ("r/R", "R/r"),
+    (r"\frac{r}{R}", r"\frac{R}{r}"),
+    ("M-m", "m-M"),
+    ("r", "R"),
+    (r"2\Delta x", r"2\delta x"),
+]
+DIFFERENT += [
+    ("2 mW", "2 MW"),
+    ("5 mb", "5 MB"),
+    ("5 Mm", "5 mm"),
+    ("2 mW", "2 (MW)"),
+    ("2 Nm/s", "2 mN/s"),
+    ("CO", "Co"),
+]
+DIFFERENT += [("'quiet'", "'QUIET'"), ("print(X)", "print(x)"), ("getUser", "getuser"), ("user.Name", "user.name")]
+DIFFERENT += [
+    ('{"a": "Ok"}', '{"a": "ok"}'),
+    ('{"A": 1}', '{"a": 1}'),
+    ('{"a": "x - y"}', '{"a": "x-y"}'),
+    ("aB3x", "ab3x"),
+]
+DIFFERENT += [
+    ('f("a - b")', 'f("a-b")'),
+    ("if a:\n    b()\nc()", "if a:\n    b()\n    c()"),
+    ("2**3", "23"),
+    ("x²", "x2"),
+]
+DIFFERENT += [
+    ("7万", "7"),
+    ("7个半", "7"),
+    ("7不对", "7"),
+    ("1，234", "1234"),
+    ("€5", "$5"),
+    ("$35", "35%"),
+    ("35 cats", "35%"),
+]
+DIFFERENT += [
+    ("y=7", "x=7"),
+    ("0.1234567890123500", "0.1234567890123456"),
+    (r"\sqrt{x^2}+1", "x+1"),
+    ("1.41", r"\sqrt{3}"),
+]
+DIFFERENT += [("9^{9^{9^{9}}}/2", "1/2"), ("1/0", "2/0"), (r"\infty", r"-\infty"), ("", "B"), ("B", "")]
+
 
 @pytest.mark.parametrize(("answer", "reference"), SAME + DIFFERENT)
 def test_numbers_go_by_value_choices_by_letter_and_text_as_text(answer, reference):
@@ -100,6 +176,9 @@ def test_numbers_go_by_value_choices_by_letter_and_text_as_text(answer, referenc
         ("label", "not positive", "positive", 0),
         ("label", "1.5", "1", 0),
         ("f1", "The red barn.", "a red barn door", 0.8),
+        ("label", "是的，它会飞。", "是的", 1),
+        ("label", "**Yes.** It flies.", "yes", 1),
+        ("f1", "河流经三个省份。", "河流经三个省", 12 / 13),
         ("f1", "-5", "5", 0),
         ("f1", "", "barn", 0),
         ("f1", "the", "A", 0),
@@ -107,6 +186,50 @@ def test_numbers_go_by_value_choices_by_letter_and_text_as_text(answer, referenc
 )
 def test_the_named_scorers(name, answer, reference, score):
     assert load_scorer(name)(answer, reference) == pytest.approx(score)
+
+
+NOTATIONS = [
+    lambda digits, power: f"{Decimal(f'{digits}e{power}'):f}",
+    lambda digits, power: f"{digits[0]}.{digits[1:]}e{power + len(digits) - 1}",
+    lambda digits, power: rf"{digits[0]}.{digits[1:]}\times10^{{{power + len(digits) - 1}}}",
+    lambda digits, power: f"{digits} * 10^{power}",
+    lambda digits, power: rf"\frac{{{digits}}}{{10^{{{-power}}}}}",
+]
+
+
+@settings(max_examples=300, derandomize=True, deadline=None, database=None)
+@given(st.integers(10, 10**20), st.integers(-90, 90), st.data())
+def test_numbers_that_differ_within_the_digits_written_are_told_apart_at_any_magnitude(number, power, data):
+    digits, first, second = str(number), data.draw(st.sampled_from(NOTATIONS)), data.draw(st.sampled_from(NOTATIONS))
+    at = data.draw(st.integers(0, len(digits) - 1))
+    other = digits[:at] + data.draw(st.sampled_from(sorted(set("123456789") - {digits[at]}))) + digits[at + 1 :]
+    assert is_correct(first(digits, power), second(digits, power))
+    assert not is_correct(first(other, power), second(digits, power))
+    assert not is_correct(first(digits, power + 1), second(digits, power))
+
+
+def test_json_answers_are_scored_field_by_field():
+    references = ['{"act": "pay", "to": {"id": 7}}', '{"act": "deny", "why": null}', '{"act": "pay", "to": {"id": 1}}']
+    found = break_down(
+        ['{"to": {"id": 7.0}, "act": "Pay"}', '{"act": "deny"}', '{"act": "pay", "to'], references, [0] * 3
+    )
+    assert breakdown_tables({"out": found})[0].rows == [
+        ["act", "3", "33.3%"],
+        ["to.id", "2", "50.0%"],
+        ["why", "1", "0.0%"],
+    ]
+
+
+def test_labels_get_a_confusion_table_and_other_answers_none():
+    answers, references = ["Yes.", "no", "maybe", "yes, it is", "no"], ["yes", "yes", "yes", "no", "no"]
+    (table,) = breakdown_tables({"out": break_down(answers, references, list(map(is_correct, answers, references)))})
+    assert (table.columns, table.rows) == (
+        ["label", "no", "yes", OTHER],
+        [["no", "1", "1", "0"], ["yes", "1", "1", "1"]],
+    )
+    numbers, names = ([f"{prefix}{number % 20}" for number in range(60)] for prefix in ("", "intent_"))
+    assert break_down(numbers, numbers, [1] * 60) == {}
+    assert breakdown_tables({"out": break_down(names, names, [1] * 60)})[0].rows[0] == ["intent_0", "3", "intent_0 (3)"]
 
 
 def test_the_majority_baseline_is_what_the_commonest_answer_would_score():

@@ -6,7 +6,7 @@ import json
 import re
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
-from urllib.parse import unquote, urlparse
+from urllib.parse import parse_qs, unquote, urlparse
 
 import yaml
 
@@ -83,7 +83,9 @@ class Handler(BaseHTTPRequestHandler):
                 hub.commit(repo, {})
                 hub.repos[repo]["private"] = bool(asked.get("private") or asked.get("visibility") == "private")
             return self.reply({"url": f"{hub.url}/{repo}"})
-        found = re.fullmatch(r"(?:/api/models)?/([^/]+/[^/]+)(?:/([^/]+)(?:/([^/]+))?(?:/(.*))?)?", path)
+        found = re.fullmatch(
+            r"(?:/api/models|/api/datasets|/datasets)?/([^/]+/[^/]+)(?:/([^/]+)(?:/([^/]+))?(?:/(.*))?)?", path
+        )
         if not found or found[1] not in hub.repos or (hub.repos[found[1]]["private"] and not allowed):
             return self.reply({"error": "Repository not found"}, 404, X_Error_Code="RepoNotFound")
         return self.serve_repo(found[1], found[2], found[3] or "main", found[4] or "", body)
@@ -126,16 +128,19 @@ class Handler(BaseHTTPRequestHandler):
                     del files[line["value"]["path"]]
             sha = hub.commit(repo, files, revision)
             return self.reply({"commitOid": sha, "commitUrl": f"{hub.url}/{repo}/commit/{sha}"})
-        if action == "tree":
+        if action in ("tree", "paths-info"):
+            asked = parse_qs(body.decode()).get("paths", files)
             return self.reply(
                 [
                     {"type": "file", "path": path, "size": len(data), "oid": "0"}
                     for path, data in files.items()
-                    if path.startswith(name)
+                    if path.startswith(name) and path in asked
                 ]
             )
         if action != "resolve":
             return self.reply({"id": repo, "sha": sha, "siblings": [{"rfilename": path} for path in files]})
         if name not in files:
             return self.reply(b"", 404, X_Error_Code="EntryNotFound", X_Repo_Commit=sha)
+        if span := re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers.get("Range", "")):
+            return self.reply(files[name][int(span[1]) : int(span[2]) + 1], 206)
         return self.reply(files[name], ETag=f'"{hashlib.sha1(files[name]).hexdigest()}"', X_Repo_Commit=sha)

@@ -4,21 +4,30 @@ import re
 from collections import Counter
 from typing import NamedTuple
 
+from ..sentences import trimmed
 from .fields import split_final_answer, split_steps
 
 BOX_OR_BRACE = re.compile(r"\\(?:boxed|fbox)\s*+(?:\{|(?<=\s)(-?\d+(?:\.\d+)?|\w\b))|\\.|[{}]", re.DOTALL)
 TAGGED = re.compile(r"<answer>((?:(?!<answer>).)*?)</answer>\s*\Z", re.DOTALL)
-# At the very end, and opening its sentence but for a word such as "So".
-STATED = re.compile(
-    r"(?:^|(?<=[.!?] ))[^\S\n]*(?:(?:so|thus|therefore|hence),? )?\**the (?:final |correct )?answer is\**(?::\**\s*| )"
-    r"(?P<answer>[^\n]{1,200})\Z",
+STATES = re.compile(
+    r"(?:the (?:final |correct )?answer is\**[: ]|(?:the )?(?:final |correct )?answer(?:\**[:：]|\**(?=\n))"
+    r"|(?:最终|最后|正确)?答案\**(?:[是为][:：]?|[:：]))(?:\*\*(?=\s))?",
+    re.IGNORECASE,
+)
+# What may stand before that in its sentence. An indented line, or one after a single #, is code.
+OPENS = re.compile(
+    r"(?:^(?:#{2,4} )?|[.!?] |[。！？]) ?(?P<lead>(?:(?:so|thus|therefore|hence|actually),? |(?:所以|因此)，?)?\**)\Z",
     re.IGNORECASE | re.MULTILINE,
 )
+# The answer, and perhaps a line of farewell.
+SAID = re.compile(r"\s*([^\n]{1,200})|[^\S\n]*([^\n]{1,200})\n\s*[^\n\d:]{1,100}[.!。！]")
+STATED_WITHIN = 400
 # More than this after "The answer is" is prose, and no final answer.
 MOST_WORDS = 6
 NO_ANSWER = re.compile(
-    r"[.!?] [A-Z]|: |\b(?:because|since)\b|^(?:(?:in)?correct|right|wrong|verified|confirmed)$|^(?:in|not) "
+    r"[.!?] [A-Z]|: |。|因为|\b(?:because|since)\b|^(?:(?:in)?correct|right|wrong|verified|confirmed)$|^(?:in|not) "
 )
+JSON_TEXT = re.compile(r'\s*(?:```(?:json)?\s*)?(?:\[\s*)?\{\s*".*\}[\s\]`]*', re.DOTALL)
 SOLUTION_MARKS = ("<|begin_of_solution|>", "<|end_of_solution|>")
 PAIRS = (("\\begin{", "\\end{"), ("\\[", "\\]"))
 
@@ -35,29 +44,44 @@ def without_solution_marks(reply: str) -> str:
         return reply
     if closing not in reply:
         raise ValueError(f"{opening} is never closed, so the reply was cut off; complete it or remove the row")
-    return reply.strip().removeprefix(opening).removesuffix(closing).strip()
+    return trimmed(reply.strip().removeprefix(opening).removesuffix(closing))
 
 
 def find_final_answer(reply: str) -> Worked | None:
-    """By `<answer>`, `####`, `\\boxed` or a closing "The answer is", in that order. None if it has no such marker."""
-    reply = reply.strip()
+    """The last that `<answer>`, `####`, `\\boxed` or words such as "The answer is" mark. None if there is none."""
+    reply = trimmed(reply)
+    if JSON_TEXT.fullmatch(reply):
+        return None
     if "<answer>" in reply and (tagged := TAGGED.search(reply)):
         inner = find_final_answer(tagged[1])
-        return Worked(reply[: tagged.start()], inner.answer if inner else tagged[1].strip())
-    stated = STATED.search(reply, max(0, len(reply) - 300))
-    before = reply[: stated.start()] if stated else reply
-    if marked := split_final_answer(reply) or split_final_answer(before):
+        return Worked(reply[: tagged.start()], inner.answer if inner else trimmed(tagged[1]))
+    found = [*STATES.finditer(reply, max(0, len(reply) - STATED_WITHIN))]
+    start, end = found[-1].span() if found else (len(reply), len(reply))
+    opening = OPENS.search(reply, max(0, start - 30), start) if found else None
+    before, rest = reply[: opening.start("lead") if opening else start], reply[end:]
+    answer = _stated_answer(rest, may_go_on=bool(before.strip()))
+    if (marked := split_final_answer(reply)) and not (answer and opening):
         return Worked(*marked)
-    if ("\\boxed" in reply or "\\fbox" in reply) and (boxed := _boxed(reply)):
-        return boxed
-    answer = _stated_answer(stated["answer"]) if stated else None
-    return Worked(before, answer) if answer else None
+    marked = split_final_answer(before)
+    earlier = Worked(*marked) if marked else _boxed(reply) if "box" in reply else None
+    if earlier is None:
+        return Worked(re.sub(r"(?m)^#+ \Z", "", before), answer) if answer and opening else None
+    # "The answer is even" and "The answer is a multiple of 3" are remarks on it.
+    rival = r"-?[\d\\]" if re.search(r"\d", earlier.answer) else r"\w+\W*\Z"
+    is_rival = re.match(rf"[\s$*(]*+(?:\w ?= ?)?+(?!{re.escape(earlier.answer)}(?![.,/]?\w)){rival}", rest)
+    if not is_rival or _boxes(rest) or NO_ANSWER.fullmatch(rest.strip(" .")):
+        return earlier
+    if not answer:
+        raise ValueError("the reply marks one answer and then states another; end it with the right one")
+    return earlier._replace(answer=answer)
 
 
-def _stated_answer(text: str) -> str | None:
-    answer = re.sub(r"^(?:therefore|thus|then),? ", "", text.strip().removesuffix("."))
-    answer = re.sub(r"^\*\*|\.?\*\*$", "", answer).strip()
-    words = re.findall(r"(?<![\\\w])[^\W\d]{2,}", answer)
+def _stated_answer(text: str, may_go_on: bool) -> str | None:
+    if not (said := SAID.fullmatch(text)) or (said[2] and not may_go_on) or "####" in text:
+        return None
+    answer = re.sub(r"^(?:therefore|thus|then),? |[.。]$", "", (said[1] or said[2]).strip())
+    answer = re.sub(r"^\*\*|[.。]?\*\*$", "", answer).strip()
+    words = re.findall(r"[\u4e00-\u9fff]{1,3}|(?<![\\\w])[^\W\d]{2,}", answer)
     return answer if len(words) <= MOST_WORDS and not NO_ANSWER.search(answer) else None
 
 

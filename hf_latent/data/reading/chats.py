@@ -5,12 +5,12 @@ Arrow structs would merge different calls' arguments, and the `Json` feature of 
 """
 
 import hashlib
-import json
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
-from .fields import as_text, is_blank, parse_json, rejection, split_thinking
+from ..sentences import trimmed
+from .fields import as_content, as_text, is_blank, parse_json, split_thinking, to_json
+from .marks import CUT_OFF, ON_MESSAGES, POSSIBLE, marks_in, why_no_target
 from .records import Notes, brief
 
 Message = dict[str, Any]
@@ -21,11 +21,14 @@ KNOWN_ROLES = ("system", "developer", "user", "assistant", "tool", "function", "
 REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
 
 
-@dataclass(frozen=True)
-class Turn:
+class Turn(NamedTuple):
     message: Message
     reasoning: str
-    rejected_by: str | None
+
+
+def is_message(value: Any) -> bool:
+    has_text = isinstance(value, Mapping) and not value.keys().isdisjoint(("content", "value", "tool_calls"))
+    return has_text and ("role" in value or "from" in value)
 
 
 def read_turns(messages: Any) -> list[Turn]:
@@ -52,6 +55,10 @@ def _read_turn(message: Any) -> Turn:
     role = ROLES.get(role, role)
     if role not in KNOWN_ROLES:
         raise ValueError(f"the role {brief(role)} is unknown; use one of {', '.join(KNOWN_ROLES)}")
+    if any(marks_in(rest, CUT_OFF)):
+        # It may end within a tag or a call, and is no target.
+        text = _content(rest.get("content", rest.get("value", "")))[1].rpartition("</think>")[2]
+        return Turn({"role": role, "content": text, **{key: rest[key] for key in marks_in(rest, CUT_OFF)}}, "")
     if "function_call" in rest:
         rest["tool_calls"] = [{"type": "function", "function": rest.pop("function_call")}]
     if calls := _tool_calls(rest.pop("tool_calls", None)):
@@ -62,20 +69,20 @@ def _read_turn(message: Any) -> Turn:
     rest |= {"tool_calls": _tool_calls(calls)} if calls else {}
     if role == "user" and not content.strip():
         raise ValueError("the user's text is empty; fill or remove it")
-    rejected_by, _ = rejection(rest), rest.pop("weight", None)
-    traces = {thought.strip()}
+    traces = {trimmed(thought)}
     if role == "assistant":
         tagged, content = split_thinking(content)
-        traces |= {tagged, *(as_text(rest.pop(key), key).strip() for key in REASONING_KEYS if key in rest)}
+        traces |= {tagged, *(trimmed(as_text(rest.pop(key), key)) for key in REASONING_KEYS if key in rest)}
     if len(traces - {""}) > 1:
         raise ValueError("there are two different traces, in <think> tags or reasoning fields; keep one")
-    return Turn({"role": role, "content": content, **rest}, max(traces), rejected_by)
+    return Turn({"role": role, "content": content, **rest}, max(traces))
 
 
 def _content(content: Any) -> tuple[str, str, list[Any]]:
     """The thinking, the text and the tool calls of a content, which may be a list of parts."""
+    content = [content] if isinstance(content, Mapping) and content.get("type") == "text" else content
     if not isinstance(content, list):
-        return "", as_text(content, "content"), []
+        return "", as_content(content, "content"), []
     parts: dict[str, list[str]] = {"thinking": [], "reasoning": [], "text": [], "tool_call": []}
     for part in content:
         kind = part.get("type") if isinstance(part, Mapping) else None
@@ -111,15 +118,15 @@ def _dicts(value: Any, what: str) -> list[Any]:
     raise ValueError(f"{what!r} holds {brief(value)}; store a list of objects there")
 
 
-def answered_turns(turns: list[Turn], start: int, where: str, notes: Notes) -> Iterator[int]:
+def answered_turns(turns: list[Turn], start: int, where: str, notes: Notes, marked: str) -> Iterator[int]:
     """The indices, from `start`, of the assistant turns that can be rows. Every other one is noted."""
     for index, turn in enumerate(turns[start:], start):
         if turn.message["role"] != "assistant":
             continue
         if index == 0:
             notes.add(where, "an assistant turn that opens a chat has no prompt and gives no row")
-        elif turn.rejected_by:
-            notes.add(where, f"an assistant turn that its {turn.rejected_by!r} marks as untrained gives no row")
+        elif why := why_no_target(marks_in(turn.message, ON_MESSAGES), marks_in(turn.message, POSSIBLE), marked):
+            notes.add(where, f"an assistant turn gives no row, as {why}")
         elif not (turn.message["content"].strip() or "tool_calls" in turn.message):
             raise ValueError(f"message {index + 1} is an assistant turn with no answer; fill or remove it")
         else:
@@ -127,7 +134,7 @@ def answered_turns(turns: list[Turn], start: int, where: str, notes: Notes) -> I
 
 
 def stored(message: Message) -> Message:
-    extra = {key: value for key, value in message.items() if key not in ("role", "content")}
+    extra = {key: value for key, value in message.items() if key not in ("role", "content", "weight")}
     return {"role": message["role"], "content": message["content"], **({EXTRA: to_json(extra)} if extra else {})}
 
 
@@ -139,10 +146,6 @@ def stored_tools(tools: Any) -> str | None:
 def conversation_id(history: list[Message]) -> str:
     """From the content, so that it is the same in every file, split and stream shard."""
     return hashlib.sha256(to_json(history).encode()).hexdigest()[:16]
-
-
-def to_json(value: Any) -> str:
-    return json.dumps(value, ensure_ascii=False, default=str)
 
 
 def _expanded(message: Mapping[str, Any]) -> Message:

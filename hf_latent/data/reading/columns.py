@@ -7,11 +7,12 @@ import json
 import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
-from functools import cached_property, lru_cache
+from functools import cached_property
 from string import Formatter
 from typing import Any
 
-from .records import brief
+from .marks import may_mark
+from .records import brief, normalize_column_name
 
 OWN_COLUMNS = ("prompt", "steps", "completion")
 CHAT_NAMES = ("messages", "conversations", "conversation")
@@ -40,6 +41,7 @@ CHOICES = {
     "completion": ("final", "whole"),
     "on_bad_rows": ("error", "skip"),
     "answer_index": ("auto", "from_0", "from_1", "never"),
+    "marked_rows": ("error", "skip", "keep"),
 }
 
 
@@ -56,6 +58,7 @@ class Options:
     on_bad_rows: str = "error"
     answer_index: str = "auto"
     encoding: str | None = None
+    marked_rows: str = "error"
     # Rows that a program hands over, under our own column names, need no account of how they were understood.
     is_load: bool = True
 
@@ -87,8 +90,8 @@ class Options:
     def template_columns(self) -> tuple[str, ...]:
         try:
             slots = [slot for slot in Formatter().parse(self.prompt_template or "") if slot[1] is not None]
-            if any(not path or style not in ("", "lines") or cast for _, path, style, cast in slots):
-                raise ValueError("a slot must be {name} or {name:lines}")
+            if any(not path or style not in ("", "lines", "letters") or cast for _, path, style, cast in slots):
+                raise ValueError("a slot must be {name}, {name:lines} or {name:letters}")
         except ValueError as error:
             raise ValueError(f"prompt_template is {self.prompt_template!r}: {error}; write a brace twice") from None
         return tuple(root_of(str(path)) for _, path, _, _ in slots)
@@ -122,11 +125,6 @@ class Layout:
     is_trace: bool = False
 
 
-@lru_cache(maxsize=4096)
-def normalize_column_name(name: str) -> str:
-    return re.sub(r"[\s_-]+", "_", name.strip().casefold())
-
-
 def root_of(path: str) -> str:
     """The column that a dotted path starts in."""
     return normalize_column_name(re.split(r"[.\[]", path)[0])
@@ -154,7 +152,8 @@ def find_layout(record: Mapping[str, Any], options: Options) -> Layout:
     if options.prompt_template is not None:
         prompt, free = "", [name for name in free if normalize_column_name(name) not in options.template_columns]
     if not (steps or completion):
-        steps, completion = _trace_pair(free)
+        known = {normalize_column_name(name): name for name in free}
+        steps, completion = next(((known[a], known[b]) for a, b in TRACE_PAIRS if {a, b} <= {*known}), (None, None))
     choices = _pick(free, "choices", *((name,) for name in CHOICES_NAMES))
     lesser = (LESSER_COMPLETION_NAMES, CHOICE_ANSWER_NAMES if choices or prompt == "" else ())
     completion = completion or _pick(free, "completion", COMPLETION_NAMES, *lesser)
@@ -162,7 +161,7 @@ def find_layout(record: Mapping[str, Any], options: Options) -> Layout:
         prompt = _find_prompt(record, free, completion is not None, prefers_chat=not any(given))
     steps = steps or _pick([name for name in free if name != completion], "steps", STEPS_NAMES, LESSER_STEPS_NAMES)
     chosen = (prompt, steps, completion)
-    others = {name: _unused(name, names) for name in names if name not in chosen}
+    others = {name: _unused(name, names, options) for name in names if name not in chosen}
     names_chosen = tuple(normalize_column_name(name or "") for name in chosen)
     is_trace = names_chosen[1] in dict(TRACE_PAIRS)
     layout = Layout(prompt, steps, completion, others, names_chosen == OWN_COLUMNS, is_trace=is_trace)
@@ -177,13 +176,9 @@ def find_layout(record: Mapping[str, Any], options: Options) -> Layout:
     return replace(layout, before=before, after=among(SECOND_PARTS.get(prompt, "?")), choices=choices)
 
 
-def _trace_pair(free: list[str]) -> tuple[str | None, str | None]:
-    names = {normalize_column_name(name): name for name in free}
-    return next(((names[a], names[b]) for a, b in TRACE_PAIRS if a in names and b in names), (None, None))
-
-
 def _find_prompt(record: Mapping[str, Any], free: list[str], has_completion: bool, prefers_chat: bool) -> str:
-    chats = [name for name in free if normalize_column_name(name) in CHAT_NAMES and not _is_id(name, record[name])]
+    ids = [name for name in free if normalize_column_name(name) == "conversation" and str(record[name])[:1] != "["]
+    chats = [name for name in free if normalize_column_name(name) in CHAT_NAMES and name not in ids]
     # Chat sets often repeat the first message as `prompt`; with no answer beside it, that is no rival.
     rivals = [name for name in free if normalize_column_name(name) in PROMPT_NAMES and (has_completion or not chats)]
     found = set(map(normalize_column_name, rivals))
@@ -207,10 +202,6 @@ def _repeats(chat: Any, question: Any) -> bool:
     return any(form in text for form in forms for text in texts)
 
 
-def _is_id(name: str, value: Any) -> bool:
-    return normalize_column_name(name) == "conversation" and not str(value).startswith("[")
-
-
 def _named(names: list[str], wanted: str, role: str) -> str:
     if wanted in names:
         return wanted
@@ -232,9 +223,9 @@ def _only(candidates: list[str], role: str) -> str | None:
     return candidates[0] if candidates else None
 
 
-def _unused(name: str, names: list[str]) -> str:
-    """A kept column must not overwrite one of the three that we write."""
-    if name in OWN_COLUMNS:
+def _unused(name: str, names: list[str], options: Options) -> str:
+    """A kept column must not overwrite one of the three that we write, nor be taken for a mark once more."""
+    if name in OWN_COLUMNS or (options.marked_rows == "keep" and may_mark(name)):
         while name in names:
             name = f"source_{name}"
     return name

@@ -9,20 +9,16 @@ from decimal import Decimal
 from itertools import pairwise
 from typing import Any
 
-from ..sentences import split_sentences
-from .columns import Options, normalize_column_name
+from ..sentences import split_sentences, trimmed
+from .columns import Options
 from .records import TOO_DEEP, brief
 
 EQUATION = re.compile(r"<<(?:(?!<<|>>).)+>>")
 # Only arithmetic with its result, or anything whose result is then repeated, so that "x<<2 == y>>1" stays.
 CALCULATION = re.compile(r"<<(?!\s)[-+*/^%$().,\d xX×÷e]+=[-+*/%$.,\d e]*[\d.%]>>|<<[^<>]+=(-?[\d.,]+)>>(?=\1)")
-THOUGHT_MARKS = ("<|begin_of_thought|>", "<|end_of_thought|>")
+THOUGHT_TAGS = {f"<{name}>": f"</{name}>" for name in ("think", "thinking", "thought", "reasoning")}
+THOUGHT_TAGS["<|begin_of_thought|>"] = "<|end_of_thought|>"
 QUOTED = re.compile(r"""'(?:[^'\\\n]|\\.)*+'|"(?:[^"\\\n]|\\.)*+\"""")
-# A `label` of 0 is as often a class, so there only a boolean counts.
-REJECTING = {key: {"false"} for key in ("label", "chosen")} | {key: {"true", "1"} for key in ("rejected", "masked")}
-WEIGHTS = ("weight", "loss_weight", "loss_scale", "loss_mask", "loss")
-VERDICTS = ("train", "training", "trainable", "kto_tag", "desirable", "accepted", "is_correct")
-REJECTING |= {key: {"false", "0", "0.0"} for key in WEIGHTS + VERDICTS}
 BLANK_LINES, LINE_END = re.compile(r"\n\s*\n"), re.compile(r"\n(?:\s*\n)?")
 
 
@@ -50,22 +46,26 @@ def as_text(value: Any, column: str) -> str:
     return digits.rstrip("0").removesuffix(".") if "." in digits else digits
 
 
+def as_content(value: Any, column: str) -> str:
+    """Likewise, but an object, or a list of objects, becomes JSON text."""
+    items = value if isinstance(value, list) and value else [value]
+    return to_json(value) if all(isinstance(item, Mapping) for item in items) else as_text(value, column)
+
+
+def to_json(value: Any) -> str:
+    return json.dumps(value, ensure_ascii=False, default=lambda part: getattr(part, "tolist", part.__str__)())
+
+
 def only_item(value: Any) -> Any:
-    """The item of a list that has one. Anything else is returned as it is."""
+    """The text or number in a list of one. Anything else is returned as it is."""
     items = value.tolist() if getattr(value, "ndim", 0) == 1 else value
-    return items[0] if isinstance(items, list | tuple) and len(items) == 1 else value
+    return items[0] if isinstance(items, list | tuple) and len(items) == 1 and not isinstance(items[0], dict) else items
 
 
-def best_scored(value: Any) -> Any:
-    """The one answer that scores 1, in a mapping whose others score 0. Anything else is returned as it is."""
-    scores = list(value.values()) if isinstance(value, dict) else []
+def best_scored(value: Any, column: str) -> Any:
+    """In a column of scores, the one answer that scores 1 where the others score 0. Else `value` as it is."""
+    scores = list(value.values()) if isinstance(value, dict) and column.casefold().endswith("scores") else []
     return list(value)[scores.index(1)] if scores.count(1) == 1 and scores.count(0) == len(scores) - 1 > 0 else value
-
-
-def rejection(item: Mapping[str, Any]) -> str | None:
-    """The key by which a row or a message marks its reply as rejected or untrained."""
-    marks = ((key, REJECTING.get(normalize_column_name(str(key)))) for key in item)
-    return next((key for key, values in marks if values and str(item[key]).casefold() in values), None)
 
 
 def parse_json(text: str, what: str) -> Any:
@@ -116,9 +116,9 @@ def split_steps(trace: str, separator: str | None, by_lines: bool = False) -> li
 
     In the last two cases, the steps joined by line breaks are the trace.
     """
-    trace = trace.replace("\r\n", "\n").strip()
+    trace = trimmed(trace.replace("\r\n", "\n"))
     if separator:
-        return [step for part in trace.split(separator) if (step := part.strip())]
+        return [step for part in trace.split(separator) if (step := trimmed(part))]
     if only_equations(trace):
         return EQUATION.findall(trace)
     if "\n" not in trace and CALCULATION.search(trace):
@@ -133,10 +133,6 @@ def only_equations(text: str) -> bool:
     return text.lstrip().startswith("<<") and not EQUATION.sub("", text).strip()
 
 
-def equations_of(steps: list[str]) -> list[str]:
-    return [equation for step in steps for equation in EQUATION.findall(step)]
-
-
 def without_annotations(step: str) -> str:
     """Prose without its calculator annotations. A step that is only equations stays."""
     if "<<" not in step or only_equations(step):
@@ -146,7 +142,7 @@ def without_annotations(step: str) -> str:
 
 def split_final_answer(text: str) -> tuple[str, str] | None:
     """The working and the answer of a text whose last line ends in "#### answer"."""
-    working, marker, answer = text.strip().rpartition("####")
+    working, marker, answer = text.rstrip().rpartition("####")
     if not marker or "\n" in answer.strip() or working.endswith("#") or answer.startswith(("\n", "\r")):
         return None
     return working, answer.strip()
@@ -154,14 +150,14 @@ def split_final_answer(text: str) -> tuple[str, str] | None:
 
 def split_thinking(text: str) -> tuple[str, str]:
     """The reasoning and the answer. The opening tag may be missing, as when a chat template wrote it."""
-    if text.lstrip().startswith(THOUGHT_MARKS[0]):
-        text = text.replace(THOUGHT_MARKS[0], "<think>", 1).replace(THOUGHT_MARKS[1], "</think>", 1)
-    thinking, closed, answer = text.partition("</think>")
+    unopened = "<thinking>" if "</think>" not in text and "<thinking>" not in text else "<think>"
+    opening = next((tag for tag in THOUGHT_TAGS if text.lstrip().startswith(tag)), unopened)
+    thinking, closed, answer = text.partition(THOUGHT_TAGS[opening])
     if not closed:
-        if text.lstrip().startswith("<think>"):
-            raise ValueError("<think> is never closed, so the text has no answer; close it or remove the row")
+        if text.lstrip().startswith(opening):
+            raise ValueError(f"{opening} is never closed, so the text has no answer; close it or remove the row")
         return "", text
-    thinking = thinking.lstrip().removeprefix("<think>")
-    if "<think>" in thinking or "</think>" in answer:
-        raise ValueError("the <think> tags are not one block at the start; put all reasoning in one, before the answer")
-    return thinking.strip(), answer.lstrip()
+    thinking = thinking.lstrip().removeprefix(opening) if opening in thinking else thinking
+    if opening in thinking or closed in answer:
+        raise ValueError(f"the {opening} tags are not one block at the start; put all reasoning in one, there")
+    return trimmed(thinking), trimmed(answer)

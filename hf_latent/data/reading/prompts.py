@@ -6,32 +6,51 @@ from contextlib import suppress
 from string import Formatter, ascii_uppercase
 from typing import Any
 
+from ..sentences import trimmed
+from .answers import JSON_TEXT
 from .columns import Layout, Options, listing, normalize_column_name
-from .fields import as_text, is_blank, parse_json, written_list
-from .records import brief
+from .fields import as_content, as_text, is_blank, parse_json, written_list
+from .records import Ambiguous, brief
 
 NUMBERS = re.compile(r"\s*\[\s*-?[\d.]+(?:,\s+-?[\d.]+)+\s*\]\s*")
 LETTERED = re.compile(r"\s*\(?([A-Za-z])\s?[).:]")
 LABEL = re.compile(r"^ *\(?(\w) ?[).:] *", re.MULTILINE)
-CHOICES_PATH = re.compile("choice|option|ending|candidate|alternative", re.IGNORECASE)
+CHOICES_PATH = re.compile("choice|option|(?<![a-z])ending|candidate|alternative", re.IGNORECASE)
+ONE_CHOICE = re.compile(r"(?:(?:answer|choice|option|opt?)_?)?[a-j]|(?:choice|option|ending|distractor)_?\d")
+ALL_CHOICES = re.compile(r"(?:answer_?|multiple_)?(?:choices|options)|endings|candidates|alternatives")
+SENTENCE_END, SHORTEST_SENTENCE = re.compile(r"(?<=[.?!] )|(?<=[。？\n])"), 12
 
 
-def joined_prompt(record: Mapping[str, Any], layout: Layout, question: str) -> tuple[str, list[str]]:
-    """The context, the question, its input and its choices; and the columns that hold no text to join."""
-    texts, left_out = {}, []
-    for name in filter(None, (*layout.before, *layout.after, layout.choices)):
-        try:
-            texts[name] = _text(record[name], name, lettered=name == layout.choices)
-        except ValueError:
-            left_out.append(name)
-    parts = [*map(texts.get, layout.before), question, *map(texts.get, layout.after)]
+def joined_prompt(record: Mapping[str, Any], layout: Layout, question: str) -> str:
+    """The context, the question, its input and its choices."""
+    try:
+        texts = {name: trimmed(_text(record[name], name)) for name in (*layout.before, *layout.after)}
+        choices = trimmed(_text(record[layout.choices], layout.choices, "letters")) if layout.choices else ""
+    except ValueError as error:
+        raise Ambiguous(f"{error}, or say what the prompt is with prompt_template") from None
+    sentences = [part.strip() for part in SENTENCE_END.split(question) if len(part) >= SHORTEST_SENTENCE]
+    for name, text in texts.items():
+        # A question may well quote its context.
+        shared = (part for part in sentences if (name in layout.after or part.endswith(("?", "？"))) and part in text)
+        if any(shared) and not (holds(text, question) or holds(question, text)):
+            raise Ambiguous(f"{name!r} repeats part of {layout.prompt!r}; choose with prompt_column or prompt_template")
     kept: list[str] = []
-    for part in filter(None, parts):
+    for part in filter(None, [*map(texts.get, layout.before), question, *map(texts.get, layout.after)]):
         if not any(holds(other, part) for other in kept):
             kept = [*(other for other in kept if not holds(part, other)), part]
-    prompt, choices = "\n".join(kept), texts.get(layout.choices or "", "")
+    prompt = "\n".join(kept)
     lines = (rf"\b\w[).:\]]\s*{re.escape(LABEL.sub('', line))}" for line in choices.splitlines())
-    return prompt if all(re.search(line, prompt) for line in lines) else f"{prompt}\n{choices}", left_out
+    return prompt if all(re.search(line, prompt) for line in lines) else f"{prompt}\n{choices}"
+
+
+def check_choices(record: Mapping[str, Any], layout: Layout, prompt: str) -> None:
+    """Refuse a prompt that lacks what other columns give as its choices."""
+    names = [name for name in layout.others if ONE_CHOICE.fullmatch(normalize_column_name(name))]
+    names = names * (len(names) > 1) + [n for n in layout.others if ALL_CHOICES.fullmatch(normalize_column_name(n))]
+    texts = {name: LABEL.sub("", _text(record[name], name, "lines")) for name in names if name != layout.choices}
+    if lacking := [name for name in texts if any(line.strip() not in prompt for line in texts[name].split("\n"))]:
+        example = f"{{{layout.prompt}}} {{{lacking[0]}}}"
+        raise Ambiguous(f"the prompt lacks {listing(lacking)}, which may be choices; give prompt_template={example!r}")
 
 
 def holds(text: str, part: str) -> bool:
@@ -45,38 +64,36 @@ def holds(text: str, part: str) -> bool:
 
 def lettered_choices(record: Mapping[str, Any], layout: Layout, options: Options) -> dict[str, str]:
     """The choices that the prompt shows, as each label and its text."""
-    slots = [slot[1] for slot in Formatter().parse(options.prompt_template or "") if slot[1] and not slot[2]]
-    paths = [path for path in slots if options.answer_index != "auto" or CHOICES_PATH.search(path)]
+    slots = [slot[1:3] for slot in Formatter().parse(options.prompt_template or "") if slot[1] and slot[2] != "lines"]
+    paths = [path for path, style in slots if style or options.answer_index != "auto" or CHOICES_PATH.search(str(path))]
     for path in filter(None, [layout.choices, *reversed(paths)]):
         with suppress(ValueError):
             if isinstance(value := _as_list(follow(record, path), path), list | Mapping):
-                parts = LABEL.split(_text(value, path, lettered=True))
+                parts = LABEL.split(_text(value, path, "letters"))
                 return dict(zip(parts[1::2], map(str.strip, parts[2::2]), strict=True))
     return {}
 
 
 def fill_template(template: str, record: Mapping[str, Any]) -> str:
-    """`{name}` is a column, `{name.key}` or `{name[0]}` a part of one. A list is lettered, unless `{name:lines}`."""
+    """`{name}` is a column, `{name.key}` a part of one. Text goes in as typed, unless it is known to hold a list."""
     pieces = []
     for literal, path, style, _ in Formatter().parse(template):
-        pieces.append(literal)
-        if path is not None:
-            pieces.append(_text(follow(record, path), path, lettered=style != "lines"))
+        value = follow(record, path) if path else ""
+        is_text = isinstance(value, str) or (isinstance(value, dict) and max(map(len, value), default=2) > 1)
+        is_choices = not is_text or CHOICES_PATH.search(path or "")
+        pieces += [literal, _text(value, str(path), style or ("letters" if is_choices else ""))]
     return "".join(pieces)
 
 
 def follow(record: Mapping[str, Any], path: str, option: str = "prompt_template") -> Any:
     value: Any = record
     for key in [path] if path in record else re.findall(r"[^.\[\]]+", path):
-        is_json = isinstance(value, str) and re.match(r'\s*(\[\s*)?\{\s*"', value)
+        wanted, is_json = normalize_column_name(key), isinstance(value, str) and JSON_TEXT.fullmatch(value)
         value = parse_json(value, repr(path)) if is_json else _as_list(value, path)
         if isinstance(value, list) and re.fullmatch(r"-?\d+", key) and -len(value) <= int(key) < len(value):
             value = value[int(key)]
-        elif isinstance(value, Mapping) and (
-            found := [n for n in value if n == key]
-            or [n for n in value if normalize_column_name(n) == normalize_column_name(key)]
-        ):
-            value = value[found[0]]
+        elif isinstance(value, Mapping) and (found := [n for n in value if normalize_column_name(n) == wanted]):
+            value = value[key if key in value else found[0]]
         else:
             has = listing(value) if isinstance(value, Mapping) else brief(value)
             raise ValueError(f"{option} has {{{path}}}, but there is no {key!r} in {has}; name a field that exists")
@@ -92,18 +109,18 @@ def _as_list(value: Any, name: str) -> Any:
     return value.tolist() if hasattr(value, "tolist") else list(value) if isinstance(value, tuple) else value
 
 
-def _text(value: Any, name: str, lettered: bool = False) -> str:
+def _text(value: Any, name: str, style: str = "") -> str:
     if is_blank(value):
-        return ""
-    # An input such as "[3, 1, 2]" or '["b", "a"]' is text that the question is about.
-    value = _as_list(value, name) if lettered or not isinstance(value, str) else value
+        return value if isinstance(value, str) else ""
+    value = _as_list(value, name) if style or not isinstance(value, str) else value
     if isinstance(value, Mapping) and {"label", "text"} <= value.keys():
         value = [{"label": label, "text": text} for label, text in zip(value["label"], value["text"], strict=True)]
-    elif isinstance(value, Mapping) and lettered and all(len(label) == 1 for label in value):
+    elif isinstance(value, Mapping) and style and all(len(label) == 1 for label in value):
         value = [{"label": label, "text": text} for label, text in value.items() if text is not None]
     if not isinstance(value, list):
-        return as_text(value, name).strip()
-    return "\n".join(_choices(value, name) if lettered else (as_text(item, name) for item in value))
+        return (as_text if style == "letters" else as_content)(value, name)
+    is_lettered = style == "letters" or any(isinstance(item, Mapping) and "label" in item for item in value)
+    return "\n".join(_choices(value, name) if is_lettered else (as_content(item, name) for item in value))
 
 
 def _choices(items: Sequence[Any], name: str) -> list[str]:

@@ -1,7 +1,8 @@
 """What every reader yields, the limits on it, and the notes that tell the user what was left out."""
 
 import logging
-from collections.abc import Mapping
+import re
+from functools import lru_cache
 from typing import Any
 
 MAX_ROW_SIZE = 8_000_000
@@ -18,6 +19,10 @@ SKIP_HINT = "To leave such rows out, pass on_bad_rows='skip'"
 
 class BadRow(ValueError):
     """A row that cannot be read. A file's reader yields one in place of its columns, and goes on with the next."""
+
+
+class Ambiguous(ValueError):
+    """The source has two readings. Skipping the row would be a guess too, so `on_bad_rows` does not apply."""
 
 
 logger = logging.getLogger("hf_latent.data")
@@ -49,32 +54,25 @@ class LiveNotes(Notes):
             logger.warning("%s: %s%s", where, what, f" ({count:,} so far)" if count > 1 else "")
 
 
-def check_limits(record: Mapping[str, Any]) -> None:
-    """Refuse a record that is too large, too deep, or holds text that UTF-8 cannot store."""
-    size = 0
-    pending: list[tuple[Any, int]] = [(record, 1)]
-    while pending:
-        container, depth = pending.pop()
-        if depth > MAX_NESTING:
-            raise ValueError(TOO_DEEP)
-        for value in container if isinstance(container, (list, tuple)) else container.values():
-            if isinstance(value, str):
-                size += len(value)
-                if not value.isascii():
-                    _check_unicode(value)
-            else:
-                size += 1
-                if isinstance(value, (list, tuple, dict)):
-                    pending.append((value, depth + 1))
-        if size > MAX_ROW_SIZE:
-            raise ValueError(TOO_LARGE)
+def check_limits(value: Any, depth: int = 1) -> int:
+    """Refuse what is too large, too deep, or holds text that UTF-8 cannot store. Returns its size."""
+    if isinstance(value, str):
+        if not value.isascii() and (half := re.search("[\ud800-\udfff]", value)):
+            raise ValueError(f"{half[0]!a} is half of a character, as in a cut emoji; remove it")
+        return len(value)
+    if not isinstance(value, (list, tuple, dict)):
+        return 1
+    if depth > MAX_NESTING:
+        raise ValueError(TOO_DEEP)
+    size = sum(check_limits(inner, depth + 1) for inner in (value.values() if isinstance(value, dict) else value))
+    if size > MAX_ROW_SIZE:
+        raise ValueError(TOO_LARGE)
+    return size + 1
 
 
-def _check_unicode(text: str) -> None:
-    try:
-        text.encode()
-    except UnicodeEncodeError as error:
-        raise ValueError(f"{text[error.start]!a} is half of a character, as in a cut emoji; remove it") from None
+@lru_cache(maxsize=4096)
+def normalize_column_name(name: str) -> str:
+    return re.sub(r"[\s_-]+", "_", name.strip().casefold())
 
 
 def brief(value: Any, size: int = 60) -> str:

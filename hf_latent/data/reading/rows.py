@@ -5,25 +5,24 @@ A record gives one row, or one for each assistant turn of a chat. What cannot be
 
 import re
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import replace
+from itertools import chain
 from typing import Any
 
+from ..sentences import trimmed
 from ..tool_calls import with_calls
 from . import chats, fields
-from .answers import find_final_answer, without_solution_marks, working_steps
+from .answers import JSON_TEXT, find_final_answer, without_solution_marks, working_steps
 from .columns import CHAT_NAMES, SYSTEM_NAMES, Layout, Options, find_layout, listing, normalize_column_name, root_of
-from .prompts import fill_template, follow, holds, joined_prompt, lettered_choices
-from .records import SKIP_HINT, SKIPPED, BadRow, Notes, Record, brief, check_limits
+from .marks import CERTAIN, CUT_OFF, POSSIBLE, cuts_within, marks_in, why_no_target
+from .prompts import check_choices, fill_template, follow, holds, joined_prompt, lettered_choices
+from .records import SKIP_HINT, SKIPPED, Ambiguous, BadRow, Notes, Record, brief, check_limits
 
 Row = dict[str, Any]
 
 WRITTEN_MESSAGES = re.compile(r"""\s*\[\s*\{\s*["'](role|content|from|value)["']\s*:""")
 CHAT, INDEXES = "Chat", "answers with a choice's index"
-
-
-class OddFirstRow(ValueError):
-    """Most rows so far disagree with the first, so skipping them would keep the bad row and lose the good ones."""
 
 
 class RowReader:
@@ -35,9 +34,9 @@ class RowReader:
         self._layouts: dict[tuple[str, ...], Layout] = {}
         self._roles: dict[str, tuple[str, str]] = {}
         self._first: dict[str, tuple[bool, str]] = {}
-        self._had_steps = self._has_steps = self._has_final_answers = self._is_shown = False
+        self._had_steps = self._has_steps = self._has_final_answers = self._is_shown = self._has_index_0 = False
         self._first_fault, self._rows_read = "", 0
-        # How many more rows have disagreed with the first than have agreed, for each claim.
+        # For each claim, how many more rows have gone against the first than with it. A majority is never skipped.
         self._dissent: Counter[str] = Counter()
 
     def read_all(self, records: Iterable[Record], name: str) -> Iterator[Row]:
@@ -51,13 +50,18 @@ class RowReader:
             raise ValueError(f"{name}: there are no rows; {why}")
         if self._had_steps and not self._has_steps:
             raise ValueError(f"{name}: steps='equations' leaves nothing, as no step has <<...>>; use steps='prose'")
+        self.check_indices(name)
+
+    def check_indices(self, name: str) -> None:
+        if self.options.answer_index == "auto" and self._first.get(INDEXES, (False,))[0] and not self._has_index_0:
+            raise ValueError(f"{name}: no answer is 0, so they may count choices from 0 or 1; set answer_index")
 
     def read(self, where: str, record: Any) -> list[Row]:
         try:
             rows = self._read(where, record)
         except ValueError as error:
             # Columns that are not understood in the very first row are no fault of that row.
-            is_of_row = (bool(self._layouts) or isinstance(error, BadRow)) and not isinstance(error, OddFirstRow)
+            is_of_row = (bool(self._layouts) or isinstance(error, BadRow)) and not isinstance(error, Ambiguous)
             if self.options.on_bad_rows == "error" or not is_of_row:
                 raise ValueError(f"{where}: {error}{f'. {SKIP_HINT}' if is_of_row else ''}") from None
             self._first_fault = self._first_fault or str(error)
@@ -78,21 +82,35 @@ class RowReader:
             record = {"prompt": record}
         if isinstance(record, list | tuple) and self.options.by_index:
             record = {str(index): value for index, value in enumerate(record)}
+        elif isinstance(record, list) and any(map(chats.is_message, record)):
+            record = {"messages": record}
         if not isinstance(record, Mapping):
             raise BadRow(f"{brief(record)} is not a row; write each row as an object of named columns")
-        check_limits(record)
+        check_limits(dict(record))
         if all(map(fields.is_blank, record.values())):
             self.notes.add(where, "skipped, as the row is empty")
             return []
         if paths := [name for name in self.options.named if name not in record and re.search(r"[.\[]", name)]:
             record = {**record, **{path: follow(record, path, "a column option") for path in paths}}
         layout = self._layout(record, where)
-        if not (mark := reply_rejected_by(record, layout.completion)):
+        cuts = {key: record[key] for key in marks_in(record, CUT_OFF) if not layout.completion}
+        if cuts and (turns := _messages(record.get(layout.prompt), layout.prompt)) and chats.is_message(turns[-1]):
+            # Only the chat's last turn was cut off.
+            record = {**record, **dict.fromkeys(cuts), layout.prompt: [*turns[:-1], {**turns[-1], **cuts}]}
+        if not (why := self._why_no_target(record, layout)):
             return self._rows(self._with_letter(record, layout, where), layout, where)
+        self.notes.add(where, f"{'skipped' if self.options.needs_completion else 'only its prompt is read'}, as {why}")
         if self.options.needs_completion:
-            self.notes.add(where, f"skipped, as {mark!r} marks its reply as rejected or untrained")
             return []
         return [row | {"steps": [], "completion": None} for row in self._rows(record, layout, where)]
+
+    def _why_no_target(self, record: Mapping[str, Any], layout: Layout) -> str | None:
+        rest = {name: record[name] for name in layout.others}
+        if str(record.get(layout.completion or "")).strip(" .").casefold() in ("no", "false", "0"):
+            # A `label` of false is then that answer again.
+            rest.pop("label", None)
+        nested = cuts_within(rest) if self.options.is_load or not layout.own else ()
+        return why_no_target(marks_in(rest, CERTAIN), chain(marks_in(rest, POSSIBLE), nested), self.options.marked_rows)
 
     def _with_letter(self, record: Mapping[str, Any], layout: Layout, where: str) -> Mapping[str, Any]:
         """The record with the letter of its right choice, if its answer is that choice's index."""
@@ -101,17 +119,17 @@ class RowReader:
         text, start = str(answer).strip().removesuffix(".0"), int(mode == "from_1")
         letter = {str(index): label for index, label in enumerate(choices, start)}.get(text)
         is_index = bool(choices) and (mode != "auto" or (bool(letter) and text not in choices))
-        if is_index and mode == "auto" and text in choices.values():
-            # It is also a choice's text. Other rows decide, or else its being a number among texts.
-            stored = record.get(layout.choices or "")
-            is_number = not isinstance(answer, str) and not (isinstance(stored, list) and answer in stored)
-            is_index = self._first.get(INDEXES, (is_number,))[0]
+        if is_index and mode == "auto" and text in choices.values() and choices[str(letter)] != text:
+            if INDEXES not in self._first:
+                raise Ambiguous(f"the answer {text} is both a choice and the index of one; set answer_index")
+            is_index = self._first[INDEXES][0]
         if choices and self._first.setdefault(INDEXES, (is_index, where))[0] != is_index:
-            raise OddFirstRow("only some answers are a choice's index from 0; set answer_index to say what they are")
+            raise Ambiguous("only some answers are a choice's index from 0; set answer_index to say what they are")
         if not is_index:
             return record
         if not letter:
             raise ValueError(f"the answer {brief(answer)} is no index from {start} of {len(choices)} choices")
+        self._has_index_0 |= text == "0"
         self.notes.add(where, f"the answer is an index from {start}, and became its choice's letter; see answer_index")
         return {**record, str(layout.completion): letter}
 
@@ -121,7 +139,7 @@ class RowReader:
         prompt = record[layout.prompt] if template is None else fill_template(template, record)
         completion = record[layout.completion] if layout.completion else None
         messages = _messages(prompt, layout.prompt) if template is None else None
-        replies, history = _messages(completion, layout.completion), _history(record, layout)
+        replies, history = _messages(completion, layout.completion, may_be_data=True), _history(record, layout)
         is_chat = messages is not None or replies is not None
         if layout.prompt and normalize_column_name(layout.prompt) == "instruction" and not is_chat:
             # The first row decides whether Alpaca's rows are chats. In text, earlier turns are lines of the prompt.
@@ -132,9 +150,11 @@ class RowReader:
             text = _required(prompt, layout.prompt or "prompt_template")
             if layout.before or layout.after or layout.choices:
                 joined = replace(layout, before=tuple(name for name in layout.before if name not in systems))
-                text, left_out = joined_prompt(record, joined, text)
-                for name in left_out:
-                    self.notes.add(where, f"{name!r} is not text, so the model won't see it; use prompt_template")
+                text = joined_prompt(record, joined, text)
+            # With a prompt that was named, only an answer such as B shows that choices are needed.
+            is_named, is_letter = layout.own or self.options.prompt_column, re.fullmatch(r"\(?\w\)?", str(completion))
+            if not template and (not is_named or (is_letter and self.options.is_load)):
+                check_choices(record, layout, text)
             if not is_chat:
                 text = "\n\n".join([*(str(turn["content"]) for turn in history or ()), text])
                 return [{"prompt": text, **self._answer(record, layout, where), **others}]
@@ -180,7 +200,7 @@ class RowReader:
             earlier, first = self._roles.setdefault(name, (role, where))
             if role != earlier:
                 self._dissent[name] += 1
-                raise (OddFirstRow if self._dissent[name] > self._rows_read else ValueError)(
+                raise (Ambiguous if self._dissent[name] > self._rows_read else ValueError)(
                     f"{name!r} would be the {role} column here, but is the {earlier} column at {first}; "
                     "give every row the same columns, or name them"
                 )
@@ -190,7 +210,7 @@ class RowReader:
         self._dissent[claim] += 1 if is_so != expected else -1
         if is_so != expected:
             contrast = f"this row {claim}, but {first} does not" if is_so else f"{first} {claim}, but this row does not"
-            raise (OddFirstRow if self._dissent[claim] > 0 else ValueError)(f"{contrast}; {remedy}")
+            raise (Ambiguous if self._dissent[claim] > 0 else ValueError)(f"{contrast}; {remedy}")
 
     def _answer(self, record: Mapping[str, Any], layout: Layout, where: str) -> Row:
         """The steps and the completion of a record whose answer is a column."""
@@ -199,16 +219,16 @@ class RowReader:
         if not self.options.needs_completion and fields.is_blank(record.get(layout.completion or "")):
             return self._finish(steps, None, "Prompts", where)
         if layout.completion is None:
-            raise ValueError(
-                f"none of the columns {listing(record)} is known as an answer; add 'answer', or give completion_column"
-            )
-        reply = _required(fields.best_scored(fields.only_item(record[layout.completion])), layout.completion).strip()
+            raise ValueError(f"none of {listing(record)} is known as an answer; add one, or give completion_column")
+        value = fields.best_scored(fields.only_item(record[layout.completion]), layout.completion)
+        reply = trimmed(_required(value, layout.completion, fields.as_content))
         if layout.own:
             return self._finish(steps, reply, "Prompt, steps and completion", where)
         thinking, reply = fields.split_thinking(reply)
-        marked = fields.split_final_answer(reply) is not None and self.options.completion == "final"
+        is_split = self.options.completion == "final" and not JSON_TEXT.fullmatch(reply)
+        marked = is_split and fields.split_final_answer(reply) is not None
         working, answer = self._split_reply(reply, where)
-        if not layout.steps and self.options.completion == "final" and (marked or answer == reply):
+        if not layout.steps and is_split and (marked or answer == reply):
             remedy = "end every answer so, or give the columns prompt, steps and completion to have them read as typed"
             self._agree("ends its answer with '#### answer'", marked, where, remedy)
         if not answer:
@@ -245,7 +265,7 @@ class RowReader:
         if not self.shape or (steps and not self._had_steps):
             self.shape = shape
         self._had_steps |= bool(steps)
-        if self.options.steps == "equations" and steps and not (steps := fields.equations_of(steps)):
+        if self.options.steps == "equations" and steps and not (steps := fields.EQUATION.findall("\n".join(steps))):
             self.notes.add(where, "no step has a <<...>> equation, so the row trains its answer only")
         self._has_steps |= bool(steps)
         return {"steps": steps, "completion": completion}
@@ -274,9 +294,9 @@ class RowReader:
             if name and not fields.is_blank(record[name]):
                 self.notes.add(where, f"steps and answers come from the assistant turns, so {name!r} is not trained on")
                 others[f"source_{name}" if name in ("steps", "completion") else name] = record[name]
-        rows = []
-        for index in chats.answered_turns(turns, len(messages) if replies else 0, where, self.notes):
-            text, calls = turns[index].message["content"].strip(), turns[index].message.get("tool_calls")
+        rows, start = [], len(messages) if replies else 0
+        for index in chats.answered_turns(turns, start, where, self.notes, self.options.marked_rows):
+            text, calls = trimmed(turns[index].message["content"]), turns[index].message.get("tool_calls")
             working, final = ("", with_calls(text, calls)) if calls else self._split_reply(text, where)
             if not final:
                 raise ValueError(f"message {index + 1} has no answer after its reasoning; fill or remove it")
@@ -288,25 +308,19 @@ class RowReader:
         return rows
 
 
-def reply_rejected_by(record: Mapping[str, Any], completion: str | None) -> str | None:
-    """Beside an answer of "no", a `label` of false is that answer again, and no verdict on it."""
-    is_no = str(record.get(completion or "")).strip(" .").casefold() in ("no", "false", "0")
-    return fields.rejection({k: v for k, v in record.items() if k != completion and not (is_no and k == "label")})
-
-
-def _messages(value: Any, column: str | None) -> list[Any] | None:
+def _messages(value: Any, column: str | None, may_be_data: bool = False) -> list[Any] | None:
     """A cell's list of messages, which a table holds as JSON text; None for a cell of anything else."""
     if isinstance(value, str):
         is_chat_column = normalize_column_name(column or "") in CHAT_NAMES
         if not (WRITTEN_MESSAGES.match(value) or (value.startswith("[") and is_chat_column)):
             return None
         value = fields.parse_json(value, repr(column))
-        check_limits({"": value})
+        check_limits(value)
     if hasattr(value, "tolist"):
         value = value.tolist()
-    if isinstance(value, Mapping) and ("role" in value or "from" in value):
-        return [value]
-    return list(value) if isinstance(value, (list, tuple)) and any(isinstance(m, Mapping) for m in value) else None
+    items = value if isinstance(value, (list, tuple)) else [value]
+    has_mapping = items is value and not may_be_data and any(isinstance(item, Mapping) for item in items)
+    return list(items) if has_mapping or any(map(chats.is_message, items)) else None
 
 
 def _history(record: Mapping[str, Any], layout: Layout) -> list[Any] | None:
@@ -318,10 +332,10 @@ def _history(record: Mapping[str, Any], layout: Layout) -> list[Any] | None:
     return [{"role": role, "content": pair[i]} for pair in pairs for i, role in enumerate(("user", "assistant"))]
 
 
-def _required(value: Any, column: str) -> str:
+def _required(value: Any, column: str, as_text: Callable[[Any, str], str] = fields.as_text) -> str:
     if fields.is_blank(value) or (isinstance(value, list) and not value):
         raise ValueError(f"{column!r} is empty; fill or remove the row")
-    return fields.as_text(value, column)
+    return as_text(value, column)
 
 
 def _shape(steps: list[str], inner: list[str], has_marker: bool, has_thinking: bool) -> str:

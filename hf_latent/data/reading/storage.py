@@ -15,8 +15,8 @@ import pyarrow as pa
 
 from ...atomic import replacing
 from .arrow import BATCH_SIZE
-from .chats import to_json
 from .columns import Options
+from .fields import to_json
 from .records import Notes, Record, logger
 from .rows import Row, RowReader
 
@@ -30,19 +30,17 @@ MESSAGES = pa.list_(pa.json_())
 STEPS = pa.list_(pa.string())
 
 
-def digest(paths: Iterable[Path]) -> list[tuple[str, str]]:
-    result = []
+def digest(paths: Iterable[Path]) -> Iterator[tuple[str, str]]:
     for path in paths:
         with path.open("rb") as file:
-            result.append((path.name, hashlib.file_digest(file, "sha256").hexdigest()))
-    return result
+            yield path.name, hashlib.file_digest(file, "sha256").hexdigest()
 
 
 @cache
 def reader_version() -> list[tuple[str, str]]:
     """The reader's own source, so that no change to it can forget to retire old caches."""
     folder = Path(__file__).parent
-    return digest([*sorted(folder.glob("*.py")), folder.with_name("sentences.py"), folder.with_name("tool_calls.py")])
+    return [*digest([*sorted(folder.glob("*.py")), *map(folder.with_name, ("sentences.py", "tool_calls.py"))])]
 
 
 def memory_dataset(records: Records, name: str, options: Options) -> "Dataset":

@@ -48,6 +48,7 @@ def stream_rows(stream: "IterableDataset", name: str, options: Options) -> "Iter
     rows = [row for index, record in enumerate(head) for row in convert.rows(record, index)]
     if not rows:
         raise ValueError(f"{name}: there are no rows among its first {PEEK} records; check the source and the split")
+    convert.reader.check_indices(name)
     convert.columns = list(dict.fromkeys(column for row in rows for column in row))
     features = _features(convert.columns, convert.features, is_chat=not isinstance(rows[0]["prompt"], str))
     kept = features or convert.columns

@@ -1,4 +1,4 @@
-"""Records from CSV and its relatives. Every cell is text, as typed but for the spaces around it.
+"""Records from CSV and its relatives. Every cell is text, as typed but for the spaces that pad it.
 
 The header is the first line that names known columns, which also settles the delimiter.
 """
@@ -6,22 +6,23 @@ The header is the first line that names known columns, which also settles the de
 import csv
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass
 from itertools import islice
+from typing import NamedTuple
 
 from .columns import Options, listing, normalize_column_name
 from .records import MAX_ROW_SIZE, TOO_LARGE, BadRow, Notes, Record
 
-DELIMITERS = ",\t;|"
+# Half of a character, which no decoded text holds.
+DELIMITERS, HIDDEN = ",\t;|", "\ud800"
 TOTAL = re.compile(r"(grand |sub)?totals?:?", re.IGNORECASE)
 
 
-@dataclass(frozen=True)
-class Header:
+class Header(NamedTuple):
     line: int
     delimiter: str
     cells: list[str]
     roles: int
+    is_padded: bool = False
 
 
 def find_header(head: list[tuple[int, str]], options: Options) -> Header | None:
@@ -34,7 +35,7 @@ def find_header(head: list[tuple[int, str]], options: Options) -> Header | None:
             # No header is this long, and csv would raise on a field over its default limit.
             cells = [cell.strip() for cell in next(csv.reader([line[:100_000]], _dialect(delimiter, strict=False)))]
             if any(cells):
-                candidates.append(Header(number, delimiter, cells, options.roles_among(cells)))
+                candidates.append(Header(number, delimiter, cells, options.roles_among(cells), f"{delimiter} " in line))
     return max(candidates, key=lambda header: (header.roles, -header.line, len(header.cells)), default=None)
 
 
@@ -84,11 +85,14 @@ def table_records(
 def _rows(lines: Iterator[tuple[int, str]], name: str, header: Header) -> Iterator[tuple[str, list[str]]]:
     # The limit is the process's own, so it is only ever raised.
     csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_SIZE))
-    reader = csv.reader((line for _, line in lines), _dialect(header.delimiter, strict=True))
+    # Padding is skipped. But unless the header has some, several spaces are indentation, and are hidden from that.
+    indented = re.compile("(?!)" if header.is_padded else rf'(?:^|(?<={re.escape(header.delimiter)})) {{2,}}+(?!")')
+    hidden = (indented.sub(lambda found: HIDDEN * len(found[0]), line) for _, line in lines)
+    reader = csv.reader(hidden, _dialect(header.delimiter, strict=True))
     start = header.line + 1
     try:
         for raw in reader:
-            cells = [cell.strip(" ") for cell in raw]
+            cells = [cell.replace(HIDDEN, " ").rstrip(" ") for cell in raw]
             if "".join(cells).strip():
                 yield f"{name}, line {start}", cells
             start = header.line + reader.line_num + 1

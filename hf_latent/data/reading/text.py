@@ -54,9 +54,7 @@ def open_text(path: Path, encoding: str | None) -> Iterator[TextIO]:
 
 def numbered_lines(file: TextIO, name: str) -> Iterator[tuple[int, str]]:
     """Lines with their ends, never holding more than one row's limit."""
-    number = 0
-    while line := file.readline(MAX_ROW_SIZE + 2):
-        number += 1
+    for number, line in enumerate(iter(lambda: file.readline(MAX_ROW_SIZE + 2), ""), 1):
         if len(line) > MAX_ROW_SIZE + 1:
             raise ValueError(f"{name}, line {number}: {TOO_LARGE}")
         if line.startswith("\ufeff"):

@@ -6,6 +6,7 @@ Trackers and the saved state get every diagnostic.
 import math
 import sys
 import time
+from collections.abc import Callable
 from typing import Any
 
 import psutil
@@ -95,6 +96,7 @@ class Forecast(TrainerCallback):
 
     def __init__(self) -> None:
         self.seconds = 0.0
+        self.describe: Callable[[float, int, int], str] = self._describe
 
     def on_train_begin(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: object
@@ -117,11 +119,15 @@ class Forecast(TrainerCallback):
         if (len(self.first_times) > TIMED_UPDATES or not left) and state.is_world_process_zero:
             timed = self.first_times[1:] or self.first_times
             each = sum(timed) / len(timed)
-            tqdm.write(
-                f"Expected time: {duration(self.seconds + each * left)} for {state.max_steps:,} updates of "
-                f"{each:.2f} s, with {duration(each * left)} left. Peak memory so far: {peak_memory(args.device)}."
-            )
-            sys.stdout.flush()
+            if text := self.describe(each, left, state.max_steps):
+                tqdm.write(f"{text} Peak memory so far: {peak_memory(args.device)}.")
+                sys.stdout.flush()
+
+    def _describe(self, each: float, left: int, updates: int) -> str:
+        return (
+            f"Expected time: {duration(self.seconds + each * left)} for {updates:,} updates of {each:.2f} s, with "
+            f"{duration(each * left)} left."
+        )
 
 
 class AccuracyReports(TrainerCallback):
