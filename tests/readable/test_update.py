@@ -8,7 +8,14 @@ from torch.nn import functional as F
 
 from hf_latent import LossTerm
 from hf_latent.model.backbone.structure import decoder_layers
-from hf_latent.training.methods.readable.passes import RANDOM_CUTS, THRESHOLDS, draw_thresholds
+from hf_latent.model.readable.given import GivenChains
+from hf_latent.training.methods.readable.passes import (
+    PROSE_THRESHOLDS,
+    RANDOM_CUTS,
+    THRESHOLDS,
+    draw_thresholds,
+    find_prose,
+)
 
 from ..helpers import FAMILIES, UNUSUAL, assert_close, loss_and_gradients, states_of, uneven_rows, with_random_lora
 from ..training.test_teacher_forcing import assert_matches, token_by_token
@@ -23,17 +30,28 @@ def stirred_trainer(family="llama", base=None, **options):
     return trainer
 
 
+def cut(model, prompt, written, thresholds):
+    chunks = [[]]
+    for end, threshold in enumerate(thresholds, 1):
+        chunks[-1].append(written[end - 1])
+        if len(chunks[-1]) == 16 or gate_after(model, prompt + written[:end], chunks[-1]) <= threshold:
+            chunks.append([])
+    assert chunks.pop() == [] and [*chain(*chunks)] == written
+    return chunks
+
+
+def is_prose(model, row):
+    written = row["written_ids"]
+    return len(written) < 2 * len(cut(model, row["prompt_ids"], written, [0.9] * (len(written) - 1) + [1]))
+
+
 def row_by_row(trainer, step, bias):
     model, rows = trainer.model, list(trainer.train_dataset)
     head, decoded, makers, chains, owners, tokens, lengths = [], [], [], [], [], 0, set()
     for row in rows:
         prompt, written, answer = row["prompt_ids"], row["written_ids"], [*row["answer_ids"], 1]
-        chunks = [[]]
-        for end, threshold in enumerate(draw_thresholds(trainer.data_collator([row]), step), 1):
-            chunks[-1].append(written[end - 1])
-            if len(chunks[-1]) == 16 or gate_after(model, prompt + written[:end], chunks[-1]) <= threshold:
-                chunks.append([])
-        assert chunks.pop() == [] and [*chain(*chunks)] == written
+        thresholds = draw_thresholds(trainer.data_collator([row]), step, torch.tensor(is_prose(model, row)))
+        chunks = cut(model, prompt, written, thresholds)
         logits, states = whole_pass(model, prompt, chunks, answer[:-1])
         head.append(F.cross_entropy(logits, torch.tensor([chunk[0] for chunk in chunks] + answer), reduction="sum"))
         tokens, lengths = tokens + len(written + answer), lengths | set(map(len, chunks))
@@ -67,6 +85,7 @@ def test_the_one_pass_and_its_gradients_equal_a_row_by_row_reference(family):
 
 def test_an_update_runs_each_layer_once_on_fewer_positions_than_the_chains_have():
     trainer, widths = stirred_trainer(), []
+    trainer.model.codec.gate.output.bias.data += 2
     block = next(decoder_layers(trainer.model.backbone)[0].children())
     block.register_forward_pre_hook(
         lambda _, __, kwargs: widths.append(kwargs["hidden_states"].shape[1]), with_kwargs=True
@@ -97,13 +116,26 @@ def test_accumulation_and_checkpointing_change_no_gradient(options):
     assert_close(loss_and_gradients(trainer, options.get("batches", 1))[1], expected)
 
 
-def test_rows_draw_every_threshold_and_a_few_cuts_at_random():
+def test_a_chain_that_hardly_merges_counts_as_prose():
+    trainer, seen = stirred_trainer(rows=uneven_rows(8)), set()
+    model, rows = trainer.model, list(trainer.train_dataset)
+    batch = trainer.data_collator(rows)
+    for _ in range(12):
+        model.codec.gate.output.bias.data += 0.5
+        expected = [prose for row in rows for prose in [is_prose(model, row)] * len(row["written_ids"])]
+        assert find_prose(GivenChains(model.codec, model.runner, batch), batch).tolist() == expected
+        seen.add(frozenset(expected))
+    assert {True, False} in seen
+
+
+@pytest.mark.parametrize("prose, thresholds", [(False, THRESHOLDS), (True, PROSE_THRESHOLDS)])
+def test_rows_draw_every_threshold_and_a_few_cuts_at_random(prose, thresholds):
     trainer = readable_trainer(new_model())
     batch = trainer.data_collator([trainer.train_dataset[0]])
-    drawn = torch.stack([draw_thresholds(batch, step) for step in range(2000)])
+    drawn = torch.stack([draw_thresholds(batch, step, torch.tensor(prose)) for step in range(2000)])
     own = drawn.amin(1)
-    for threshold in set(THRESHOLDS):
-        assert (own == threshold).float().mean() == pytest.approx(THRESHOLDS.count(threshold) / 10, abs=0.03)
+    for threshold in set(thresholds):
+        assert (own == threshold).float().mean() == pytest.approx(thresholds.count(threshold) / 10, abs=0.03)
     assert (drawn[own < 1, :-1] == 1).float().mean() == pytest.approx(RANDOM_CUTS, abs=0.01) and drawn[:, -1].eq(
         1
     ).all()
