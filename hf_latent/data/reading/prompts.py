@@ -49,7 +49,7 @@ def check_choices(record: Mapping[str, Any], layout: Layout, prompt: str) -> Non
     names = names * (len(names) > 1) + [n for n in layout.others if ALL_CHOICES.fullmatch(normalize_column_name(n))]
     texts = {name: LABEL.sub("", _text(record[name], name, "lines")) for name in names if name != layout.choices}
     if lacking := [name for name in texts if any(line.strip() not in prompt for line in texts[name].split("\n"))]:
-        example = f"{{{layout.prompt}}} {{{lacking[0]}}}"
+        example = f"{{{layout.prompt}}}" + "".join(f" ({name})" * (len(names) > 1) + f" {{{name}}}" for name in names)
         raise Ambiguous(f"the prompt lacks {listing(lacking)}, which may be choices; give prompt_template={example!r}")
 
 
