@@ -10,6 +10,7 @@ VERBS = {
     "trace": "write reasoning traces for rows that have none",
     "train": "train a model from flags or a recipe",
     "compare": "train a latent model and its two baselines, and say which to use",
+    "grpo": "train readable latents further, from answers or other rewards",
     "train-exits": "train exits that draft for a model which stays as it is",
     "eval": "score checkpoints, and test whether their latents matter",
     "generate": "answer questions",

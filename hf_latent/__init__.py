@@ -16,6 +16,8 @@ if TYPE_CHECKING:
     from .training import (
         ExitTrainer,
         ExitTrainingArguments,
+        LatentGRPOConfig,
+        LatentGRPOTrainer,
         LatentStates,
         LatentTrainer,
         LatentTrainingArguments,
@@ -28,6 +30,8 @@ __all__ = [
     "ExitTrainingArguments",
     "LatentConfig",
     "LatentForCausalLM",
+    "LatentGRPOConfig",
+    "LatentGRPOTrainer",
     "LatentStates",
     "LatentTrainer",
     "LatentTrainingArguments",

@@ -16,7 +16,7 @@ MAY_IMPORT = {
     "hub": {"model", "data", "evaluation", "version"},
     "training": {"atomic", "model", "data", "evaluation", "hub", "option"},
     "engines": {"model", "data", "evaluation", "hub"},
-    "comparison": {"model", "data", "evaluation", "hub", "training", "engines"},
+    "comparison": {"model", "data", "evaluation", "hub", "training", "engines", "version"},
 }
 
 

@@ -26,11 +26,11 @@ from ..engines.base import KINDS, Engine
 from ..engines.opening import holds_a_model, peek_kind
 from ..engines.pytorch import TorchEngine
 from ..evaluation import Prediction, is_correct, predict_choices, summarize
-from ..evaluation.breakdown import break_down, breakdown_tables
 from ..evaluation.controls import run_controls
 from ..evaluation.paired import Difference, by_group, effective_rows, paired_difference
 from ..evaluation.predicting import score_all
 from ..evaluation.scoring import Scorer, load_scorer
+from ..evaluation.scoring.breakdown import break_down, breakdown_tables
 from ..evaluation.summary import COVERAGES, interval, majority_baseline
 from ..evaluation.verdict import CONTROLS, latents_verdict
 from ..hub.cards import RESULTS

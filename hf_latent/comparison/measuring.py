@@ -12,11 +12,11 @@ import numpy as np
 from ..data.holdout import question_groups
 from ..data.summary import spread
 from ..engines.base import KINDS, Engine
-from ..evaluation.breakdown import break_down
 from ..evaluation.controls import Rows
 from ..evaluation.paired import CONFIDENCE, by_group, paired_difference
 from ..evaluation.predicting import Prediction, score_all
 from ..evaluation.scoring import Scorer
+from ..evaluation.scoring.breakdown import break_down
 from ..evaluation.summary import costs, interval, majority_baseline
 from ..evaluation.timing import LOOKUP_ROWS, count_passes, fastest_lookup, predict_in_turns
 from .dial import recommend_point, thresholds_of

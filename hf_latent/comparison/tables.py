@@ -4,8 +4,8 @@ from collections.abc import Mapping
 from typing import Any
 
 from ..engines.base import KINDS
-from ..evaluation.breakdown import Table, breakdown_tables
 from ..evaluation.paired import Difference
+from ..evaluation.scoring.breakdown import Table, breakdown_tables
 from ..training.runtime.progress import duration
 
 COLUMNS = ["model", "accuracy", "95% interval", "median ms", "p95 ms", "speed", "latents", "tokens", "passes", "lookup"]

@@ -43,7 +43,7 @@ class Prediction:
             written chain. Under "auto" it is that of the answer from the latents, which decided.
         latent_depths: The layers that each of its latents ran.
         thoughts: A string for each readable latent. Joined, they are the chain. One that holds only the cue is empty.
-        thought_tokens: How many tokens those latents hold, with the cue's.
+        thought_ids, thought_tokens: The tokens of each of those latents, and how many they are, with the cue's.
         unsure: Whether the confidence is below the threshold that `calibrate_errors` has stored.
         unfamiliar, unfamiliar_reason: Whether and how the question is unlike those of training.
     """
@@ -64,6 +64,7 @@ class Prediction:
     unfamiliar: bool = False
     unfamiliar_reason: str = ""
     discarded_tokens: int = 0
+    thought_ids: list[list[int]] = field(default_factory=list)
 
 
 def predict(
@@ -168,10 +169,8 @@ def read_prediction(
     )
     found.discarded_tokens = discarded
     if chunks:
-        found.thoughts, found.thought_tokens = (
-            read_thoughts(tokenizer, chunks, config.cue_ids or [], eos),
-            sum(map(len, chunks)),
-        )
+        found.thought_ids, found.thought_tokens = chunks, sum(map(len, chunks))
+        found.thoughts = read_thoughts(tokenizer, chunks, config.cue_ids or [], eos)
     return found
 
 

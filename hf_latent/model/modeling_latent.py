@@ -93,7 +93,8 @@ class LatentForCausalLM(CheckpointMixin, BatchingMixin, LatentGenerationMixin):
         if self.config.num_latent_steps and not isinstance(tags, str) and "trl" in tags and "sft" not in tags:
             raise ValueError(
                 f"TRL's {str(tags[-1]).upper()} trainer cannot train a model with latents: it would score answers "
-                "without the latents that produce them. Use LatentTrainer, or give TRL model.backbone"
+                "without the latents that produce them. Use LatentTrainer or LatentGRPOTrainer, or give TRL "
+                "model.backbone"
             )
         super().add_model_tags(tags)
 

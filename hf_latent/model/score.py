@@ -36,6 +36,7 @@ class ScoreOutput(ModelOutput):
         latents: `[B, N, D]`, the vectors that were fed, and 0 after a row has halted.
         thought_ids, thought_logprobs: `[B, N, K]`, the tokens of readable latents, and each one's log-probability
             given the cuts. That is 0 on padding, and -inf for a token that the chunk decoder cannot write.
+        cut_logprobs: With `cut_temperature`, likewise for a chunk's going on or ending after each token.
     """
 
     logprobs: Tensor | None = None
@@ -45,6 +46,7 @@ class ScoreOutput(ModelOutput):
     latents: Tensor | None = None
     thought_ids: Tensor | None = None
     thought_logprobs: Tensor | None = None
+    cut_logprobs: Tensor | None = None
 
 
 class ScoreMixin(LatentModules):
@@ -55,6 +57,7 @@ class ScoreMixin(LatentModules):
         attention_mask: Tensor | None = None,
         completion_mask: Tensor | None = None,
         thought_ids: Tensor | None = None,
+        temperature: float = 1.0,
         **settings: Any,
     ) -> ScoreOutput:
         """One differentiable pass over the prompt, the latents, the cue and a given completion.
@@ -66,13 +69,16 @@ class ScoreMixin(LatentModules):
             completion_mask: `[B, T]`, 0 on the completions' padding.
             thought_ids: `[B, N, K]`, a chain of readable latents as `generate` returns it. Without one, the model
                 first thinks greedily.
+            temperature: That at which the tokens were sampled.
             **settings: `reasoning`, `num_latent_steps`, `latent_iterations`, `halt_threshold`, `chunk_threshold`,
-                `latent_exit_threshold` and `latent_hook`, as for `generate`. Their defaults come from the config,
-                whose "auto" counts as "latent".
+                `cut_temperature`, `latent_exit_threshold` and `latent_hook`, as for `generate`. Their defaults come
+                from the config, whose "auto" counts as "latent".
 
         Returns:
             A `ScoreOutput`, whose `logprobs` are those of `generate`'s logits.
         """
+        if not temperature > 0:
+            raise ValueError(f"temperature is {temperature}, but must be above 0")
         if settings.get("early_exit") == "skip":
             raise ValueError("score runs tokens at full depth, so it cannot take early_exit='skip'; leave it out")
         if settings.get("reasoning") == "auto":
@@ -97,12 +103,13 @@ class ScoreMixin(LatentModules):
         if thought_ids is not None and not layout.is_readable:
             raise ValueError("thought_ids is given, but this call has no readable latents; leave it out")
         if layout.is_readable:
-            outputs, fields = _through_thoughts(self, options, ids, mask, unpadded(targets, valid), thought_ids)
+            completions = unpadded(targets, valid)
+            outputs, fields = _through_thoughts(self, options, ids, mask, completions, thought_ids, temperature)
         else:
             _check_length(self, int((mask.sum(1) + valid.sum(1)).max()) + len(layout.hidden_slots()))
             outputs, fields = _through_layout(self, options, layout, ids, mask, targets)
             outputs = outputs[valid.to(outputs.device)]
-        logprobs, is_greedy = _score_tokens(self, outputs, targets[valid])
+        logprobs, is_greedy = _score_tokens(self, outputs, targets[valid], temperature)
         positions = (valid.nonzero()[:, 0], order[valid])
         return ScoreOutput(
             logprobs=logprobs.new_zeros(valid.shape).index_put(positions, logprobs),
@@ -144,6 +151,7 @@ def _through_thoughts(
     mask: Tensor,
     completions: list[list[int]],
     thought_ids: Tensor | None,
+    temperature: float,
 ) -> tuple[Tensor, dict[str, Tensor]]:
     """The same for readable latents, whose outputs `[n, D]` are those before the real tokens."""
     prompts, cue = unpadded(ids, mask), model.config.cue_ids
@@ -154,15 +162,15 @@ def _through_thoughts(
     check_thought_ids(thought_ids := thought_ids.to(model.device), len(ids), model.config.vocab_size)
     rows = zip(prompts, chunks_of(thought_ids), completions, strict=True)
     _check_length(model, max(len(prompt) + len(with_cue(chunks, cue)) + len(end) for prompt, chunks, end in rows))
-    found, is_first = score_thoughts(model, options, prompts, thought_ids, completions), thought_ids[..., 0] != PADDING
-    first = found.decoded.new_zeros(is_first.shape)
+    found = score_thoughts(model, options, prompts, thought_ids, completions, temperature)
+    first = found.decoded.new_zeros((is_first := thought_ids[..., 0] != PADDING).shape)
     if is_first.any():
-        first = first.masked_scatter(
-            is_first, _score_tokens(model, found.before_chunks, thought_ids[is_first][:, 0])[0]
-        )
+        scored = _score_tokens(model, found.before_chunks, thought_ids[is_first][:, 0], temperature)[0]
+        first = first.masked_scatter(is_first, scored)
     return found.before_completions, {
         "thought_ids": thought_ids,
         "thought_logprobs": torch.cat([first[..., None], found.decoded[..., 1:]], dim=2),
+        **({} if found.cuts is None else {"cut_logprobs": found.cuts}),
         "latents": found.latents,
         "latent_states": found.latent_states,
         "latent_counts": is_first.sum(1),
@@ -179,12 +187,13 @@ def _inferred_mask(ids: Tensor, generation: GenerationConfig) -> Tensor:
     return torch.ones_like(ids)
 
 
-def _score_tokens(model: LatentModules, outputs: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
+def _score_tokens(model: LatentModules, outputs: Tensor, targets: Tensor, temperature: float) -> tuple[Tensor, Tensor]:
     """A chunk at a time, computed again for the gradient, so that the full logits never exist."""
 
     def score_chunk(outputs: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
         logits = model.readout(outputs).to(targets.device)
-        logprobs = logits.log_softmax(-1, dtype=torch.float32).gather(1, targets[:, None])[:, 0]
+        logprobs = (logits if temperature == 1 else logits.float() / temperature).log_softmax(-1, dtype=torch.float32)
+        logprobs = logprobs.gather(1, targets[:, None])[:, 0]
         return logprobs, logits.argmax(-1) == targets
 
     size = max(1, CHUNK_LOGITS // model.config.vocab_size)

@@ -1,4 +1,4 @@
-"""The trainers' arguments: what both refuse, and `LatentTrainingArguments`.
+"""The trainers' arguments: what all refuse, and `LatentTrainingArguments`.
 
 An argument whose default depends on the run is None until `plan_run` resolves it, in a copy. So it makes no difference
 whether a value was passed, assigned, copied or parsed.
@@ -44,7 +44,7 @@ def is_launched_with(name: str) -> bool:
 
 @dataclass
 class BaseArguments(TrainingArguments):
-    """What the arguments of both trainers share. A stock option that would be ignored is refused by name."""
+    """What the arguments of our trainers share. A stock option that would be ignored is refused by name."""
 
     enable_jit_checkpoint: bool | None = option(
         None, "By default, SIGTERM saves at the next update and exits. If true, train() returns; if false, no save."

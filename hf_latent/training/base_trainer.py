@@ -1,4 +1,4 @@
-"""`BaseTrainer`: the stock `Trainer` with the guards, saves and pushes that both of our trainers share.
+"""`BaseTrainer`: the stock `Trainer` with the guards, saves and pushes that our trainers share.
 
 It refuses what cannot be trained or saved, stops at a loss that is not finite, saves on SIGTERM, and never leaves half
 a checkpoint. A subclass supplies the loss, and the three methods that are marked as hooks.

@@ -7,8 +7,8 @@ from scipy.stats import binomtest
 
 from hf_latent.data.encoding import Encoder
 from hf_latent.evaluation import is_correct, predict
-from hf_latent.evaluation.breakdown import OTHER, break_down, breakdown_tables
 from hf_latent.evaluation.scoring import load_scorer
+from hf_latent.evaluation.scoring.breakdown import OTHER, break_down, breakdown_tables
 from hf_latent.evaluation.summary import interval, majority_baseline
 
 from ..helpers import latent_model

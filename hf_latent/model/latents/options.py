@@ -17,9 +17,10 @@ DERIVED = ("ready_threshold", "asks_halting_head")
 
 @dataclass(frozen=True)
 class ReasoningOptions:
-    """The fields are those of `LatentConfig`, `generate`'s `latent_hook`, and two that follow from them.
+    """The fields are those of `LatentConfig`, `generate`'s `latent_hook`, and these.
 
     Attributes:
+        cut_temperature: Samples where chunks end, by logistic noise of this scale on the threshold's logit.
         ready_threshold: Latents that never get the halting head above this have run out. None where they cannot.
         asks_halting_head: Whether "auto" takes that head's highest value for the confidence.
     """
@@ -35,6 +36,7 @@ class ReasoningOptions:
     latent_exit_threshold: float | None
     chunk_threshold: float = DEFAULT_CHUNK_THRESHOLD
     latent_hook: LatentHook | None = None
+    cut_temperature: float | None = None
     ready_threshold: float | None = None
     asks_halting_head: bool = False
 
@@ -53,6 +55,8 @@ class ReasoningOptions:
             del values["chunk_threshold"]
         elif arguments.get("chunk_threshold") is not None and not config.is_readable:
             raise ValueError("chunk_threshold is set, but this model has no readable latents; leave it out")
+        if (scale := values["cut_temperature"]) is not None and not (config.is_readable and scale > 0):
+            raise ValueError(f"cut_temperature is {scale}, but must be above 0, and needs readable latents")
         if values["num_latent_steps"] and not config.num_latent_steps:
             raise ValueError("num_latent_steps must be 0: this model was built with none, so it has no projection")
         if values["reasoning"] == "auto" and not config.num_latent_steps:

@@ -61,7 +61,8 @@ class ChunkRollout:
         self.model, choose = model, None
         if generation is not None and generation.do_sample:
             choose = sampler(generation.temperature, generation.top_k, generation.top_p, generation.min_p)
-        writer = ChunkWriter(model.codec, lambda ids: model.embed(ids[None])[0], options.chunk_threshold, choose)
+        cuts = options.chunk_threshold, choose, options.cut_temperature
+        writer = ChunkWriter(model.codec, lambda ids: model.embed(ids[None])[0], *cuts)
         self.chains = [self._new_chain(prompt, options.num_latent_steps) for prompt in unpadded(prompts, mask)]
         embeds, layer_pass = model.embed(prompts[:, decoder.length :]), LayerPass()
         states = decoder.feed(embeds, None if decoder.length else mask, layer_pass)[:, -1:]

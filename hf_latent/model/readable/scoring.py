@@ -11,7 +11,8 @@ from torch.nn.utils.rnn import pad_sequence
 from ..backbone.layer_pass import LayerPass
 from ..latents.options import ReasoningOptions
 from ..modules import LatentModules
-from .codec import LONGEST_CHUNK
+from ..text.tokenizer import eos_ids
+from .codec import LONGEST_CHUNK, Choices
 from .given import ChunkedBatch, GivenChains, describe_chains, offsets_of
 from .rollout import PADDING, chunks_of
 
@@ -24,6 +25,7 @@ class ScoredThoughts(NamedTuple):
     decoded: Tensor  # [B, N, K], the log-probabilities of the decoder's tokens, and 0 elsewhere
     latents: Tensor  # [B, N, D]
     latent_states: Tensor  # the same
+    cuts: Tensor | None  # [B, N, K], the log-probability that a chunk went on or ended after each token, as it did
 
 
 def check_thought_ids(thought_ids: Tensor, rows: int, vocab_size: int) -> None:
@@ -46,6 +48,7 @@ def score_thoughts(
     prompts: list[list[int]],
     thought_ids: Tensor,
     completions: list[list[int]],
+    temperature: float,
 ) -> ScoredThoughts:
     """`prompts` end with any opener."""
     assert model.codec is not None
@@ -81,10 +84,37 @@ def score_thoughts(
     )
 
     choices = batch.decode(states)
-    logprobs = F.pad(choices.logits.log_softmax(1), (0, 1), value=-torch.inf)
+    logprobs = F.pad((choices.logits / temperature).log_softmax(1), (0, 1), value=-torch.inf)
     following = logprobs.gather(1, choices.column_of(given.ids.roll(-1))[:, None])[:, 0]
     is_decoded = (thought_ids != PADDING) & (torch.arange(thought_ids.shape[2], device=device) > 0)
     decoded = following.new_zeros(thought_ids.shape).masked_scatter(is_decoded, following[~batch.ends_chunk])
     ends = [start + len(chunks) - 1 for start, chunks in zip(starts, fed, strict=True)]
     before_completions = outputs[span(ends, list(map(len, completions)), width)]
-    return ScoredThoughts(before_completions, outputs[is_latent.roll(-1, 1)], decoded, latents, by_latent(states))
+    cuts = _score_cuts(model, options, batch, choices, thought_ids, chains)
+    return ScoredThoughts(before_completions, outputs[is_latent.roll(-1, 1)], decoded, latents, by_latent(states), cuts)
+
+
+def _score_cuts(
+    model: LatentModules,
+    options: ReasoningOptions,
+    batch: ChunkedBatch,
+    choices: Choices,
+    thought_ids: Tensor,
+    chains: list[list[int]],
+) -> Tensor | None:
+    """Nothing is sampled after the cue, an EOS, or a full chunk's last token."""
+    if options.cut_temperature is None or not 0 < options.chunk_threshold < 1:
+        return None
+    given, is_real = batch.chains, thought_ids != PADDING
+    opening = given.codec.gate(given.contexts, given.matches, batch.offsets)
+    threshold = opening.new_tensor(options.chunk_threshold).logit()
+    margins = (opening.minimum(choices.confidence().logit(1e-7)) - threshold) / options.cut_temperature
+    places, lengths = (
+        offsets_of(map(len, chains)).to(opening.device),
+        is_real.new_tensor([*map(len, chains)], dtype=torch.long),
+    )
+    is_thought = places < is_real.sum((1, 2)).repeat_interleave(lengths)
+    is_sampled = (places.roll(-1) > 0) & (batch.offsets < LONGEST_CHUNK - 1)
+    is_sampled &= ~torch.isin(given.ids, given.ids.new_tensor(eos_ids(model.generation_config)))
+    logprobs = F.logsigmoid(torch.where(batch.ends_chunk, -margins, margins)) * is_sampled
+    return logprobs.new_zeros(is_real.shape).masked_scatter(is_real, logprobs[is_thought])

@@ -61,9 +61,14 @@ class ChunkWriter:
     """For one call. `embed` takes ids `[n]` to their input vectors, and `choose` samples the decoder's tokens."""
 
     def __init__(
-        self, codec: ChunkCodec, embed: Callable[[Tensor], Tensor], threshold: float, choose: Choose | None = None
+        self,
+        codec: ChunkCodec,
+        embed: Callable[[Tensor], Tensor],
+        threshold: float,
+        choose: Choose | None = None,
+        cut_temperature: float | None = None,
     ) -> None:
-        self.codec, self.embed, self.threshold = codec, embed, threshold
+        self.codec, self.embed, self.threshold, self.cut_temperature = codec, embed, threshold, cut_temperature
         self.choose: Choose = choose or (lambda logits: logits.argmax(-1))
         self.size, self.device = codec.count_tokens(), codec.keys.device
         # The input vector and the features of each token that has come up.
@@ -107,16 +112,23 @@ class ChunkWriter:
         indices, match, offset, guess = torch.tensor(numbers, device=self.device)
         features = self._look_up([context + chunk for context, chunk in zip(contexts, chunks, strict=True)], 1)
         context, chunk = features[:, : GUESS + 1], features[:, GUESS + 1 :]
-        if not (is_open := codec.gate(context, match, offset).sigmoid() > self.threshold).any():
+        threshold = self._thresholds(len(rows))
+        if not (is_open := codec.gate(context, match, offset).sigmoid() > threshold).any():
             return []
         keyed = (chunk * codec.keys[: chunk.shape[1]]).sum(1)
         choices = codec.decode(F.embedding(indices, states), keyed, context, match, offset, guess, self.size)
-        if not len(going := (is_open & (choices.confidence() > self.threshold)).nonzero()[:, 0]):
+        if not len(going := (is_open & (choices.confidence() > threshold)).nonzero()[:, 0]):
             return []
         chosen, rows = (going, self.choose(choices.logits[going])), indices[going].tolist()
         for row, *token in zip(rows, choices.ids[chosen].tolist(), choices.logprobs()[chosen].tolist(), strict=True):
             chains[row].add(*token)
         return rows
+
+    def _thresholds(self, count: int) -> Tensor | float:
+        if self.cut_temperature is None:
+            return self.threshold
+        noise = torch.rand(count, device=self.device).logit() * self.cut_temperature
+        return (noise + noise.new_tensor(self.threshold).logit()).sigmoid()
 
     def _look_up(self, tokens: list[list[int]], part: int) -> Tensor:
         """`[n, T, any]`: the input vectors of `tokens` `[n][T]`, or as `part` 1 their features."""

@@ -34,7 +34,7 @@ def log_line(logs: dict[str, Any], state: TrainerState) -> str:
         return f"finished at update {state.global_step} in {logs['train_runtime']:,.0f} s"
     if "loss" in logs:
         shown = {"loss": logs["loss"]} | {name[5:]: value for name, value in logs.items() if name.startswith("loss/")}
-        shown |= {name: value for name, value in logs.items() if name == "draft_accuracy"}
+        shown |= {name: value for name, value in logs.items() if name in ("draft_accuracy", "reward", "latents")}
         shown |= {name[6:]: value for name, value in logs.items() if name == "chunk/tokens_per_latent"}
     else:
         shown = {name: value for name, value in logs.items() if name != "epoch" and not name.endswith(TIMING)}

@@ -30,5 +30,7 @@ def run_metrics(state: TrainerState, is_best_restored: bool) -> dict[str, float]
     ends = [index for index, entry in enumerate(state.log_history) if "train_runtime" in entry]
     for index, entry in enumerate(state.log_history):
         if entry["step"] == step or (is_best_restored and ends and index > ends[-1]):
-            metrics |= {key: value for key, value in entry.items() if re.match(r"loss/|.+_(loss|accuracy|rows)$", key)}
+            metrics |= {
+                key: value for key, value in entry.items() if re.match(r"loss/|.+_(loss|accuracy|rows|reward)$", key)
+            }
     return {key: value for key, value in metrics.items() if key != "train_loss"}

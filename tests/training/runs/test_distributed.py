@@ -9,6 +9,8 @@ import pytest
 from transformers import AutoModel
 
 from ...helpers import assert_close, free_port, latent_model, trainer_for
+from ...readable.models import learnt, new_model
+from . import rewarded_ranks
 from .ranks import VARIANTS, run
 
 pytestmark = pytest.mark.slow
@@ -59,6 +61,15 @@ def test_two_ranks_train_evaluate_save_and_resume_like_one_process(engine, tmp_p
     for resumed, whole in RESUMED.items():
         assert_close(weights(tmp_path / resumed), weights(tmp_path / whole), 1e-6)
     assert [path.parent.name for path in tmp_path.glob("preempted/*/rng_state_1.pth")] == ["checkpoint-2"]
+
+
+def test_two_ranks_learn_from_rewards_like_one_process(tmp_path):
+    start = learnt(new_model(base={"initializer_range": 0.05}), tmp_path / "start")
+    launch("ddp", "tests.training.runs.rewarded_ranks", start, tmp_path / "two")
+    rewarded_ranks.run(start, tmp_path / "one", 1)
+    two, one = (json.loads((tmp_path / name / "results.json").read_text())["metrics"] for name in ("two", "one"))
+    assert two == pytest.approx(one, abs=1e-4) and one["loss/kl"] > 0 and "eval_reward" in one
+    assert_close(weights(tmp_path / "two"), weights(tmp_path / "one"), 1e-5)
 
 
 def test_the_command_trains_on_two_ranks(tmp_path):

@@ -10,6 +10,7 @@ from collections import Counter
 from collections.abc import Callable
 from contextlib import suppress
 from decimal import Decimal
+from typing import Any
 
 from .formulas import NUMBER, agree, same_formula, value_of, with_exponent
 from .notation import bare, compact, fixed_parts, without_text_marks
@@ -152,17 +153,22 @@ def token_f1(answer: str, reference: str) -> float:
     )
 
 
+def import_function(name: str, what: str, forms: str) -> Callable[..., Any]:
+    """A user's `module:function`, which may be in the working folder."""
+    module, _, function = name.partition(":")
+    if os.curdir not in sys.path:
+        sys.path.append(os.curdir)
+    try:
+        return getattr(importlib.import_module(module), function)
+    except (ImportError, AttributeError, ValueError) as error:
+        raise ValueError(f"cannot load the {what} {name!r} ({error}); give {forms}") from error
+
+
 def load_scorer(name: str | None) -> Scorer:
     """`label`, `f1`, or the user's `module:function`, from an answer and its reference to a score from 0 to 1."""
     if built_in := {None: is_correct, "label": has_label, "f1": token_f1}.get(name):
         return built_in
-    module, _, function = str(name).partition(":")
-    if os.curdir not in sys.path:
-        sys.path.append(os.curdir)
-    try:
-        scorer = getattr(importlib.import_module(module), function)
-    except (ImportError, AttributeError, ValueError) as error:
-        raise ValueError(f"cannot load the scorer {name!r} ({error}); give label, f1 or module:function") from error
+    scorer = import_function(str(name), "scorer", "label, f1 or module:function")
 
     @functools.wraps(scorer)
     def checked(answer: str, reference: str) -> float:

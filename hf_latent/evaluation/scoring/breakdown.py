@@ -9,7 +9,7 @@ from statistics import fmean
 from typing import Any, NamedTuple
 
 from .formulas import value_of
-from .scoring import has_label, read_json
+from .scorers import has_label, read_json
 
 # Numbers are labels only where they are few, as in a rating. So many also fit a table's columns.
 FEW_LABELS, MOST_LABELS, LONGEST_LABEL = 12, 100, 60

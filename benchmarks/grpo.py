@@ -1,0 +1,78 @@
+"""What rewards add to a readable model that had too few chains, beside more supervised updates of equal cost.
+
+  python benchmarks/grpo.py --seeds 0 1 2
+  python benchmarks/grpo.py --model EleutherAI/pythia-70m --data qa19_train.jsonl --test qa19_test.jsonl --chains 1000
+
+A pretrained model trains through LoRA. A last run starts from the rewarded model, with a cost for each latent.
+"""
+
+import tempfile
+from statistics import fmean
+from typing import Any
+
+from peft import LoraConfig
+from support.common import make_parser, report
+
+from hf_latent import LatentGRPOConfig, LatentGRPOTrainer, LatentTrainer, LatentTrainingArguments, load_examples
+from hf_latent.evaluation import is_correct, predict
+
+# A random model needs the demo's optimizer.
+FROM_SCRATCH = {"use_muon": True, "learning_rate": 5e-3, "warmup_steps": 0.05, "adam_beta2": 0.98}
+
+
+def measure(args: Any, seed: int, folder: str) -> dict[str, Any]:
+    rows, results = load_examples(args.data, f"train[:{args.chains + args.questions}]"), {}
+    test = list(load_examples(args.test) if args.test else load_examples(args.data, "test"))
+    chains, questions = rows.take(args.chains), rows.skip(args.chains).remove_columns("steps")
+    held, questions = questions.take(200), questions.skip(200)
+    shared = {"seed": seed, "save_strategy": "no", "logging_steps": 0.1, "disable_tqdm": True}
+    shared |= {"per_device_eval_batch_size": 50, "use_cpu": args.device == "cpu"}
+
+    def finish(name: str, trainer: Any) -> float:
+        """Returns the seconds of the updates."""
+        seconds = trainer.train().metrics["train_runtime"]
+        trainer.save_model()
+        found = predict(trainer.model, test, 50)
+        results[name] = {
+            "accuracy": fmean(is_correct(one.answer, row["completion"]) for one, row in zip(found, test, strict=True)),
+            "latents": fmean(one.latents for one in found),
+            "chunk_threshold": trainer.model.config.chunk_threshold,
+            "updates": trainer.state.global_step,
+            "seconds": seconds,
+        }
+        print(name, results[name], flush=True)
+        return seconds
+
+    def supervised(name: str, updates: int) -> float:
+        own = FROM_SCRATCH | {"per_device_train_batch_size": 32} if args.model == "tiny" else {}
+        settings = LatentTrainingArguments(
+            f"{folder}/{name}", latent_training="readable", max_steps=updates, eval_strategy="no", **shared, **own
+        )
+        lora = None if own else LoraConfig(r=32, lora_alpha=32, target_modules="all-linear")
+        return finish(name, LatentTrainer(args.model, settings, None, chains, held, peft_config=lora))
+
+    def rewarded(name: str, start: str, **own: Any) -> float:
+        settings = LatentGRPOConfig(f"{folder}/{name}", max_steps=args.rewarded_updates, **shared, **own)
+        return finish(name, LatentGRPOTrainer(f"{folder}/{start}", None, settings, questions, held))
+
+    first = supervised("start", args.updates)
+    supervised("more updates", round(args.updates * (1 + rewarded("rewarded", "start") / first)))
+    rewarded("with a cost", "rewarded", latent_cost=args.latent_cost)
+    return results
+
+
+def main() -> None:
+    parser = make_parser(__doc__, "grpo", "tiny")
+    parser.set_defaults(data="task:chain")
+    parser.add_argument("--test", help="By default the test split of --data.")
+    for name, default in {"chains": 200, "questions": 5000, "updates": 400, "rewarded_updates": 400}.items():
+        parser.add_argument(f"--{name}", type=int, default=default)
+    parser.add_argument("--latent_cost", type=float, default=0.02)
+    parser.add_argument("--seeds", type=int, nargs="+", default=[0])
+    args = parser.parse_args()
+    with tempfile.TemporaryDirectory() as folder:
+        report(args, {f"seed {seed}": measure(args, seed, f"{folder}/{seed}") for seed in args.seeds})
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,66 @@
+"""Sampling a batch of replies, and the log-probabilities of all that was chosen in them."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from ...evaluation.predicting import Prediction, predict_ids
+from ...model import LatentForCausalLM
+from ...model.readable.rollout import pad_chunks
+from ..step.sequences import mask_of, pad
+from .config import LatentGRPOConfig
+
+# The checkpoint's own settings must not bend the distribution that is scored.
+UNBENT = {"do_sample": True, "top_k": 0, "top_p": 1.0, "min_p": 0.0, "typical_p": 1.0, "repetition_penalty": 1.0}
+UNBENT |= {"no_repeat_ngram_size": 0, "min_new_tokens": 0, "num_beams": 1, "continuous_batching": False}
+CUT_TEMPERATURE = 1.0
+
+
+class Rollout(NamedTuple):
+    prompt: list[int]
+    reply: Prediction
+    advantage: float = 0.0
+
+    @property
+    def tokens(self) -> int:
+        return self.reply.thought_tokens + len(self.reply.token_ids)
+
+
+def _settings(args: LatentGRPOConfig) -> dict[str, object]:
+    cuts = {"cut_temperature": CUT_TEMPERATURE} if args.latent_cost else {}
+    return {"reasoning": "latent", "temperature": args.temperature, **cuts}
+
+
+@torch.no_grad()
+def sample(model: LatentForCausalLM, prompts: list[list[int]], args: LatentGRPOConfig, seed: int) -> list[Prediction]:
+    """They depend only on the weights, the prompts and the seed."""
+    with torch.random.fork_rng([] if model.device.type == "cpu" else [model.device], device_type=model.device.type):
+        torch.manual_seed(seed)
+        limit = {"max_new_tokens": args.max_completion_length}
+        return predict_ids(model, model.tokenizer, prompts, **UNBENT | limit | _settings(args))
+
+
+def logprobs(model: LatentForCausalLM, rollouts: Sequence[Rollout], args: LatentGRPOConfig) -> Tensor:
+    """`[B, any]`: for each token of the thoughts, each cut that was sampled, and the answer; 0 elsewhere."""
+    prompts, answers = [one.prompt for one in rollouts], [one.reply.token_ids for one in rollouts]
+    thoughts = pad_chunks([one.reply.thought_ids for one in rollouts])
+    inputs = pad(prompts, 0, "left"), pad(answers, 0), mask_of(prompts, "left"), mask_of(answers), thoughts
+    found = model.score(*(tensor.to(model.device) for tensor in inputs), **_settings(args))
+    parts = found.thought_logprobs, found.cut_logprobs, found.logprobs
+    return torch.cat([part.flatten(1) for part in parts if part is not None], dim=1)
+
+
+@contextmanager
+def with_weights(model: LatentForCausalLM, weights: Mapping[str, Tensor]) -> Iterator[None]:
+    own = {name: weight for name, weight in model.named_parameters() if name in weights}
+    before = {name: weight.data for name, weight in own.items()}
+    try:
+        for name, weight in own.items():
+            weight.data = weights[name].to(weight)
+        yield
+    finally:
+        for name, weight in own.items():
+            weight.data = before[name]

@@ -1,0 +1,240 @@
+"""`LatentGRPOTrainer`: the stock loop, in which each batch of questions first becomes a batch of rewarded replies."""
+
+import copy
+import random
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from statistics import fmean
+from typing import Any
+
+import torch
+from accelerate.utils import gather_object
+from peft import LoraConfig
+from safetensors.torch import load_file, save_file
+from torch import Tensor, nn
+from torch.utils.data import Sampler
+from transformers import PreTrainedTokenizerBase, set_seed
+
+from ...data.encoding import Encoder
+from ...data.holdout import FEWEST_ROWS, question_groups
+from ...evaluation.predicting import predict, room_after
+from ...hub.cards import describe_model, hardware
+from ...model import LatentForCausalLM
+from ..base_trainer import BaseTrainer, check_trainable
+from ..runtime.report import run_metrics
+from ..setup.model import check_given
+from ..step.dropout import dropout_rates
+from .config import LatentGRPOConfig
+from .policy import Rollout, logprobs, sample, with_weights
+from .remeasuring import measure_again
+from .rewards import RewardFunc, Row, accuracy_reward, advantages, read_rows, reward
+
+REFERENCE = "reference.safetensors"
+SETTINGS = ("learning_rate", "num_generations", "temperature", "beta", "scale_rewards", "latent_cost", "seed")
+
+
+class Repeats(Sampler[int]):
+    """Whole updates of shuffled questions. Item `index` is a reply to question `index // times`."""
+
+    def __init__(self, questions: int, args: LatentGRPOConfig) -> None:
+        self.questions, self.times, self.seed, self.epoch = questions, args.num_generations, args.seed, 0
+        self.used = questions - questions % (args.replies_per_update // self.times)
+
+    def set_epoch(self, epoch: int) -> None:
+        self.epoch = epoch
+
+    def __len__(self) -> int:
+        return self.used * self.times
+
+    def __iter__(self) -> Iterator[int]:
+        order = random.Random(f"{self.seed}/{self.epoch}").sample(range(self.questions), self.used)
+        return (question * self.times + reply for question in order for reply in range(self.times))
+
+
+class LatentGRPOTrainer(BaseTrainer):
+    """Teaches a model with readable latents from rewards, with no written steps.
+
+    Args:
+        model: A `LatentForCausalLM` with readable latents, or the name of one. It is also the reference policy.
+        reward_funcs: One or several, with TRL's signature. By default `is_correct` against each row's answer.
+        args: `LatentGRPOConfig`.
+        train_dataset, eval_dataset: Questions, with the columns that the rewards read. Without an `eval_dataset`,
+            up to `max_held_out_rows` of the training rows stand in for one.
+        processing_class, peft_config: As for `LatentTrainer`.
+        **kwargs: `Trainer`'s `callbacks` and `optimizers`.
+    """
+
+    loss_is_scaled_for_ga = True
+    args: LatentGRPOConfig
+
+    def __init__(
+        self,
+        model: LatentForCausalLM | str | Path,
+        reward_funcs: RewardFunc | Sequence[RewardFunc] | None = None,
+        args: LatentGRPOConfig | None = None,
+        train_dataset: Any = None,
+        eval_dataset: Any = None,
+        processing_class: PreTrainedTokenizerBase | None = None,
+        *,
+        peft_config: LoraConfig | None = None,
+        **kwargs: Any,
+    ) -> None:
+        set_seed((args := args or LatentGRPOConfig()).seed)
+        model = LatentForCausalLM.from_pretrained(model) if isinstance(model, str | Path) else model
+        if not getattr(model.config, "is_readable", False):
+            kind = getattr(model.config, "latent_training", None) or "no trained"
+            raise ValueError(f"this model has {kind} latents, but GRPO needs those of latent_training='readable'")
+        check_trainable(model, args, LatentGRPOConfig)
+        check_given(model, processing_class, peft_config)
+        self.reward_funcs = list(reward_funcs) if isinstance(reward_funcs, list | tuple) else [reward_funcs]
+        self.reward_funcs = [func or accuracy_reward for func in self.reward_funcs or [None]]
+        if not all(map(callable, self.reward_funcs)) or any(isinstance(func, nn.Module) for func in self.reward_funcs):
+            raise ValueError("reward_funcs must be functions; to use a reward model, call it in one")
+        if args.reward_weights and len(args.reward_weights) != len(self.reward_funcs):
+            raise ValueError(f"reward_weights must have one for each of the {len(self.reward_funcs)} reward_funcs")
+        model.tokenizer = model.tokenizer or processing_class
+        self._read(model, args, train_dataset, eval_dataset)
+        if peft_config is not None:
+            model.add_adapters(peft_config)
+        _choose_weights(model, learns_cuts=bool(args.latent_cost))
+        trained = {name: weight for name, weight in model.named_parameters() if weight.requires_grad and args.beta}
+        self.reference = {name: weight.detach().clone() for name, weight in trained.items()}
+        self._start, self._notes = copy.copy(model.config), list[str]()
+        items = range(len(self.rows) * args.num_generations)
+        super().__init__(model, args, torch.tensor, items, self.held or None, **kwargs)
+
+    def _read(self, model: LatentForCausalLM, args: LatentGRPOConfig, train_dataset: Any, eval_dataset: Any) -> None:
+        needs_answers = accuracy_reward in self.reward_funcs
+        rows, self.held = (part and read_rows(part, needs_answers) for part in (train_dataset, eval_dataset))
+        if self.held is None:
+            random.Random(args.seed).shuffle(groups := question_groups(rows or ()))
+            count = min(len(groups) // 10, args.max_held_out_rows) * (len(groups) >= FEWEST_ROWS)
+            self.held = [rows[group[0]] for group in groups[:count]]
+            rows = [rows[index] for group in groups[count:] for index in group]
+        if len(rows) < (needed := args.replies_per_update // args.num_generations):
+            raise ValueError(f"an update takes {needed} questions, but there are {len(rows)}; lower the batch size")
+        self.rows, encoder = rows, Encoder(model.tokenizer, model.config)
+        self.prompts = encoder.prompt_ids(rows)
+        if model.config.position_limit is not None:
+            room_after(model.config, encoder.layout, max(map(len, self.prompts + encoder.prompt_ids(self.held))))
+        self.data_summary: dict[str, Any] = {"rows": len(rows), "held_out_rows": len(self.held)}
+
+    def _get_train_sampler(self, train_dataset: object = None) -> Repeats:
+        return Repeats(len(self.rows), self.args)
+
+    @contextmanager
+    def _training(self, checkpoint: str | None) -> Iterator[None]:
+        config, self._notes = self.model.config, []
+        if checkpoint is not None and self.reference:
+            self.reference = load_file(Path(checkpoint, REFERENCE), str(self.args.device))
+        config.forget_calibration()
+        config.reasoning, config.error_bound = "latent", None
+        yield
+        if not self.was_preempted:
+            with self.accelerator.autocast():
+                self._notes = list(measure_again(self.model, self._start, self.rows, self.held))
+            if self.is_world_process_zero():
+                print(*self._notes, sep="\n", flush=True)
+
+    def _write_settings(self, checkpoint: Path) -> None:
+        if self.reference:
+            save_file(self.reference, checkpoint / REFERENCE)
+
+    def get_batch_samples(self, epoch_iterator: Iterator[Tensor], num_batches: int, device: Any) -> tuple[Any, Any]:
+        """Each micro-batch's rollouts, and the update's tokens for each rank. A group may span batches and ranks."""
+        args, batches, outcomes = self.args, [], []
+        self.model.eval()
+        for _, items in zip(range(num_batches), epoch_iterator, strict=False):
+            questions = (items // args.num_generations).tolist()
+            prompts, seed = (
+                [self.prompts[at] for at in questions],
+                hash((args.seed, self.state.global_step, int(items[0]))),
+            )
+            with self.accelerator.autocast():
+                replies = sample(self.model, prompts, args, seed)
+            rewards = reward(
+                self.reward_funcs, args, [self.rows[at] for at in questions], replies, trainer_state=self.state
+            )
+            batches.append(dict(zip(items.tolist(), map(Rollout, prompts, replies), strict=True)))
+            for (item, one), value in zip(batches[-1].items(), rewards, strict=True):
+                outcomes.append(
+                    (item, value * (not one.reply.cut_off), one.reply.latents, one.reply.cut_off, one.tokens)
+                )
+        if not batches:
+            return [], None
+        table = torch.tensor(sorted(gather_object(outcomes)), dtype=torch.float64).view(-1, args.num_generations, 5)
+        ids, values, latents, cut, tokens = table.unbind(-1)
+        found = dict(
+            zip(ids.flatten().tolist(), advantages(values, latents, cut.bool(), args).flatten().tolist(), strict=True)
+        )
+        self.update_log.add({"reward": values.mean(), "latents": latents.mean(), "cut_off": cut.mean()})
+        rollouts = [[one._replace(advantage=found[item]) for item, one in batch.items()] for batch in batches]
+        return [{"rollouts": batch} for batch in rollouts], float(tokens.sum()) / args.world_size
+
+    def _prepare_inputs(self, inputs: dict[str, Any]) -> dict[str, Any]:
+        return inputs
+
+    def compute_loss(
+        self, model: nn.Module, inputs: dict[str, Any], return_outputs: bool = False, num_items_in_batch: Any = None
+    ) -> Tensor:
+        args, rollouts = self.args, inputs["rollouts"]
+        # A reply without an advantage has no gradient. One is scored anyway, since every rank must take part.
+        rollouts = [one for one in rollouts if one.advantage or args.beta] or rollouts[:1]
+        if args.beta:
+            with torch.no_grad(), with_weights(self.model, self.reference), self.accelerator.autocast():
+                reference = logprobs(self.model, rollouts, args)
+        own = model(objective=lambda *_: logprobs(self.model, rollouts, args))
+        weights = own.new_tensor([one.advantage for one in rollouts])[:, None]
+        terms = {"policy": -(weights * own).sum()}
+        if args.beta:
+            terms["kl"] = args.beta * ((reference - own).exp() - (reference - own) - 1).sum()
+        self.update_log.add({f"loss/{name}": term.detach() / num_items_in_batch for name, term in terms.items()})
+        return sum(terms.values()) / num_items_in_batch
+
+    def log(self, logs: dict[str, float], start_time: float | None = None) -> None:
+        super().log(logs | self.update_log.pop_means() if "loss" in logs else logs, start_time)
+
+    def evaluate(self, eval_dataset: Any = None, ignore_keys: Any = None, metric_key_prefix: str = "eval") -> Any:
+        """The mean `reward` and `latents` of greedy answers."""
+        rows: list[Row] = (
+            self.held if eval_dataset is None else read_rows(eval_dataset, accuracy_reward in self.reward_funcs)
+        )
+        if not rows:
+            raise ValueError("evaluation needs an eval_dataset")
+        args, rows = self.args, rows[self.args.process_index :: self.args.world_size]
+        with self.accelerator.autocast():
+            found = predict(self.model.eval(), rows, args.eval_batch_size, do_sample=False, continuous_batching=False)
+        values = reward(self.reward_funcs, args, rows, found, trainer_state=self.state) if rows else []
+        pairs = gather_object(
+            [(value * (not one.cut_off), one.latents) for value, one in zip(values, found, strict=True)]
+        )
+        metrics = {
+            f"{metric_key_prefix}_{name}": fmean(pair[at] for pair in pairs)
+            for at, name in enumerate(("reward", "latents"))
+        }
+        self.log(metrics)
+        self.control = self.callback_handler.on_evaluate(args, self.state, self.control, metrics)
+        return metrics
+
+    def describe_run(self) -> dict[str, Any]:
+        args, state = self.args, self.state
+        run = describe_model(self.model, self.pusher.repo_id, args.hub_token)
+        run["settings"] |= {name: getattr(args, name) for name in SETTINGS}
+        run["settings"] |= {"updates": state.global_step, "hardware": hardware(args.device)}
+        run["metrics"] = run_metrics(state, bool(args.load_best_model_at_end and not self.is_in_train))
+        return run | {"data": self.data_summary, "notes": ["It was trained further on rewards, by GRPO.", *self._notes]}
+
+
+def _choose_weights(model: LatentForCausalLM, learns_cuts: bool) -> None:
+    """Those that the replies depend on train, in fp32. Dropout would score another policy than was sampled."""
+    assert model.codec is not None
+    model.extra_losses = nn.ModuleDict()
+    for module in filter(None, (model.exit_gates, model.exit_maps, model.pmps)):
+        module.requires_grad_(False)
+    model.codec.requires_grad_().gate.requires_grad_(learns_cuts)
+    for weight in model.parameters():
+        weight.data = weight.data.float() if weight.requires_grad else weight.data
+    dropouts = [(module, "p") for module in model.modules() if isinstance(module, nn.Dropout)]
+    for module, name in (*dropout_rates(model.backbone), *dropouts):
+        setattr(module, name, 0.0)
