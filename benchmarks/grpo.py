@@ -22,9 +22,9 @@ FROM_SCRATCH = {"use_muon": True, "learning_rate": 5e-3, "warmup_steps": 0.05, "
 
 def measure(args: Any, seed: int, folder: str) -> dict[str, Any]:
     rows, results = load_examples(args.data, f"train[:{args.chains + args.questions}]"), {}
-    test = list(load_examples(args.test) if args.test else load_examples(args.data, "test"))
+    test = list(load_examples(args.test) if args.test else load_examples(args.data, "test"))[: args.test_rows]
     chains, questions = rows.take(args.chains), rows.skip(args.chains).remove_columns("steps")
-    held, questions = questions.take(200), questions.skip(200)
+    held, questions = questions.take(args.held_out_rows), questions.skip(args.held_out_rows)
     shared = {"seed": seed, "save_strategy": "no", "logging_steps": 0.1, "disable_tqdm": True}
     shared |= {"per_device_eval_batch_size": 50, "use_cpu": args.device == "cpu"}
 
@@ -65,7 +65,8 @@ def main() -> None:
     parser = make_parser(__doc__, "grpo", "tiny")
     parser.set_defaults(data="task:chain")
     parser.add_argument("--test", help="By default the test split of --data.")
-    for name, default in {"chains": 200, "questions": 5000, "updates": 400, "rewarded_updates": 400}.items():
+    rows = {"chains": 1000, "questions": 5000, "held_out_rows": 200, "test_rows": 1000}
+    for name, default in (rows | {"updates": 400, "rewarded_updates": 400}).items():
         parser.add_argument(f"--{name}", type=int, default=default)
     parser.add_argument("--latent_cost", type=float, default=0.02)
     parser.add_argument("--seeds", type=int, nargs="+", default=[0])

@@ -1,5 +1,4 @@
 # Exit-tunes SmolLM2-135M on whole GSM8K solutions, with no latents. Run on 1 CPU core; global batch 4.
-# exits-control.yaml is the same tuning without the exit terms.
 model_name_or_path: HuggingFaceTB/SmolLM2-135M
 dtype: float32
 num_latent_steps: 0

@@ -62,6 +62,21 @@ def results_of(script, tmp_path, *options):
     return json.loads((tmp_path / "out.json").read_text())["results"]
 
 
+def test_the_benchmark_of_rewards_gives_the_supervised_run_more_updates(tmp_path):
+    options = "--chains 20 --questions 216 --updates 2 --rewarded_updates 1 --test_rows 4 --held_out_rows 4"
+    found = results_of("grpo.py", tmp_path, *options.split())["seed 0"]
+    assert found["more updates"]["updates"] >= found["start"]["updates"] == 2 and found["with a cost"]["latents"]
+
+
+def test_long_answers_are_timed_with_and_without_drafts(tmp_path):
+    for name, model in (("latent", latent_model()), ("chain", latent_model(num_latent_steps=0))):
+        model.generation_config.max_new_tokens = 6
+        model.save_pretrained(tmp_path / name)
+    options = f"--model {tmp_path}/latent --chain {tmp_path}/chain --data task:chain --questions 2 --repeats 1"
+    found = results_of("long_answers.py", tmp_path, *options.split())
+    assert found["latent, with drafts"]["same tokens as without drafts"] and found["chain only"]["speed"]["median"] == 1
+
+
 def test_a_teacher_forced_update_issues_at_most_twice_the_operations_of_stock_lora(tmp_path):
     options = ["--model", "llama-16-layers", "--only", "operations"]
     counts = results_of("update_cost.py", tmp_path, *options)["operations"]

@@ -82,6 +82,8 @@ def stand_ins(tmp_path_factory):
             write_rows(folder / entry["dataset_name"] / entry.get("dataset_config", "") / f"{split}.jsonl", [row])
     for name in ("fast", "model_cards/arithmetic-pythia"):
         shutil.copytree(folder / "out", folder / name)
+    readable = trainer_for(latent_model(), folder / "thinker", ROWS, latent_training="readable")
+    readable.save_model()
     (folder / "questions.txt").write_text("3 + 5 ?\n4 - 1 ?\n")
     recipe = {"model_name_or_path": "tiny", "dataset_name": "train.csv", "max_steps": 1, "use_cpu": True}
     (folder / "recipe.yaml").write_text(json.dumps(recipe))
@@ -107,6 +109,9 @@ def run_verb(words, monkeypatch):
     if words[0] == "train-exits":
         # The stand-ins have few positions, tokens and rows.
         words += ["--max_new_tokens", "4", "--exit_vocab_size", "8", "--max_steps", "1", "--overwrite_output_dir"]
+    if words[0] == "grpo":
+        words[words.index("readable")] = "thinker"
+        words += ["--max_steps", "1", "--per_device_train_batch_size", "8", "--overwrite_output_dir"]
     if "<" in words:
         monkeypatch.setattr(sys, "stdin", io.StringIO(Path(words.pop()).read_text()))
         words.pop()

@@ -6,7 +6,6 @@
 It also takes the options of transformers.TrainingArguments; --help-all lists them.
 """
 
-import signal
 from dataclasses import dataclass
 from functools import partial
 
@@ -17,8 +16,7 @@ from ..option import option
 from ..training import LatentGRPOConfig, LatentGRPOTrainer
 from .options import ReadOptions, describe_sources, held_out, options_set
 from .parser import Parser, Sources, hide_rare_options, read_resume
-from .terminal import say
-from .train_exits import SourceOptions
+from .train_exits import SourceOptions, train_and_save
 
 
 @dataclass
@@ -37,18 +35,10 @@ def run(argv: list[str]) -> None:
     read_resume(args)
     funcs = [import_function(name, "reward function", "module:function") for name in source.reward_funcs or ()]
     with args.main_process_first(desc="reading the data"):
-        rows, names = (
-            reading.load(load_prompts, source.dataset_name, source.dataset_train_split),
-            source.eval_dataset_name,
-        )
-        held = names and reading.load(partial(held_out, load_prompts, preferred="validation"), names, None)
+        rows = reading.load(load_prompts, source.dataset_name, source.dataset_train_split)
+        load = partial(held_out, load_prompts, preferred="validation")
+        held = source.eval_dataset_name and reading.load(load, source.eval_dataset_name, None)
     model = LatentForCausalLM.from_pretrained(source.model_name_or_path, **options_set(source, "dtype"))
     trainer = LatentGRPOTrainer(model, funcs, args, rows, held)
     trainer.data_summary |= describe_sources(source.dataset_name)
-    trainer.train()
-    if trainer.was_preempted:
-        raise SystemExit(128 + signal.SIGTERM)
-    trainer.save_model()
-    if trainer.is_world_process_zero():
-        say(f"Saved to {args.output_dir}. Next: hf-latent eval {source.model_name_or_path} {args.output_dir} TEST_FILE")
-    trainer.accelerator.end_training()
+    train_and_save(trainer, f"Next: hf-latent eval {source.model_name_or_path} {args.output_dir} TEST_FILE")

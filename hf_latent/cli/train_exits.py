@@ -12,6 +12,7 @@ from dataclasses import dataclass
 
 from ..data import load_prompts
 from ..option import option
+from ..training.base_trainer import BaseTrainer
 from ..training.exit_trainer import ExitTrainer, ExitTrainingArguments, open_frozen
 from .options import DTYPES, ReadOptions, describe_sources, options_set
 from .parser import Parser, Sources, hide_rare_options, read_resume
@@ -42,12 +43,15 @@ def build_trainer(argv: list[str]) -> ExitTrainer:
     return trainer
 
 
-def run(argv: list[str]) -> None:
-    trainer = build_trainer(argv)
+def train_and_save(trainer: BaseTrainer, next_step: str) -> None:
     trainer.train()
     if trainer.was_preempted:
         raise SystemExit(128 + signal.SIGTERM)
     trainer.save_model()
     if trainer.is_world_process_zero():
-        say(f"Saved to {trainer.args.output_dir}, with verified exits on. prompt_lookup_num_tokens=6 may add to them.")
+        say(f"Saved to {trainer.args.output_dir}. {next_step}")
     trainer.accelerator.end_training()
+
+
+def run(argv: list[str]) -> None:
+    train_and_save(build_trainer(argv), "It has verified exits on. prompt_lookup_num_tokens=6 may add to them.")

@@ -124,7 +124,7 @@ def as_the_model_sees(
     }
 
 
-def generated_question(examples: Any) -> str | None:
+def generated_question(examples: Any) -> str | list[dict[str, str]] | None:
     """One that is held out of the generated task which the rows came from, if they did."""
     name = (examples is not None and examples.info.dataset_name) or ""
     return generate_rows(name.removeprefix("task:"), "test", 1)[0]["prompt"] if name.startswith("task:") else None

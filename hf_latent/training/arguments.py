@@ -166,7 +166,7 @@ class LatentTrainingArguments(BaseArguments):
     step_decay: float = option(
         None,
         "A step target's weight falls by this factor per token back from the step's end. By default 1 with teacher "
-        "forcing, and 0.7 when unrolled.",
+        "forcing, and 0.7 when unrolled. Under 1, it can miss a result that filler follows.",
     )
     pmps_target: str = option(
         None,

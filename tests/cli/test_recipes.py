@@ -37,6 +37,7 @@ def test_a_training_recipe_runs_two_steps(path, tmp_path):
         "output_dir": str(tmp_path / "out"),
     }
     local |= dict.fromkeys(("dataset_config", "dataset_train_split", "dataset_test_split", "exit_layers"))
+    local["eval_dataset_name"] = None
     local |= {"exit_vocab_size": 8} if "exit_vocab_size" in recipe else {}
     (tmp_path / "recipe.yaml").write_text(
         json.dumps(recipe | local | {"max_steps": 2, "max_new_tokens": 2, "use_cpu": True})

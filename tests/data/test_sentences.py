@@ -1,3 +1,4 @@
+import json
 import re
 
 import pytest
@@ -7,6 +8,7 @@ from hypothesis import strategies as st
 from hf_latent.data import as_examples
 from hf_latent.data.sentences import split_sentences, training_steps
 from hf_latent.data.tasks import generate_rows
+from hf_latent.data.tasks.refunds import WORDINGS
 
 from ..helpers import latent_model, trainer_for
 
@@ -58,6 +60,24 @@ def test_dropping_the_last_step_keeps_the_other_sentences_of_a_lone_step():
     )
     chain = trainer.processing_class.decode(trainer.data_collator(list(trainer.train_dataset))["teacher_ids"][0])
     assert [sentence in chain for sentence in PARAGRAPH] == [True, True, False]
+
+
+def test_refunds_follow_the_policy_and_the_splits_share_no_name_or_wording():
+    names, wordings = {}, {}
+    for split in ("train", "validation", "test"):
+        for row in generate_rows("refunds", split, 400):
+            text, answer = row["prompt"][1]["content"], json.loads(row["completion"])
+            window = 60 if re.search("(I'm|been) a member|have a membership", text) else 30
+            is_denied = "gift card" in text or int(re.search(r"(\d+) days", text)[1]) > window
+            kind = "credit" if re.search("I used|tried|been used|and used", text) else "refund"
+            assert answer["action"] == ("deny" if is_denied else "escalate" if answer["amount"] > 300 else kind)
+            assert all(str(answer[key]) in text for key in ("order", "customer", "amount"))
+            (wording,) = (
+                one for one in WORDINGS if re.fullmatch(re.sub(r"(\\ )?\\\{\w+\\\}", ".*", re.escape(one)), text)
+            )
+            assert wordings.setdefault(wording, split) == split
+            assert all(names.setdefault(name, split) == split for name in answer["customer"].split())
+    assert len(wordings) == len(WORDINGS)
 
 
 def test_the_swaps_answers_and_steps_are_those_of_playing_the_question_forwards():

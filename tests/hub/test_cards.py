@@ -98,7 +98,7 @@ def test_a_committed_card_is_what_its_results_give_and_the_hub_would_accept_it(f
 
 def example_in(trainer):
     code = re.search(r"```python\n(.*?)```", render_card(trainer.describe_run()), re.DOTALL)[1]
-    return ast.literal_eval(re.search(r"messages = (.*)", code)[1])[0]["content"]
+    return ast.literal_eval(re.search(r"messages = (.*)\ninputs", code, re.DOTALL)[1])[-1]["content"]
 
 
 def test_the_example_is_a_placeholder_unless_the_user_gives_one_or_the_task_is_generated():
@@ -107,6 +107,9 @@ def test_the_example_is_a_placeholder_unless_the_user_gives_one_or_the_task_is_g
     assert example_in(trainer_for(latent_model(), example_question=odd)) == odd
     generated = example_in(trainer_for(latent_model(), rows=load_examples("task:chain", "train[:200]")))
     assert generated == generate_rows("chain", "test", 1)[0]["prompt"]
+    model, rows = latent_model(base={"max_position_embeddings": 2048}), load_examples("task:refunds", "train[:4]")
+    request = generate_rows("refunds", "test", 1)[0]["prompt"][-1]["content"]
+    assert example_in(trainer_for(model, rows=rows, max_length=2048)) == request
 
 
 def test_the_shipped_cards_example_is_a_test_question_of_its_task():

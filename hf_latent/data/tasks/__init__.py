@@ -12,6 +12,7 @@ from typing import Any
 from .arithmetic import MOST_STEPS, draw_arithmetic
 from .chain import draw_chain
 from .graph import draw_graph
+from .refunds import draw_refund
 from .shuffle import draw_shuffle
 from .swaps import draw_swaps
 
@@ -25,6 +26,8 @@ TASKS: dict[str, Callable[[random.Random], dict[str, Any]]] = {
     "swaps": draw_swaps,
     "swaps5": partial(draw_swaps, people=5),
 }
+# These keep whole wordings and names for each split.
+TASKS_BY_SPLIT = {"refunds": draw_refund}
 SPLIT_SIZES = {"train": 200_000, "validation": 1_000, "test": 1_000}
 
 
@@ -35,12 +38,14 @@ def split_of(prompt: str) -> str:
 
 def generate_rows(task: str, split: str = "train", size: int | None = None, seed: int = 0) -> list[dict[str, Any]]:
     """Draw rows of a task. Training rows may repeat; held-out rows are distinct."""
-    if task not in TASKS:
-        raise ValueError(f"there is no generated task {task!r}; choose from {', '.join(TASKS)}")
+    if task not in (names := sorted([*TASKS, *TASKS_BY_SPLIT])):
+        raise ValueError(f"there is no generated task {task!r}; choose from {', '.join(names)}")
     if split not in SPLIT_SIZES:
         raise ValueError(f"task {task!r} has no split {split!r}; choose from {', '.join(SPLIT_SIZES)}")
     size = SPLIT_SIZES[split] if size is None else size
     rng = random.Random(f"{task}/{split}/{seed}")
+    if task in TASKS_BY_SPLIT:
+        return [TASKS_BY_SPLIT[task](rng, split) for _ in range(size)]
     rows: list[dict[str, Any]] = []
     seen: set[str] = set()
     misses = 0

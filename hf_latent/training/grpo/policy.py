@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from typing import NamedTuple
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
@@ -19,14 +19,11 @@ UNBENT |= {"no_repeat_ngram_size": 0, "min_new_tokens": 0, "num_beams": 1, "cont
 CUT_TEMPERATURE = 1.0
 
 
-class Rollout(NamedTuple):
+@dataclass
+class Rollout:
     prompt: list[int]
     reply: Prediction
     advantage: float = 0.0
-
-    @property
-    def tokens(self) -> int:
-        return self.reply.thought_tokens + len(self.reply.token_ids)
 
 
 def _settings(args: LatentGRPOConfig) -> dict[str, object]:
@@ -55,12 +52,11 @@ def logprobs(model: LatentForCausalLM, rollouts: Sequence[Rollout], args: Latent
 
 @contextmanager
 def with_weights(model: LatentForCausalLM, weights: Mapping[str, Tensor]) -> Iterator[None]:
-    own = {name: weight for name, weight in model.named_parameters() if name in weights}
-    before = {name: weight.data for name, weight in own.items()}
+    own = {weight: weight.data for name, weight in model.named_parameters() if name in weights}
     try:
-        for name, weight in own.items():
-            weight.data = weights[name].to(weight)
+        for name, values in weights.items():
+            model.get_parameter(name).data = values
         yield
     finally:
-        for name, weight in own.items():
-            weight.data = before[name]
+        for weight, values in own.items():
+            weight.data = values

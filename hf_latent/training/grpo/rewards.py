@@ -44,13 +44,11 @@ def has_answers(rows: Sequence[Row]) -> bool:
 def reward(
     funcs: Sequence[RewardFunc], args: LatentGRPOConfig, rows: list[Row], replies: list[Prediction], **more: object
 ) -> list[float]:
-    """The weighted sum for each reply. A function gives None where it does not apply."""
+    """The weighted sum for each reply, or 0 if it was cut off. A function gives None where it does not apply."""
     is_chat = not isinstance(rows[0]["prompt"], str)
     answers, thoughts = [one.answer for one in replies], ["".join(one.thoughts) for one in replies]
-    messages = [
-        [{"role": "assistant", "content": answer, "reasoning_content": chain}]
-        for answer, chain in zip(answers, thoughts, strict=True)
-    ]
+    pairs = zip(answers, thoughts, strict=True)
+    messages = [[{"role": "assistant", "content": answer, "reasoning_content": chain}] for answer, chain in pairs]
     given: dict[str, Any] = {name: [row.get(name) for row in rows] for row in rows for name in row if name != "prompt"}
     given |= {"prompts": [chat_inputs(row)[0] if is_chat else row["prompt"] for row in rows], **more}
     given |= {"completions": messages if is_chat else answers, "completion_ids": [one.token_ids for one in replies]}
@@ -62,12 +60,12 @@ def reward(
             name = getattr(func, "__name__", type(func).__name__)
             raise ValueError(f"the reward function {name} must return a finite number or None for each completion")
         totals = [total + weight * number for total, number in zip(totals, numbers, strict=True)]
-    return totals
+    return [0.0 if one.cut_off else total for one, total in zip(replies, totals, strict=True)]
 
 
 def advantages(rewards: Tensor, latents: Tensor, is_cut_off: Tensor, args: LatentGRPOConfig) -> Tensor:
-    """All are `[questions, num_generations]`. A reply that was cut off gets the least of its group, and at most 0."""
-    rewards = rewards.masked_fill(is_cut_off, 0) - args.latent_cost * latents
+    """All are `[questions, num_generations]`. A reply that was cut off gets the least of its group."""
+    rewards = rewards - args.latent_cost * latents
     rewards = torch.where(is_cut_off, rewards.amin(1, keepdim=True), rewards)
     spread = {"batch": rewards.std(), "group": rewards.std(1, keepdim=True)}.get(args.scale_rewards)
     return (rewards - rewards.mean(1, keepdim=True)) / (1 if spread is None else spread + LEAST_SPREAD)

@@ -4,6 +4,7 @@ import copy
 import random
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from itertools import islice
 from pathlib import Path
 from statistics import fmean
 from typing import Any
@@ -18,7 +19,7 @@ from transformers import PreTrainedTokenizerBase, set_seed
 
 from ...data.encoding import Encoder
 from ...data.holdout import FEWEST_ROWS, question_groups
-from ...evaluation.predicting import predict, room_after
+from ...evaluation.predicting import Prediction, predict, room_after
 from ...hub.cards import describe_model, hardware
 from ...model import LatentForCausalLM
 from ..base_trainer import BaseTrainer, check_trainable
@@ -87,9 +88,9 @@ class LatentGRPOTrainer(BaseTrainer):
             raise ValueError(f"this model has {kind} latents, but GRPO needs those of latent_training='readable'")
         check_trainable(model, args, LatentGRPOConfig)
         check_given(model, processing_class, peft_config)
-        self.reward_funcs = list(reward_funcs) if isinstance(reward_funcs, list | tuple) else [reward_funcs]
-        self.reward_funcs = [func or accuracy_reward for func in self.reward_funcs or [None]]
-        if not all(map(callable, self.reward_funcs)) or any(isinstance(func, nn.Module) for func in self.reward_funcs):
+        funcs = reward_funcs or accuracy_reward
+        self.reward_funcs: list[Any] = list(funcs) if isinstance(funcs, list | tuple) else [funcs]
+        if not all(callable(func) and not isinstance(func, nn.Module) for func in self.reward_funcs):
             raise ValueError("reward_funcs must be functions; to use a reward model, call it in one")
         if args.reward_weights and len(args.reward_weights) != len(self.reward_funcs):
             raise ValueError(f"reward_weights must have one for each of the {len(self.reward_funcs)} reward_funcs")
@@ -114,10 +115,10 @@ class LatentGRPOTrainer(BaseTrainer):
             rows = [rows[index] for group in groups[count:] for index in group]
         if len(rows) < (needed := args.replies_per_update // args.num_generations):
             raise ValueError(f"an update takes {needed} questions, but there are {len(rows)}; lower the batch size")
-        self.rows, encoder = rows, Encoder(model.tokenizer, model.config)
-        self.prompts = encoder.prompt_ids(rows)
+        self.rows, self.encoder = rows, Encoder(model.tokenizer, model.config)
+        longest = max(map(len, self.encoder.prompt_ids(rows + self.held)))
         if model.config.position_limit is not None:
-            room_after(model.config, encoder.layout, max(map(len, self.prompts + encoder.prompt_ids(self.held))))
+            room_after(model.config, self.encoder.layout, longest)
         self.data_summary: dict[str, Any] = {"rows": len(rows), "held_out_rows": len(self.held)}
 
     def _get_train_sampler(self, train_dataset: object = None) -> Repeats:
@@ -144,36 +145,26 @@ class LatentGRPOTrainer(BaseTrainer):
     def get_batch_samples(self, epoch_iterator: Iterator[Tensor], num_batches: int, device: Any) -> tuple[Any, Any]:
         """Each micro-batch's rollouts, and the update's tokens for each rank. A group may span batches and ranks."""
         args, batches, outcomes = self.args, [], []
-        self.model.eval()
-        for _, items in zip(range(num_batches), epoch_iterator, strict=False):
-            questions = (items // args.num_generations).tolist()
-            prompts, seed = (
-                [self.prompts[at] for at in questions],
-                hash((args.seed, self.state.global_step, int(items[0]))),
-            )
+        for items in (batch.tolist() for batch in islice(epoch_iterator, num_batches)):
+            rows = [self.rows[item // args.num_generations] for item in items]
+            prompts, seed = self.encoder.prompt_ids(rows), hash((args.seed, self.state.global_step, items[0]))
             with self.accelerator.autocast():
-                replies = sample(self.model, prompts, args, seed)
-            rewards = reward(
-                self.reward_funcs, args, [self.rows[at] for at in questions], replies, trainer_state=self.state
-            )
-            batches.append(dict(zip(items.tolist(), map(Rollout, prompts, replies), strict=True)))
-            for (item, one), value in zip(batches[-1].items(), rewards, strict=True):
-                outcomes.append(
-                    (item, value * (not one.reply.cut_off), one.reply.latents, one.reply.cut_off, one.tokens)
-                )
+                replies = sample(self.model.eval(), prompts, args, seed)
+            batches.append(list(zip(items, prompts, replies, strict=True)))
+            for item, one, value in zip(items, replies, self._rewards(rows, replies), strict=True):
+                outcomes.append((item, value, one.latents, one.cut_off, one.thought_tokens + len(one.token_ids)))
         if not batches:
             return [], None
-        table = torch.tensor(sorted(gather_object(outcomes)), dtype=torch.float64).view(-1, args.num_generations, 5)
-        ids, values, latents, cut, tokens = table.unbind(-1)
-        found = dict(
-            zip(ids.flatten().tolist(), advantages(values, latents, cut.bool(), args).flatten().tolist(), strict=True)
-        )
+        table = torch.tensor(outcomes := sorted(gather_object(outcomes)), dtype=torch.float64)
+        _, values, latents, cut, tokens = table.view(-1, args.num_generations, 5).unbind(-1)
+        gains = advantages(values, latents, cut.bool(), args).flatten().tolist()
+        gain_of = {outcome[0]: gain for outcome, gain in zip(outcomes, gains, strict=True)}
         self.update_log.add({"reward": values.mean(), "latents": latents.mean(), "cut_off": cut.mean()})
-        rollouts = [[one._replace(advantage=found[item]) for item, one in batch.items()] for batch in batches]
-        return [{"rollouts": batch} for batch in rollouts], float(tokens.sum()) / args.world_size
+        inputs = [{"rollouts": [Rollout(*one, gain_of[item]) for item, *one in batch]} for batch in batches]
+        return inputs, float(tokens.sum()) / args.world_size
 
-    def _prepare_inputs(self, inputs: dict[str, Any]) -> dict[str, Any]:
-        return inputs
+    def _rewards(self, rows: list[Row], replies: list[Prediction]) -> list[float]:
+        return reward(self.reward_funcs, self.args, rows, replies, trainer_state=self.state) if rows else []
 
     def compute_loss(
         self, model: nn.Module, inputs: dict[str, Any], return_outputs: bool = False, num_items_in_batch: Any = None
@@ -197,22 +188,14 @@ class LatentGRPOTrainer(BaseTrainer):
 
     def evaluate(self, eval_dataset: Any = None, ignore_keys: Any = None, metric_key_prefix: str = "eval") -> Any:
         """The mean `reward` and `latents` of greedy answers."""
-        rows: list[Row] = (
-            self.held if eval_dataset is None else read_rows(eval_dataset, accuracy_reward in self.reward_funcs)
-        )
+        rows = self.held if eval_dataset is None else read_rows(eval_dataset, accuracy_reward in self.reward_funcs)
         if not rows:
             raise ValueError("evaluation needs an eval_dataset")
         args, rows = self.args, rows[self.args.process_index :: self.args.world_size]
         with self.accelerator.autocast():
-            found = predict(self.model.eval(), rows, args.eval_batch_size, do_sample=False, continuous_batching=False)
-        values = reward(self.reward_funcs, args, rows, found, trainer_state=self.state) if rows else []
-        pairs = gather_object(
-            [(value * (not one.cut_off), one.latents) for value, one in zip(values, found, strict=True)]
-        )
-        metrics = {
-            f"{metric_key_prefix}_{name}": fmean(pair[at] for pair in pairs)
-            for at, name in enumerate(("reward", "latents"))
-        }
+            found = predict(self.model.eval(), rows, args.eval_batch_size, do_sample=False)
+        own = {"reward": self._rewards(rows, found), "latents": [one.latents for one in found]}
+        metrics = {f"{metric_key_prefix}_{name}": fmean(gather_object(values)) for name, values in own.items()}
         self.log(metrics)
         self.control = self.callback_handler.on_evaluate(args, self.state, self.control, metrics)
         return metrics
@@ -223,7 +206,7 @@ class LatentGRPOTrainer(BaseTrainer):
         run["settings"] |= {name: getattr(args, name) for name in SETTINGS}
         run["settings"] |= {"updates": state.global_step, "hardware": hardware(args.device)}
         run["metrics"] = run_metrics(state, bool(args.load_best_model_at_end and not self.is_in_train))
-        return run | {"data": self.data_summary, "notes": ["It was trained further on rewards, by GRPO.", *self._notes]}
+        return run | {"data": self.data_summary, "notes": self._notes}
 
 
 def _choose_weights(model: LatentForCausalLM, learns_cuts: bool) -> None:
