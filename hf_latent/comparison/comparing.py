@@ -80,13 +80,11 @@ def compare(
     numbered = {number: row for number, row in enumerate(test, 1) if prompt_key(row["prompt"]) not in trained.shared}
     rows = list(numbered.values())
     _check_rows(rows, len(test), scorer)
+    held_sets = eval_dataset.values() if isinstance(eval_dataset, Mapping) else [eval_dataset]
+    held = [scan(one, args, rows) for one in held_sets]
     if missing := [kind for kind in COMPARED if kind not in given]:
         _check_can_train(missing, model, examples)
-        held_sets = eval_dataset.values() if isinstance(eval_dataset, Mapping) else [eval_dataset]
-        digests = {
-            "training rows": trained.digest,
-            "held-out rows": str([scan(held, args, [])[0] for held in held_sets]),
-        }
+        digests = {"training rows": trained.digest, "held-out rows": str([one.digest for one in held])}
         description = dict(data_description or {})
         recipe = Recipe(str(model), args, examples, eval_dataset, peft_config, options, description, digests)
         for kind in missing:
@@ -110,6 +108,8 @@ def compare(
         report["notes"].append(
             f"{left_out:,} of the {len(test):,} test rows are also training rows, and were left out."
         )
+    if seen := len(set().union(*(one.shared for one in held))):
+        report["notes"].append(f"{seen:,} test questions are also held-out rows, on which a run may tune itself.")
     (folder := Path(args.output_dir)).mkdir(parents=True, exist_ok=True)
     (folder / REPORT).write_text(json.dumps(report, indent=2) + "\n")
     (folder / PREDICTIONS).write_text("".join(json.dumps(line) + "\n" for line in predictions))

@@ -25,7 +25,7 @@ from ..model.checkpoint.load import hub_options
 from ..model.checkpoint.weights import find_file
 from ..training import LatentTrainer, LatentTrainingArguments
 from ..training.arguments import WEIGHTS
-from ..training.runtime.checkpoint_folders import last_checkpoint
+from ..training.runtime.checkpoint_folders import checkpoints_in, last_checkpoint
 from ..training.setup.model import open_model
 from ..version import __version__
 
@@ -96,7 +96,9 @@ class Recipe:
         saved = [path for path in (last_checkpoint(folder), folder) if path and (path / "config.json").exists()]
         changes = [*map(self._changes_since, saved)]
         is_base = Path(self.model).resolve().is_relative_to(folder.resolve())
-        if is_base or None in changes or (not saved and (folder.is_file() or any(map(Path.is_file, folder.glob("*"))))):
+        has_files = folder.is_file() or any(map(Path.is_file, folder.glob("*")))
+        has_other_runs = None in (*changes, *map(self._changes_since, checkpoints_in(folder)))
+        if is_base or has_other_runs or (has_files and not saved):
             what = "the base model" if is_base else "files that compare did not make"
             raise FileExistsError(
                 f"{folder} holds {what}; choose another output_dir, or give it as the {KINDS[kind]} checkpoint"
@@ -143,8 +145,9 @@ def _state_of(model: str, hub: dict[str, Any]) -> list[Any]:
         return []
     folder, base = Path(config).parent, json.loads(Path(config).read_bytes()).get("base_model_name_or_path")
     files = sorted(path for path in folder.iterdir() if path.suffix in MODEL_FILES and path.name != RESULTS)
+    is_adapter = Path(config).name == ADAPTER_CONFIG_NAME
     own: list[Any] = [*digest(files)] if Path(model).is_dir() else [folder.name]
-    return own + (_state_of(base, {}) if base and base != model and Path(base).is_dir() else [])
+    return own + (_state_of(base, {"token": hub.get("token")}) if is_adapter and base else [])
 
 
 def _arguments(

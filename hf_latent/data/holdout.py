@@ -100,12 +100,23 @@ def _keys(dataset: "Dataset") -> Iterator[tuple[int, tuple[str, str]]]:
 
 
 def question_groups(rows: Iterable[Mapping[str, Any]]) -> list[list[int]]:
-    """The indices of the rows that count as one piece of evidence: a conversation, or a question with its repeats."""
-    owners: dict[str, object] = {}
-    groups: dict[object, list[int]] = {}
+    """The indices of the rows that count as one piece of evidence: a conversation, or a question with its repeats.
+
+    A conversation's question is its user's longest message, so that those which only open alike stay apart.
+    """
+    conversations: dict[object, list[tuple[int, Any]]] = {}
     for index, row in enumerate(rows):
         owner = index if row.get("conversation") in (None, "") else str(row["conversation"])
-        groups.setdefault(owners.setdefault(prompt_key(row["prompt"]), owner), []).append(index)
+        conversations.setdefault(owner, []).append((index, row["prompt"]))
+    groups: dict[tuple[str, str], list[int]] = {}
+    for turns in conversations.values():
+        chats = ([{"role": "user", "content": text}] if isinstance(text, str) else text for _, text in turns)
+        messages = [message for chat in chats for message in chat]
+        system, question = (
+            max((prompt_key([one]) for one in messages if one["role"] == role), key=len, default="")
+            for role in ("system", "user")
+        )
+        groups.setdefault((system, question), []).extend(index for index, _ in turns)
     return list(groups.values())
 
 

@@ -57,6 +57,7 @@ class ScoreMixin(LatentModules):
         attention_mask: Tensor | None = None,
         completion_mask: Tensor | None = None,
         thought_ids: Tensor | None = None,
+        *,
         temperature: float = 1.0,
         **settings: Any,
     ) -> ScoreOutput:

@@ -111,9 +111,9 @@ def test_a_stream_or_a_base_that_has_changed_is_not_taken_for_the_same(done, tmp
         again(TRAIN)
 
 
-@pytest.mark.parametrize("name", ["predictions.jsonl", "chain/README.md", "latent/config.json"])
+@pytest.mark.parametrize("name", ["predictions.jsonl", "chain/README.md", "latent/config.json", "chain/checkpoint-5/a"])
 def test_what_compare_did_not_make_is_never_replaced(name, tmp_path):
-    (mine := tmp_path / name).parent.mkdir(exist_ok=True)
+    (mine := tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
     mine.write_text("{}")
     with pytest.raises(FileExistsError, match="another output_dir"):
         run(tmp_path, args={"overwrite_output_dir": True})

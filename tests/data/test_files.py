@@ -42,6 +42,11 @@ def test_a_file_as_people_save_it_gives_the_clean_rows(save, name, content):
     assert pairs(load_examples(save(name, content))) == ROWS
 
 
+def test_a_row_of_known_words_is_not_taken_for_the_header(save):
+    with pytest.raises(ValueError, match="prompt_column"):
+        load_examples(save("a.csv", "text,answer\nhello,greeting\nquestion,response\ncat,animal\n"))
+
+
 def test_text_that_looks_like_a_number_or_a_null_stays_as_typed(save):
     answers = ["-3", "NA", "None", "null", "nan", "1e3", "12.0", "TRUE"]
     path = save("a.csv", "question,answer\n" + "".join(f"q,{answer}\n" for answer in answers))

@@ -94,6 +94,15 @@ def test_the_choice_between_a_trace_and_a_reference_solution_is_said_and_can_be_
         ),
         ("Answer: 3. No, add one more. Answer: 12\n\nI hope that helps!", 1, "12"),
         ("So $\\boxed{3}$.\nWait, one is left over, so the answer is 12.", 2, "12"),
+        ("Add.\nThe answer is **5** apples.", 1, "5 apples"),
+        ("2+3=5, so the answer is 5.", 1, "5"),
+        ("2+3=5，所以答案是5。", 1, "5"),
+        ("So.\nAnswer: B. Paris", 1, "B. Paris"),
+        ("So.\n- Answer: not stated", 1, "not stated"),
+        ("\\boxed{5}\nHmm.\nAnswer: no solution", 3, "no solution"),
+        ("\\boxed{2}\nHmm.\nAnswer: 2^10", 3, "2^10"),
+        ("先得\\boxed{5}。有误。应是\\boxed{6}。", 1, "6"),
+        ("I got \\boxed{5}, but it is \\boxed{6}.", 1, "6"),
         ("So $\\boxed{B}$.\nAnswer: C", 2, "C"),
         ("Add.\n#### 3\nThe answer is: 12", 1, "12"),
         ("The answer is 3.\nNo: $\\boxed{12}$.", 2, "12"),
@@ -106,6 +115,9 @@ def test_the_choice_between_a_trace_and_a_reference_solution_is_said_and_can_be_
                 "The answer is no because it rains.",
                 "The answer is 4. Then ask again tomorrow.",
                 "The answer is correct.",
+                "Look.\nAnswer: Paris\nActually it is Lyon.",
+                "def f(s):\n    return s.split('</think>')[-1]",
+                "print('Done. The answer is ' + x)",
                 "class Quiz:\n    answer: int",
                 "print(6 * 7)\n# Answer: 42",
                 "Pack these.\nAnswer:\n- a tent\n- a stove.",
@@ -141,7 +153,8 @@ def test_code_keeps_its_indentation_in_a_trace_and_in_an_answer(tag, save):
 
 
 @pytest.mark.parametrize(
-    "answer", [{"refund": True, "flag": False}, {"a": 1, "b": 0}, {"from": "Åre", "to": None}, [{"id": 7}]]
+    "answer",
+    [{"refund": True, "flag": False}, {"a": 1, "b": 0}, {"from": "Åre", "to": None, "value": "</think>"}, [{"id": 7}]],
 )
 def test_an_object_is_an_answer_as_json_text(answer, save):
     records = [{"question": Q, "answer": answer}, *[{"messages": chat(answer)}] * isinstance(answer, dict)]
@@ -278,6 +291,7 @@ def test_skipping_never_keeps_an_odd_first_row_in_place_of_the_others(save):
         {"A": "tin", "B": "wax"},
         {"Option 1": "tin", "Option 2": "wax"},
         {"opa": "tin", "opb": "wax"},
+        {"选项A": "tin", "选项B": "wax"},
         {"endings": ["tin", "wax"]},
         {"question": "Is tin a metal?\nBe brief.", "query": "Hint: it shines. Is tin a metal? Say why."},
         {"question": "Is tin a metal? Be brief.", "body": "Is tin a metal? Say why."},
@@ -288,6 +302,26 @@ def test_a_prompt_that_would_lack_its_choices_or_hold_its_question_twice_is_refu
     with pytest.raises(ValueError, match="prompt_template"):
         load_examples(path, on_bad_rows="skip")
     assert len(load_examples(path, prompt_template="{question}")) == 2
+
+
+@pytest.mark.parametrize(
+    ("record", "options"),
+    [
+        ({"messages": chat("B"), "choices": ["tin", "wax"]}, {}),
+        ({"question": "3 or 5?", "A": "3", "B": "5", "answer": "B"}, {}),
+        ({"question": "q", "choices": ["tin", "wax"], "answer": "B"}, {"prompt_template": "Say: {question}"}),
+    ],
+)
+def test_a_letter_is_no_answer_to_a_prompt_without_its_choices(record, options):
+    with pytest.raises(ValueError, match="the prompt lacks"):
+        as_examples([record], **options)
+
+
+def test_a_logged_response_is_no_json_answer():
+    record = {"prompt": "q", "response": {"choices": [{"text": "5", "finish_reason": "stop"}]}}
+    with pytest.raises(ValueError, match="completion_column"):
+        as_examples([record])
+    assert as_examples([record], completion_column="response.choices[0].text")[0]["completion"] == "5"
 
 
 def test_a_named_prompt_needs_its_choices_only_if_the_answer_points_to_one(save):

@@ -49,6 +49,9 @@ def test_rows_in_memory_under_our_own_names_are_taken_without_a_word(caplog):
         ({"context": f"Ferries run hourly. {QUESTION}"}, f"Ferries run hourly. {QUESTION}"),
         ({"body": QUESTION.upper().replace(" ", "  "), "query": QUESTION}, QUESTION.upper().replace(" ", "  ")),
         ({"context": "Ferries run.", "passage": "Ferries run."}, f"Ferries run.\n{QUESTION}"),
+        ({"query": "third ferry"}, f"{QUESTION}\nthird ferry"),
+        ({"question": "首都是哪里？", "query": "回答：首都是哪里？"}, "回答：首都是哪里？"),
+        ({"question": "哪里？", "options": ["A、北京", "B、上海"]}, "哪里？\nA、北京\nB、上海"),
         ({"query": "third"}, f"{QUESTION}\nthird"),
         ({"question": "Add 1 25", "query": "Add 1 2"}, "Add 1 25\nAdd 1 2"),
         ({"question": "Sky? A. red B. green C. blue", "choices": COLOURS}, "Sky? A. red B. green C. blue"),
@@ -82,7 +85,15 @@ def test_a_reply_that_is_marked_untrained_or_cut_off_is_no_target(load, save, ca
 
 
 @pytest.mark.parametrize(
-    "mark", [{"rejected": True}, {"label": False}, {"weight": 0}, {"meta": {"choices": [{"finish_reason": "length"}]}}]
+    "mark",
+    [
+        {"rejected": True},
+        {"label": False},
+        {"weight": 0},
+        {"incomplete_details": {"reason": "max_output_tokens"}},
+        {"meta.finish_reason": "length"},
+        {"meta": {"choices": [{"finish_reason": "length"}]}},
+    ],
 )
 def test_no_row_is_dropped_on_a_guess(load, save, mark):
     records = [{"question": "q", "answer": "deny", **mark}, {"question": "r", "answer": "pay"}]
@@ -162,7 +173,9 @@ def test_an_index_of_the_lettered_choices_becomes_its_letter(load, choices, give
 
 
 @pytest.mark.parametrize("on_bad_rows", ["error", "skip"])
-@pytest.mark.parametrize(("choices", "given"), [(COLOURS, (1, 2, 3)), (COLOURS, (1, 2)), (["2", "0", "7"], (2, 0))])
+@pytest.mark.parametrize(
+    ("choices", "given"), [(COLOURS, (1, 2, 3)), (COLOURS, (1, 2)), (["2", "0", "7"], (2, 0)), ([0, 5, 7], (0, 2))]
+)
 def test_answers_that_are_not_plainly_indices_from_0_are_refused(load, choices, given, on_bad_rows):
     with pytest.raises(ValueError, match="set answer_index"):
         load(*({"question": "q", "choices": choices, "answer": n} for n in given), on_bad_rows=on_bad_rows)

@@ -8,25 +8,23 @@ from ..sentences import trimmed
 from .fields import split_final_answer, split_steps
 
 BOX_OR_BRACE = re.compile(r"\\(?:boxed|fbox)\s*+(?:\{|(?<=\s)(-?\d+(?:\.\d+)?|\w\b))|\\.|[{}]", re.DOTALL)
-TAGGED = re.compile(r"<answer>((?:(?!<answer>).)*?)</answer>\s*\Z", re.DOTALL)
+FAREWELL = r"\n\s*(?:(?:I )?[Hh]ope th|Let me know|Feel free|希望)[^\n\d]{1,100}"
+TAGGED = re.compile(rf"<answer>((?:(?!<answer>).)*?)</answer>(?:{FAREWELL})?\s*\Z", re.DOTALL)
 STATES = re.compile(
     r"(?:the (?:final |correct )?answer is\**[: ]|(?:the )?(?:final |correct )?answer(?:\**[:：]|\**(?=\n))"
-    r"|(?:最终|最后|正确)?答案\**(?:[是为][:：]?|[:：]))(?:\*\*(?=\s))?",
+    r"|【答案】|选[:：]|(?:最终|最后|正确)?答案\**(?:[是为][:：]?|[:：]|(?=\n)))(?:\*\*(?=\s))?",
     re.IGNORECASE,
 )
 # What may stand before that in its sentence. An indented line, or one after a single #, is code.
-OPENS = re.compile(
-    r"(?:^(?:#{2,4} )?|[.!?] |[。！？]) ?(?P<lead>(?:(?:so|thus|therefore|hence|actually),? |(?:所以|因此)，?)?\**)\Z",
-    re.IGNORECASE | re.MULTILINE,
-)
-# The answer, and perhaps a line of farewell.
-SAID = re.compile(r"\s*([^\n]{1,200})|[^\S\n]*([^\n]{1,200})\n\s*[^\n\d:]{1,100}[.!。！]")
+SO = r"(?:so|thus|therefore|hence|actually),? |(?:所以|因此|故|综上(?:所述)?)，?"
+OPENS = re.compile(rf"(?im)(?:^(?:#{{2,4}} |- )?|[.!?] |[。！？]|(?:, |，)(?={SO})) ?(?P<lead>(?:{SO})?\**)\Z")
 STATED_WITHIN = 400
 # More than this after "The answer is" is prose, and no final answer.
 MOST_WORDS = 6
 NO_ANSWER = re.compile(
-    r"[.!?] [A-Z]|: |。|因为|\b(?:because|since)\b|^(?:(?:in)?correct|right|wrong|verified|confirmed)$|^(?:in|not) "
+    r"""(?<!^[A-J])[.!?] [A-Z]|(?<!"): |。|因为|\b(?:because|since)\b|^['"](?:\W|$)|^(?:int|str|float|bool)\b"""
 )
+REMARK = re.compile(r"(?:(?:in)?correct|right|wrong|verified|confirmed)$|(?:in|not) ")
 JSON_TEXT = re.compile(r'\s*(?:```(?:json)?\s*)?(?:\[\s*)?\{\s*".*\}[\s\]`]*', re.DOTALL)
 SOLUTION_MARKS = ("<|begin_of_solution|>", "<|end_of_solution|>")
 PAIRS = (("\\begin{", "\\end{"), ("\\[", "\\]"))
@@ -59,30 +57,33 @@ def find_final_answer(reply: str) -> Worked | None:
     start, end = found[-1].span() if found else (len(reply), len(reply))
     opening = OPENS.search(reply, max(0, start - 30), start) if found else None
     before, rest = reply[: opening.start("lead") if opening else start], reply[end:]
-    answer = _stated_answer(rest, may_go_on=bool(before.strip()))
+    is_labelled = bool(opening) and reply[:end].rstrip("*").endswith((*":：】",))
+    answer = _stated_answer(rest, is_labelled)
     if (marked := split_final_answer(reply)) and not (answer and opening):
         return Worked(*marked)
     marked = split_final_answer(before)
     earlier = Worked(*marked) if marked else _boxed(reply) if "box" in reply else None
     if earlier is None:
-        return Worked(re.sub(r"(?m)^#+ \Z", "", before), answer) if answer and opening else None
+        return Worked(re.sub(r"(?m)^(?:#+|-) \Z", "", before), answer) if answer and opening else None
     # "The answer is even" and "The answer is a multiple of 3" are remarks on it.
-    rival = r"-?[\d\\]" if re.search(r"\d", earlier.answer) else r"\w+\W*\Z"
-    is_rival = re.match(rf"[\s$*(]*+(?:\w ?= ?)?+(?!{re.escape(earlier.answer)}(?![.,/]?\w)){rival}", rest)
-    if not is_rival or _boxes(rest) or NO_ANSWER.fullmatch(rest.strip(" .")):
+    rival = r"." if is_labelled else r"-?[\d\\]" if re.search(r"\d", earlier.answer) else r"\w+\W*\Z"
+    same = rf"{re.escape(earlier.answer)}(?:[$*).]*\s*\Z|\W* [^\W\d]{{2}})"
+    is_rival = re.match(rf"[\s$*(]*+(?:\w ?= ?)?+(?!{same}){rival}", rest) and not _boxes(rest)
+    if not is_rival or (not is_labelled and REMARK.match(rest.strip(" ."))):
         return earlier
     if not answer:
         raise ValueError("the reply marks one answer and then states another; end it with the right one")
     return earlier._replace(answer=answer)
 
 
-def _stated_answer(text: str, may_go_on: bool) -> str | None:
-    if not (said := SAID.fullmatch(text)) or (said[2] and not may_go_on) or "####" in text:
+def _stated_answer(text: str, is_labelled: bool) -> str | None:
+    if not (said := re.fullmatch(rf"\s*([^\n]{{1,200}})(?:{FAREWELL})?", text)) or "####" in text:
         return None
-    answer = re.sub(r"^(?:therefore|thus|then),? |[.。]$", "", (said[1] or said[2]).strip())
-    answer = re.sub(r"^\*\*|[.。]?\*\*$", "", answer).strip()
+    answer = re.sub(r"(?a)(?<![\w)])\*\*|\*\*(?:!$|(?![\w(]))", "", said[1].strip())
+    answer = re.sub(r"^(?:therefore|thus|then),? |[.。]$", "", answer).strip()
     words = re.findall(r"[\u4e00-\u9fff]{1,3}|(?<![\\\w])[^\W\d]{2,}", answer)
-    return answer if len(words) <= MOST_WORDS and not NO_ANSWER.search(answer) else None
+    is_prose = len(words) > MOST_WORDS or NO_ANSWER.search(answer) or (not is_labelled and REMARK.match(answer))
+    return None if is_prose else answer
 
 
 def _boxes(reply: str) -> list[tuple[int, int, slice]]:
@@ -112,7 +113,7 @@ def _boxed(reply: str) -> Worked | None:
     if not texts or not texts[-1]:
         return None
     first = len(found) - 1
-    while first and not re.search(r"[.!?]\$? |\n", gaps[first]):
+    while first and not re.search(r"[.!?]\$? |[\n。]|\b(?:but|should|instead|actually)\b", gaps[first]):
         first -= 1
     has_working = bool("".join(gaps).strip(" \n$.\\[]()"))
     return Worked(reply if has_working else "", ", ".join(dict.fromkeys(texts[first:])), len(set(texts)) > 1)

@@ -5,6 +5,7 @@ Arrow structs would merge different calls' arguments, and the `Json` feature of 
 """
 
 import hashlib
+import re
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
@@ -28,7 +29,7 @@ class Turn(NamedTuple):
 
 def is_message(value: Any) -> bool:
     has_text = isinstance(value, Mapping) and not value.keys().isdisjoint(("content", "value", "tool_calls"))
-    return has_text and ("role" in value or "from" in value)
+    return has_text and str(value.get("role", value.get("from"))).strip().lower() in (*KNOWN_ROLES, *ROLES)
 
 
 def read_turns(messages: Any) -> list[Turn]:
@@ -85,8 +86,8 @@ def _content(content: Any) -> tuple[str, str, list[Any]]:
         return "", as_content(content, "content"), []
     parts: dict[str, list[str]] = {"thinking": [], "reasoning": [], "text": [], "tool_call": []}
     for part in content:
-        kind = part.get("type") if isinstance(part, Mapping) else None
-        if not isinstance(kind, str) or kind not in parts:
+        kind = re.sub("^(in|out)put_", "", str(part.get("type"))) if isinstance(part, Mapping) else ""
+        if kind not in parts:
             raise ValueError(f"the part {brief(part)} is not text; only text can be trained on, so remove it")
         text = next((part[key] for key in (kind, "value", "text") if part.get(key) is not None), None)
         parts[kind].append(as_text(text, kind))
@@ -139,8 +140,7 @@ def stored(message: Message) -> Message:
 
 
 def stored_tools(tools: Any) -> str | None:
-    tools = _dicts(tools, "tools")
-    return to_json(tools) if tools else None
+    return to_json(found) if (found := _dicts(tools, "tools")) else None
 
 
 def conversation_id(history: list[Message]) -> str:

@@ -150,10 +150,10 @@ def split_final_answer(text: str) -> tuple[str, str] | None:
 
 def split_thinking(text: str) -> tuple[str, str]:
     """The reasoning and the answer. The opening tag may be missing, as when a chat template wrote it."""
-    unopened = "<thinking>" if "</think>" not in text and "<thinking>" not in text else "<think>"
+    unopened = "<thinking>" if "</think>" not in text else "<think>"
     opening = next((tag for tag in THOUGHT_TAGS if text.lstrip().startswith(tag)), unopened)
     thinking, closed, answer = text.partition(THOUGHT_TAGS[opening])
-    if not closed:
+    if not closed or (opening not in thinking and thinking.endswith((*"'\"`",)) and answer[:1] == thinking[-1]):
         if text.lstrip().startswith(opening):
             raise ValueError(f"{opening} is never closed, so the text has no answer; close it or remove the row")
         return "", text

@@ -18,7 +18,7 @@ ARROW = (".parquet", ".arrow")
 SUFFIXES = (".json", ".txt", *JSON_LINES, *TABLES, *ARROW)
 HEAD_LINES = 50
 LOOKS_LIKE_JSON = re.compile(r'\s*(\[\s*)?\{\s*"')
-BEFORE_EQUATIONS = re.compile(r"\|\|(?=\s*(?:<<|####))")
+ICOT, BEFORE_EQUATIONS = re.compile(r"\A(?>.*?\|\|).*####"), re.compile(r"\|\|(?=\s*(?:<<|####))")
 
 
 class IcotRecord(dict[str, str]):
@@ -59,20 +59,16 @@ def _line_records(
     if header and (is_table or (header.roles and sum(map(bool, header.cells)) > 1 and _leads(header, head))):
         yield from table_records(lines, name, header, options, notes)
         return
-    is_icot = options.needs_completion or any(_is_icot(line) for _, line in head)
+    is_icot = options.needs_completion or any(ICOT.search(line) for _, line in head)
     for number, line in lines:
         if text := line.strip():
             where = f"{name}, line {number}"
             yield where, _icot(text) if is_icot else {"prompt": text}
 
 
-def _is_icot(line: str) -> bool:
-    return "####" in line.partition("||")[2]
-
-
 def _leads(header: Header, head: list[tuple[int, str]]) -> bool:
     """In a text file, a header is believed only if it is neither a row nor a sentence, and follows no row."""
-    if any(_is_icot(line) for number, line in head if number <= header.line):
+    if any(ICOT.search(line) for number, line in head if number <= header.line):
         return False
     # A prompt such as "Answer, briefly: ..." has a known name before a comma, but its other cell is no name.
     if re.search(r"[?.!:]", head[header.line - 1][1]):
@@ -86,7 +82,7 @@ def _leads(header: Header, head: list[tuple[int, str]]) -> bool:
 
 
 def _icot(line: str) -> dict[str, str] | BadRow:
-    if not _is_icot(line):
+    if not ICOT.search(line):
         return BadRow(
             f"{brief(line)} is not 'question||steps #### answer'; "
             "write one such row a line, or name the file .csv or .jsonl if that is what it is"

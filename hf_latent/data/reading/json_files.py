@@ -44,10 +44,9 @@ def json_records(file: TextIO, name: str, options: Options, may_wrap: bool) -> I
     first = next((line for line in iter(lambda: file.readline(MAX_ROW_SIZE), "") if line.strip()), "")
     file.seek(0)
     goes_on = any(isinstance(value, BadRow) and CUT_SHORT in str(value) for _, value in _values(first, name, 1))
-    if len(first) < MAX_ROW_SIZE and not goes_on:
-        values = iter(record for number, line in numbered_lines(file, name) for record in _values(line, name, number))
-    else:
-        values = _values(file.read(), name, 1, is_whole=True)
+    is_whole = goes_on or len(first) >= MAX_ROW_SIZE
+    texts = [(1, file.read())] if is_whole else numbered_lines(file, name)
+    values = (record for number, text in texts for record in _values(text, name, number, is_whole))
     head = list(islice(values, 2))
     for where, value in chain(head, values):
         is_only = may_wrap and len(head) == 1

@@ -1,5 +1,6 @@
 """The keys by which a row or a message says that its reply is no target, each with the values that do."""
 
+import re
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -7,13 +8,16 @@ from .records import Ambiguous, normalize_column_name
 
 OFF, ON = "false 0 0.0", "true 1"
 ENDINGS = ("finish_reason", "finishreason", "stop_reason", "stopreason", "done_reason")
-CUT_OFF = dict.fromkeys(ENDINGS, "length max_tokens max_output_tokens content_filter abort")
+TOO_SOON = "length max_tokens max_output_tokens model_context_window_exceeded content_filter abort"
+CUT_OFF = dict.fromkeys(ENDINGS, TOO_SOON)
 # These mean nothing else. On a message, nor do the next.
-CERTAIN = CUT_OFF | dict.fromkeys(("loss_weight", "loss_scale", "loss_mask", "trainable", "kto_tag"), OFF)
-ON_MESSAGES = CERTAIN | dict.fromkeys(("weight", "loss", "train", "training"), OFF) | {"masked": ON}
+CERTAIN = CUT_OFF | dict.fromkeys(("loss_weight", "loss_scale", "loss_mask", "kto_tag"), OFF)
+ON_MESSAGES = CERTAIN | dict.fromkeys(("weight", "loss", "train", "training", "trainable"), OFF) | {"masked": ON}
 # These may as well be the user's data. A `label` of 0 is far more often a class.
-POSSIBLE = ON_MESSAGES | dict.fromkeys(("desirable", "accepted", "is_correct"), OFF)
-POSSIBLE |= dict.fromkeys(("label", "chosen"), "false") | dict.fromkeys(("rejected", "truncated", "cut_off"), ON)
+POSSIBLE = ON_MESSAGES | dict.fromkeys(("desirable", "accepted", "is_correct"), OFF) | {"label": "false"}
+POSSIBLE |= dict.fromkeys(("rejected", "truncated", "is_truncated", "cut_off"), ON) | {"chosen": "false"}
+# At any depth, as in a logged response, where it may be about another reply than the row's.
+CUT_WITHIN = re.compile(rf"(?i)({'|'.join(ENDINGS)}|incomplete_details)\W+(?:\w+\W+)?(?:{TOO_SOON.replace(' ', '|')})")
 
 
 def may_mark(name: str) -> bool:
@@ -26,14 +30,6 @@ def marks_in(item: Mapping[str, Any], marks: Mapping[str, str]) -> Iterator[str]
             yield key
 
 
-def cuts_within(value: Any) -> Iterator[str]:
-    """Those at any depth, as in a logged response. They may be about another reply than the row's."""
-    if isinstance(value, Mapping):
-        yield from marks_in(value, CUT_OFF)
-    for inner in value.values() if isinstance(value, Mapping) else value if isinstance(value, list) else ():
-        yield from cuts_within(inner)
-
-
 def why_no_target(certain: Iterator[str], possible: Iterator[str], marked_rows: str) -> str | None:
     """A clause such as "'weight' marks its reply as ...", from the keys that surely mark it, and those that may."""
     key = next(certain, None)
@@ -42,5 +38,5 @@ def why_no_target(certain: Iterator[str], possible: Iterator[str], marked_rows: 
             f"{key!r} may mark this reply as no target, or be data of its own; pass marked_rows='skip' to leave such "
             "replies out, or marked_rows='keep' to train on them"
         )
-    is_cut = key and normalize_column_name(key) in (*ENDINGS, "truncated", "cut_off")
+    is_cut = key and normalize_column_name(key) in (*ENDINGS, "incomplete_details", "truncated", "cut_off")
     return key and f"{key!r} marks its reply as {'cut off' if is_cut else 'rejected or untrained'}"

@@ -8,16 +8,16 @@ from typing import Any
 
 from ..sentences import trimmed
 from .answers import JSON_TEXT
-from .columns import Layout, Options, listing, normalize_column_name
+from .columns import Layout, Options, listing, normalize_column_name, root_of
 from .fields import as_content, as_text, is_blank, parse_json, written_list
 from .records import Ambiguous, brief
 
 NUMBERS = re.compile(r"\s*\[\s*-?[\d.]+(?:,\s+-?[\d.]+)+\s*\]\s*")
-LETTERED = re.compile(r"\s*\(?([A-Za-z])\s?[).:]")
-LABEL = re.compile(r"^ *\(?(\w) ?[).:] *", re.MULTILINE)
+LETTERED = re.compile(r"\s*\(?([A-Za-z])\s?[).:、．）]")
+LABEL = re.compile(r"^ *\(?(\w) ?[).:、．）] *", re.MULTILINE)
 CHOICES_PATH = re.compile("choice|option|(?<![a-z])ending|candidate|alternative", re.IGNORECASE)
-ONE_CHOICE = re.compile(r"(?:(?:answer|choice|option|opt?)_?)?[a-j]|(?:choice|option|ending|distractor)_?\d")
-ALL_CHOICES = re.compile(r"(?:answer_?|multiple_)?(?:choices|options)|endings|candidates|alternatives")
+ONE_CHOICE = re.compile(r"\(?[a-j]\)?|(?:answer|choice|option|opt?|sol|ending|distractor|选项)_?[a-j\d]")
+ALL_CHOICES = re.compile(r"(?:answer_?|multiple_)?(?:choice|option)(?:s|_list)?|endings|candidates|alternatives|选项")
 SENTENCE_END, SHORTEST_SENTENCE = re.compile(r"(?<=[.?!] )|(?<=[。？\n])"), 12
 
 
@@ -39,26 +39,33 @@ def joined_prompt(record: Mapping[str, Any], layout: Layout, question: str) -> s
         if not any(holds(other, part) for other in kept):
             kept = [*(other for other in kept if not holds(part, other)), part]
     prompt = "\n".join(kept)
-    lines = (rf"\b\w[).:\]]\s*{re.escape(LABEL.sub('', line))}" for line in choices.splitlines())
+    lines = (rf"\b\w[).:\]、．）]\s*{re.escape(LABEL.sub('', line))}" for line in choices.splitlines())
     return prompt if all(re.search(line, prompt) for line in lines) else f"{prompt}\n{choices}"
 
 
-def check_choices(record: Mapping[str, Any], layout: Layout, prompt: str) -> None:
-    """Refuse a prompt that lacks what other columns give as its choices."""
-    names = [name for name in layout.others if ONE_CHOICE.fullmatch(normalize_column_name(name))]
-    names = names * (len(names) > 1) + [n for n in layout.others if ALL_CHOICES.fullmatch(normalize_column_name(n))]
-    texts = {name: LABEL.sub("", _text(record[name], name, "lines")) for name in names if name != layout.choices}
-    if lacking := [name for name in texts if any(line.strip() not in prompt for line in texts[name].split("\n"))]:
-        example = f"{{{layout.prompt}}}" + "".join(f" ({name})" * (len(names) > 1) + f" {{{name}}}" for name in names)
-        raise Ambiguous(f"the prompt lacks {listing(lacking)}, which may be choices; give prompt_template={example!r}")
+def check_choices(record: Mapping[str, Any], layout: Layout, row: Mapping[str, Any], options: Options) -> None:
+    """Refuse a prompt that lacks other columns' choices. If it was named, only an answer such as B shows the need."""
+    free = [name for name in layout.others if normalize_column_name(name) not in map(root_of, options.named)]
+    names = [name for name in free if ONE_CHOICE.fullmatch(normalize_column_name(name))]
+    names = names * (len(names) > 1) + [name for name in free if ALL_CHOICES.fullmatch(normalize_column_name(name))]
+    if not (names := [name for name in names if not is_blank(record[name])]) or (layout.own and not options.is_load):
+        return
+    prompt, key = row["prompt"], re.fullmatch(r"\(?([A-J\d])\)?", row["completion"] or "")
+    text = prompt if isinstance(prompt, str) else "\n".join(message["content"] for message in prompt)
+    lines = (line.strip() for name in names for line in LABEL.sub("", _text(record[name], name, "lines")).split("\n"))
+    is_guess = isinstance(prompt, str) and layout.prompt and not (layout.own or options.prompt_column)
+    lacks_label = key and key[1].isalpha() and not re.search(rf"(?<![A-Za-z]){key[1]}\b", text)
+    is_needed = is_guess or lacks_label or (key and layout.prompt)
+    if (lacks_label and layout.prompt) or (is_needed and any(line not in text for line in lines)):
+        example = "{question}" + "".join(f" ({name})" * (len(names) > 1) + f" {{{name}}}" for name in names)
+        raise Ambiguous(f"the prompt lacks {listing(names)}, which may be choices; use prompt_template={example!r}")
 
 
 def holds(text: str, part: str) -> bool:
-    """One short word, such as the input "2", may be in a question by chance, so it counts only as a whole line."""
-    words, text = part.casefold().split(), text.casefold()
-    if len(words) == 1 and len(words[0]) <= 12:
-        return words[0] in map(str.strip, text.splitlines())
-    text, part = " ".join(text.split()), " ".join(words)
+    """A few words, such as the input "very good", may be in a question by chance, so they count only as a line."""
+    lines, (text, part) = text.casefold().splitlines(), (" ".join(one.casefold().split()) for one in (text, part))
+    if len(part) < 2 * SHORTEST_SENTENCE and not part.endswith((*".?!。？！",)):
+        return part in map(str.strip, lines)
     return part in text and not re.match(r"[a-z\d]{2}", part[-1:] + text.partition(part)[2])
 
 

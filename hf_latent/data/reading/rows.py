@@ -15,13 +15,14 @@ from ..tool_calls import with_calls
 from . import chats, fields
 from .answers import JSON_TEXT, find_final_answer, without_solution_marks, working_steps
 from .columns import CHAT_NAMES, SYSTEM_NAMES, Layout, Options, find_layout, listing, normalize_column_name, root_of
-from .marks import CERTAIN, CUT_OFF, POSSIBLE, cuts_within, marks_in, why_no_target
+from .marks import CERTAIN, CUT_OFF, CUT_WITHIN, POSSIBLE, marks_in, why_no_target
 from .prompts import check_choices, fill_template, follow, holds, joined_prompt, lettered_choices
 from .records import SKIP_HINT, SKIPPED, Ambiguous, BadRow, Notes, Record, brief, check_limits
 
 Row = dict[str, Any]
 
 WRITTEN_MESSAGES = re.compile(r"""\s*\[\s*\{\s*["'](role|content|from|value)["']\s*:""")
+ENVELOPE = re.compile(r'"(finish|stop)_?[rR]eason"|"role": ?"assistant"|"type": ?"(text|thinking)", ?"\2"')
 CHAT, INDEXES = "Chat", "answers with a choice's index"
 
 
@@ -98,7 +99,9 @@ class RowReader:
             # Only the chat's last turn was cut off.
             record = {**record, **dict.fromkeys(cuts), layout.prompt: [*turns[:-1], {**turns[-1], **cuts}]}
         if not (why := self._why_no_target(record, layout)):
-            return self._rows(self._with_letter(record, layout, where), layout, where)
+            if rows := self._rows(self._with_letter(record, layout, where), layout, where):
+                check_choices(record, layout, rows[-1], self.options)
+            return rows
         self.notes.add(where, f"{'skipped' if self.options.needs_completion else 'only its prompt is read'}, as {why}")
         if self.options.needs_completion:
             return []
@@ -109,7 +112,7 @@ class RowReader:
         if str(record.get(layout.completion or "")).strip(" .").casefold() in ("no", "false", "0"):
             # A `label` of false is then that answer again.
             rest.pop("label", None)
-        nested = cuts_within(rest) if self.options.is_load or not layout.own else ()
+        nested = CUT_WITHIN.findall(str(rest)) if self.options.is_load or not layout.own else ()
         return why_no_target(marks_in(rest, CERTAIN), chain(marks_in(rest, POSSIBLE), nested), self.options.marked_rows)
 
     def _with_letter(self, record: Mapping[str, Any], layout: Layout, where: str) -> Mapping[str, Any]:
@@ -119,7 +122,7 @@ class RowReader:
         text, start = str(answer).strip().removesuffix(".0"), int(mode == "from_1")
         letter = {str(index): label for index, label in enumerate(choices, start)}.get(text)
         is_index = bool(choices) and (mode != "auto" or (bool(letter) and text not in choices))
-        if is_index and mode == "auto" and text in choices.values() and choices[str(letter)] != text:
+        if is_index and mode == "auto" and text in choices.values():
             if INDEXES not in self._first:
                 raise Ambiguous(f"the answer {text} is both a choice and the index of one; set answer_index")
             is_index = self._first[INDEXES][0]
@@ -151,10 +154,6 @@ class RowReader:
             if layout.before or layout.after or layout.choices:
                 joined = replace(layout, before=tuple(name for name in layout.before if name not in systems))
                 text = joined_prompt(record, joined, text)
-            # With a prompt that was named, only an answer such as B shows that choices are needed.
-            is_named, is_letter = layout.own or self.options.prompt_column, re.fullmatch(r"\(?\w\)?", str(completion))
-            if not template and (not is_named or (is_letter and self.options.is_load)):
-                check_choices(record, layout, text)
             if not is_chat:
                 text = "\n\n".join([*(str(turn["content"]) for turn in history or ()), text])
                 return [{"prompt": text, **self._answer(record, layout, where), **others}]
@@ -222,6 +221,8 @@ class RowReader:
             raise ValueError(f"none of {listing(record)} is known as an answer; add one, or give completion_column")
         value = fields.best_scored(fields.only_item(record[layout.completion]), layout.completion)
         reply = trimmed(_required(value, layout.completion, fields.as_content))
+        if not self.options.completion_column and JSON_TEXT.fullmatch(reply) and ENVELOPE.search(reply):
+            raise Ambiguous(f"{layout.completion!r} is an API's response; give its text's path as completion_column")
         if layout.own:
             return self._finish(steps, reply, "Prompt, steps and completion", where)
         thinking, reply = fields.split_thinking(reply)

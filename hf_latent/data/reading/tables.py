@@ -29,14 +29,16 @@ def find_header(head: list[tuple[int, str]], options: Options) -> Header | None:
     """The likeliest header among a file's first lines; None if they are all empty."""
     if options.by_index and head:
         return _numbered_header(head, options)
-    candidates = []
+    found = []
     for number, line in head:
         for delimiter in DELIMITERS:
             # No header is this long, and csv would raise on a field over its default limit.
             cells = [cell.strip() for cell in next(csv.reader([line[:100_000]], _dialect(delimiter, strict=False)))]
             if any(cells):
-                candidates.append(Header(number, delimiter, cells, options.roles_among(cells), f"{delimiter} " in line))
-    return max(candidates, key=lambda header: (header.roles, -header.line, len(header.cells)), default=None)
+                found.append(Header(number, delimiter, cells, options.roles_among(cells), f"{delimiter} " in line))
+    # One known name among several is enough, or a later row of such words could pass for the header.
+    ranks = [(one.roles and min(2, sum(map(bool, one.cells))), -one.line, one.roles, len(one.cells)) for one in found]
+    return found[ranks.index(max(ranks))] if found else None
 
 
 def _numbered_header(head: list[tuple[int, str]], options: Options) -> Header:
@@ -75,10 +77,9 @@ def table_records(
             where, last, width = place, cells, len(cells)
             columns = enumerate(zip(header.cells, cells, strict=False), 1)
             yield where, {column or f"column_{index}": cell for index, (column, cell) in columns if column or cell}
-    first = next(filter(None, last), "")
     if any(TOTAL.fullmatch(last[index]) for index in prompts if index < len(last)):
         raise ValueError(f"{where}: the last row's prompt is that of a row of totals; remove it")
-    if TOTAL.fullmatch(first) or first.casefold() == "sum":
+    if TOTAL.fullmatch(first := next(filter(None, last), "")) or first.casefold() == "sum":
         notes.add(where, f"the last row starts with {first!r}; if it is a row of totals, remove it")
 
 
@@ -92,7 +93,7 @@ def _rows(lines: Iterator[tuple[int, str]], name: str, header: Header) -> Iterat
     start = header.line + 1
     try:
         for raw in reader:
-            cells = [cell.replace(HIDDEN, " ").rstrip(" ") for cell in raw]
+            cells = [cell.replace(HIDDEN, " ").rstrip("" if "\n" in cell else " ") for cell in raw]
             if "".join(cells).strip():
                 yield f"{name}, line {start}", cells
             start = header.line + reader.line_num + 1

@@ -8,12 +8,15 @@ from fractions import Fraction
 from typing import Any
 
 NUMBER = re.compile(r"-?[$€£¥]?-?(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?(?:[eE][-+]?\d{1,4})?|-?[$€£¥]?\.\d+")
-POWER_OF_TEN = re.compile(r"(?<=\d) ?(?:\\times|\\cdot|[x*]) ?10(?:\^|\*\*)[{(]?([-+]?\d{1,4})[})]?(?=$| [^\W\d])")
+POWER_OF_TEN = re.compile(
+    r"(?:^|(?<=\d) ?(?:\\times|\\cdot|[x*]) ?)10(?:\^|\*\*)[{(]?([-+]?\d{1,4})[})]?(?=$| [^\W\d])"
+)
 FRACTION = re.compile(r"(-?)(?:(\d{1,99})/([1-9]\d{0,99})|\\frac\{(\d{1,99})\}\{([1-9]\d{0,99})\})")
 FLOAT_DIGITS, SURE_DIGITS = (16, 17), 14
 LONGEST_FORMULA, LONGEST_NUMBER, SECONDS = 200, 4000, 5
 # A difference is zero if this many digits of its terms cancel.
 CANCELLING_DIGITS = 2000
+DATE = re.compile(r"\d+/\d+/\d+")
 ALGEBRA = re.compile(r"[-+*/^(){}.\s\da-zA-Z\\]+")
 ARITHMETIC = re.compile(r"(?:\\[a-z]++|[-+*/^(){}\[\].,$%=\s\d\\])*+")
 PLAIN_MATHS = (
@@ -27,18 +30,21 @@ Value = Decimal | Fraction
 
 def with_exponent(text: str) -> str:
     """With 4.8\\times10^{-19} as 4.8e-19."""
-    return POWER_OF_TEN.sub(r"e\1", text)
+    return POWER_OF_TEN.sub(lambda found: f"{'' if found.start() else 1}e{found[1]}", text)
 
 
 def value_of(text: str) -> Value | None:
     if found := FRACTION.fullmatch(text):
         return Fraction(int(found[1] + (found[2] or found[4])), int(found[3] or found[5]))
-    is_number = len(text) < LONGEST_NUMBER and NUMBER.fullmatch(text)
+    if (mixed := re.fullmatch(r"(\d{1,9}) (\d{1,3})/([1-9]\d{0,2})", text)) and int(mixed[2]) < int(mixed[3]):
+        return int(mixed[1]) + Fraction(int(mixed[2]), int(mixed[3]))
+    # 02134 is a code.
+    is_number = len(text) < LONGEST_NUMBER and NUMBER.fullmatch(text) and not re.fullmatch(r"0+[1-9]\d\d+", text)
     return Decimal(re.sub(r"[$€£¥,]", "", text).replace("--", "")) if is_number else None
 
 
 def agree(written: Value, exact: Value) -> bool:
-    """Whether `written` is `exact`, or is it rounded to at least two decimals and two significant digits."""
+    """Whether `written` is `exact`, or that rounded to two decimals and two digits or more; three if tiny."""
     gap = abs(Fraction(written) - Fraction(exact))
     if not gap or not isinstance(written, Decimal):
         return not gap
@@ -47,12 +53,16 @@ def agree(written: Value, exact: Value) -> bool:
     if is_float and len(digits) < SURE_DIGITS and written == Decimal(f"{exact:.{SURE_DIGITS}g}"):
         # A stored float, such as 0.30000000000000004.
         return True
-    return len(digits) >= 2 and int(exponent) <= -2 and 2 * gap <= Fraction(10) ** int(exponent)
+    return (
+        len(digits) >= 2 + (written.adjusted() < -3)
+        and int(exponent) <= -2
+        and 2 * gap <= Fraction(10) ** int(exponent)
+    )
 
 
 def same_formula(given: str, expected: str) -> bool:
     """A sum that is still to be worked out, such as 3+4, is not its result."""
-    if max(len(given), len(expected)) >= LONGEST_FORMULA:
+    if max(len(given), len(expected)) >= LONGEST_FORMULA or DATE.fullmatch(given) or DATE.fullmatch(expected):
         return False
     texts = _as_latex(given), _as_latex(expected)
     is_arithmetic = all(re.search(r"[\d\\]", text) and ARITHMETIC.fullmatch(text) for text in texts)

@@ -13,24 +13,26 @@ from decimal import Decimal
 from typing import Any
 
 from .formulas import NUMBER, agree, same_formula, value_of, with_exponent
-from .notation import bare, compact, fixed_parts, without_text_marks
+from .notation import HAN, bare, compact, fixed_parts, without_text_marks
 
 Scorer = Callable[[str, str], float]
 
 # Words that change the number before them, and so are no unit.
-LARGE = r"dozen|hundred|thousand|\w*illion|(?:k|pi|factorial|half|halves)\b"
-SCALES = rf"{LARGE}|(?:m|squared|cubed)\b|\w*(?:[万亿百十半多成折或不以]|千(?![克米])|分之|左右)"
+LARGE = r"dozen|hundred|thousand|\w*illion|(?:k|bn|lakhs?|crores?|pi|factorial|half|halves)\b"
+SCALES = rf"{LARGE}|(?:m|squared|cubed|(?-i:[a-fijn-rt-z]))\b|\w*(?:[万亿百十半多成折或不以]|千(?![克米])|分之|左右)"
 FRACTIONS = r"(?:third|fourth|fifth|sixth|seventh|eighth|ninth|tenth)s?\b"
-HAN = "\u4e00-\u9fff"
 # One number with only its unit after it, as in "72 clips". A sentence may well deny the number in it.
 QUANTITY = re.compile(
-    rf"({NUMBER.pattern})(?:\s?%|(?:\s|(?=[{HAN}]{{1,4}}$))(?!{SCALES}|{FRACTIONS})[^\W\d]+)?", re.IGNORECASE
+    rf"({NUMBER.pattern})(?:\s?%|(?:\s|(?=[{HAN}]{{1,4}}$))(?!{SCALES}|{FRACTIONS})[^\W\d]+(?:/[a-z]+)?)?",
+    re.IGNORECASE,
 )
+WITH_UNIT = re.compile(rf"({NUMBER.pattern}) ?((?:°|[^\W\d])[^\d]{{0,20}}\d?)")
+UNITS_OF = {"$": "dollar|usd|美元", "€": "eur|欧元", "£": "pound|gbp|英镑", "¥": "yen|yuan|元|日元", "%": "percent"}
 CURRENCY, NAMED = re.compile("[$€£¥%]"), re.compile(r"([a-zA-Z]) ?= ?([^=]+)")
 # A letter, and perhaps the choice's text. That must not name a second choice, or go on as a formula.
-CHOICE = re.compile(r"\(?([a-z])(?:\)(?:-?[\w$].*| .*)?|[.:](?:[ \u4e00-\u9fff].*)?)?")
+CHOICE = re.compile(rf"(?:option |选项?)?\(?([a-z])(?:\)(?:-?[\w$].*| .*)?|[.:](?: .*)?|[.:,][{HAN}].*)?")
 SECOND_CHOICE = re.compile(
-    r".(?:\([a-z]\)|\W[a-z]\)|\b(?:or|and|no|not),? [a-z](?:$|[ .,])|[或和][a-z])"
+    r".(?:\([a-z]\)|\W[a-z][):]|\b(?:or|and|no|not|maybe),? [a-z](?:$|[ .,])|[或和][a-z])"
     r"|^\S+ (?:[+*/^=]|- [\d(])|\)[a-z]{1,2}$"
 )
 # Later letters that stand alone are as often variables or units, whose case counts.
@@ -45,7 +47,9 @@ NO_UNIT = re.compile(
 )
 # Scripts that put no space between words count by the character.
 UNSPACED = f"{HAN}\u3400-\u4dbf\u3040-\u30fa\u0e00-\u0eff"
-WORD, ARTICLES = re.compile(rf"-?\d+(?:[.,]\d+)*|[{UNSPACED}]|[^\W{UNSPACED}]+"), {"a", "an", "the"}
+# The vowel signs of Indian scripts are no letters to `re`.
+WORD = re.compile(rf"-?\d+(?:[.,]\d+)*|[{UNSPACED}<>=+#]|(?:[^\W{UNSPACED}]|[\u0900-\u0963\u0980-\u0dff])+")
+ARTICLES = {"a", "A", "an", "the"}
 
 
 def is_correct(answer: str, reference: str) -> bool:
@@ -65,7 +69,8 @@ def is_correct(answer: str, reference: str) -> bool:
         return fixed_parts(answer) == fixed_parts(reference)
     names = NAMED.fullmatch(given), NAMED.fullmatch(expected)
     if any(names) and len({name[1] for name in names if name}) == 1:
-        return is_correct(*(name[2] if name else text for name, text in zip(names, (given, expected), strict=True)))
+        given, expected = (name[2] if name else text for name, text in zip(names, (given, expected), strict=True))
+        return given == expected if len(given) == len(expected) == 1 else is_correct(given, expected)
     marked = MARKED_UNIT.fullmatch(expected)
     if marked and not NO_UNIT.search((marked[2] or marked[3]).lower()):
         return _has_quantity(without_text_marks(given), marked[1], marked[2] or marked[3], marked[4] or "")
@@ -75,16 +80,27 @@ def is_correct(answer: str, reference: str) -> bool:
     given, expected = without_text_marks(given), without_text_marks(expected)
     if any(re.fullmatch(r"\(?[a-zA-Z]\)?", text) for text in (given, expected)):
         return _same_choice(given, expected)
+    return _same_number(given, expected)
+
+
+def _same_number(given: str, expected: str) -> bool:
+    own, wanted = (WITH_UNIT.fullmatch(with_exponent(text)) for text in (given, expected))
+    if wanted and value_of(with_exponent(expected)) is None:
+        if own and compact(f"1 {own[2]}") == compact(f"1 {wanted[2]}"):
+            return _same_number(own[1], wanted[1])
+        if not own and re.fullmatch(f"[{HAN}]+", wanted[2]) and QUANTITY.fullmatch(expected):
+            return _same_number(given, wanted[1])
     quantity = QUANTITY.fullmatch(with_exponent(given))
     number = value_of(quantity[1] if quantity else given)
     value = value_of(with_exponent(expected).removesuffix("%").rstrip())
     if number is None or value is None:
         return same_formula(given, expected)
     signs = set(CURRENCY.findall(given + expected))
-    has_other_unit = len(signs) > 1 or ("%" in expected and re.search(r"\d (?!percent)[^\W\d]+$", given))
-    if "%" in signs and re.search(r"/|\\frac", given + expected):
+    if "%" in signs and re.search(r"\d/|\\frac", given + expected):
         return same_formula(given.replace("%", "\\%"), expected.replace("%", "\\%"))
-    return not has_other_unit and (agree(number, value) or agree(value, number))
+    unit = with_exponent(given)[quantity.end(1) :].strip(" %").lower() if quantity else ""
+    has_other_unit = unit and any(sign not in given and not re.match(UNITS_OF[sign], unit) for sign in signs)
+    return len(signs) < 2 and not has_other_unit and (agree(number, value) or agree(value, number))
 
 
 def _has_quantity(given: str, number: str, unit: str, power: str) -> bool:
@@ -96,10 +112,10 @@ def _has_quantity(given: str, number: str, unit: str, power: str) -> bool:
 
 
 def _same_choice(given: str, expected: str) -> bool:
-    """One of them is a letter. A reference with text must mark its letter with a bracket."""
+    """One of them is a letter. A reference with text must set its letter apart."""
     if len(given) == len(expected) == 1:
         return given.lower() == expected.lower() in USUAL_CHOICES
-    if not re.match(r"\(?[a-zA-Z](?:$|\)(?:$|[ \w]))", expected):
+    if not re.match(r"\(?[a-zA-Z](?:$|\)(?:$|[ \w]))|[A-E]\. ", expected):
         return False
     letters = (CHOICE.fullmatch(text) for text in (given.lower(), expected.lower()) if not SECOND_CHOICE.search(text))
     found = [letter[1] for letter in letters if letter]
@@ -126,11 +142,18 @@ def has_label(answer: str, reference: str) -> bool:
         Whether the answer is the label, or opens with it and then a mark that ends a clause.
     """
     opening = re.split(r"[.,:;!]\**(?:\s|$)|[\n。，：；！]", answer.strip(), maxsplit=1)[0]
-    return bare(reference).casefold() in (bare(answer).casefold(), bare(opening).casefold().strip("*\"'"))
+    forms = bare(answer).casefold(), bare(opening).casefold().strip("*\"'")
+    is_letter = re.fullmatch(r"\(?[A-Z]\)?", reference)
+    return bare(reference).casefold() in forms or bool(is_letter and _same_choice(bare(answer), reference))
+
+
+def _words(text: str) -> Counter[str]:
+    text = re.sub(r"(?<=\d),(?=\d{3}\b)|(?<=\w)'", "", bare(text))
+    return Counter(map(compact, WORD.findall(text)))
 
 
 def token_f1(answer: str, reference: str) -> float:
-    """The scorer `f1`, for answers of a sentence: SQuAD's F1 over words, without case, punctuation and articles.
+    """The scorer `f1`, for a sentence: SQuAD's F1 over words, without punctuation, articles and plain words' case.
 
     In Chinese, Japanese and Thai each character counts as a word.
 
@@ -141,7 +164,7 @@ def token_f1(answer: str, reference: str) -> float:
     Returns:
         The harmonic mean of precision and recall, from 0 to 1.
     """
-    given, expected = (Counter(WORD.findall(text.casefold())) for text in (answer, reference))
+    given, expected = map(_words, (answer, reference))
     if expected.keys() - ARTICLES:
         given, expected = (
             Counter({w: n for w, n in words.items() if w not in ARTICLES}) for words in (given, expected)

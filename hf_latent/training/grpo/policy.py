@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -26,7 +27,7 @@ class Rollout:
     advantage: float = 0.0
 
 
-def _settings(args: LatentGRPOConfig) -> dict[str, object]:
+def _settings(args: LatentGRPOConfig) -> dict[str, Any]:
     cuts = {"cut_temperature": CUT_TEMPERATURE} if args.latent_cost else {}
     return {"reasoning": "latent", "temperature": args.temperature, **cuts}
 
@@ -37,7 +38,7 @@ def sample(model: LatentForCausalLM, prompts: list[list[int]], args: LatentGRPOC
     with torch.random.fork_rng([] if model.device.type == "cpu" else [model.device], device_type=model.device.type):
         torch.manual_seed(seed)
         limit = {"max_new_tokens": args.max_completion_length}
-        return predict_ids(model, model.tokenizer, prompts, **UNBENT | limit | _settings(args))
+        return predict_ids(model, model.tokenizer, prompts, (), **UNBENT | limit | _settings(args))
 
 
 def logprobs(model: LatentForCausalLM, rollouts: Sequence[Rollout], args: LatentGRPOConfig) -> Tensor:

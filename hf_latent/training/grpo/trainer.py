@@ -160,7 +160,7 @@ class LatentGRPOTrainer(BaseTrainer):
         gains = advantages(values, latents, cut.bool(), args).flatten().tolist()
         gain_of = {outcome[0]: gain for outcome, gain in zip(outcomes, gains, strict=True)}
         self.update_log.add({"reward": values.mean(), "latents": latents.mean(), "cut_off": cut.mean()})
-        inputs = [{"rollouts": [Rollout(*one, gain_of[item]) for item, *one in batch]} for batch in batches]
+        inputs = [{"rollouts": [Rollout(ids, one, gain_of[item]) for item, ids, one in batch]} for batch in batches]
         return inputs, float(tokens.sum()) / args.world_size
 
     def _rewards(self, rows: list[Row], replies: list[Prediction]) -> list[float]:
