@@ -94,7 +94,7 @@ def compare(
         # What cannot be loaded or answered must fail now, and not after hours of training.
         for kind in (kind for kind in COMPARED if kind not in job.kinds and job.kinds):
             _open({kind: given[kind]}, args, options, numbered)
-        _train(recipe, missing, job, numbered)
+        _train(recipe, missing, job, numbered, given["latent"])
     if args.process_index:
         return None
     if quantize:
@@ -117,19 +117,24 @@ def compare(
     return report
 
 
-def _train(recipe: Recipe, kinds: list[str], job: Job, rows: Mapping[int, Any]) -> None:
+def _train(recipe: Recipe, kinds: list[str], job: Job, rows: Mapping[int, Any], latent: str) -> None:
     def before(trainer: LatentTrainer) -> None:
         check_test_rows(rows, trainer.model.tokenizer, trainer.model.config)
         is_first = kind == job.kinds[0]
         trainer.forecast.describe = JobForecast(job, trainer, recipe.train_dataset) if is_first else lambda *_: ""
 
-    updates = None
+    like: dict[str, Any] = {}
     for kind in kinds:
+        if kind != "latent" and recipe.args.learning_rate is None and recipe.peft_config:
+            # Readable latents have a default rate of their own, which the baselines must share.
+            own = read_results(latent, _hub(recipe.args)).get("settings", {})
+            is_own = own.get("latent_training") == "readable" and own.get("lora") and "num_generations" not in own
+            like |= {"learning_rate": own["learning_rate"]} if is_own else {}
         if kind in job.kinds:
-            recipe.train(kind, updates, before)
+            recipe.train(kind, like, before)
         elif recipe.args.process_index == 0:
             print(f"The {KINDS[kind]} model is already in {recipe.folder(kind)}", flush=True)
-        updates = read_results(recipe.folder(kind))["settings"]["updates"]
+        like["max_steps"] = read_results(recipe.folder(kind))["settings"]["updates"]
 
 
 def _check_rows(rows: list[Any], given: int, scorer: Scorer) -> None:

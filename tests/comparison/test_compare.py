@@ -146,6 +146,13 @@ def test_a_repeated_question_and_a_conversation_count_once(done, tmp_path):
     assert "confusion" in report["models"]["chain"] and "Each label" in (tmp_path / "comparison.html").read_text()
 
 
+def test_the_baselines_share_the_lower_rate_of_readable_latents(tmp_path):
+    args = {"latent_training": "readable", "learning_rate": None, "max_steps": 1, "max_new_tokens": 2}
+    run(tmp_path, args=args, peft_config=lora(), test=TEST[:2])
+    rates = [json.loads((tmp_path / kind / "results.json").read_text())["settings"]["learning_rate"] for kind in KINDS]
+    assert rates == [pytest.approx(3e-4)] * 3
+
+
 def test_the_whole_job_gets_one_forecast(tmp_path, capsys):
     run(tmp_path)
     (line,) = [line for line in capsys.readouterr().out.splitlines() if line.startswith("Expected time")]

@@ -130,7 +130,7 @@ class Context:
     def _add(self, item: int | Tensor) -> int:
         if isinstance(item, int):
             return llama.llama_batch_ext_add_token(self.batch, 0, item)
-        vector = (item.float() * self.vector_scale).contiguous()
+        vector = (item.float() if self.vector_scale == 1 else item.float() * self.vector_scale).contiguous()
         data = ctypes.cast(vector.data_ptr(), ctypes.POINTER(ctypes.c_float))
         return llama.llama_batch_ext_add_embd(self.batch, 0, llama.llama_embd(data, 1, len(vector)))
 

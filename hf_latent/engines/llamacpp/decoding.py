@@ -18,8 +18,24 @@ from .reply import Reply
 if TYPE_CHECKING:
     from .grammars import Constraint
 
-# What a draft adds to a pass on a CPU, as a share of it. One is made only if its chance of being kept is higher.
-DRAFT_COST = 0.4
+# The share that a draft adds to a pass, by benchmarks/llama_cpp_steps.py. Its chance of being kept must be higher.
+DRAFT_COST = 0.3
+
+
+class FormLookup(PromptLookup):
+    """An answer fills in the prompt's form in order. So of equal matches, the first that it has not followed wins."""
+
+    def __init__(self) -> None:
+        super().__init__(None)
+        self.followed: set[int] = set()
+
+    def observe(self, text: list[int], count: int) -> None:
+        super().observe(text, count)
+        self.followed.add(count - 2)
+        self.followed.update([end for end in self._matches(text, count - 1)[1] if text[end + 1] == text[count - 1]][:1])
+
+    def _choose(self, ends: list[int]) -> int:
+        return next((end for end in ends if end not in self.followed), ends[-1])
 
 
 def choose_tokens(
@@ -31,7 +47,7 @@ def choose_tokens(
     constrain: Callable[[str], "Constraint"],
 ) -> Iterator[int]:
     """Up to `most`, from the logits that `context` has. While one is yielded, `context.logits()` are still its own."""
-    sample, lookup, evidence = Sampler(context, reply.sampling, most), PromptLookup(None), reply.evidence
+    sample, lookup, evidence = Sampler(context, reply.sampling, most), FormLookup(), reply.evidence
     text, drafts, forced, constraint = list(reply.prompt), deque[int](), deque[int](), None
     for count in range(1, most + 1):
         if reply.grammar and not constraint and (not reply.writes_chain or evidence.tokens[-len(cue) :] == cue):

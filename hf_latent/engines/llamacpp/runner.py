@@ -9,6 +9,7 @@ from itertools import takewhile
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from transformers import AutoTokenizer
@@ -25,7 +26,7 @@ from ...model.latents.layout import END, START
 from ...model.latents.options import ReasoningOptions
 from ...model.latents.thinking import Thinking
 from ...model.readable.rollout import sampler
-from ...model.readable.writing import Chain, Choose, ChunkWriter
+from ...model.readable.writing import Chain, Choose
 from ...model.text.tokenizer import eos_ids
 from ...model.trust.evidence import Assessment, Evidence, assess
 from ...model.trust.familiar import distances, state_scale
@@ -34,6 +35,7 @@ from ..exported import ExportedLatents, read_record
 from ..settings import SAMPLING, sampling_of
 from .context import Context, Sampling
 from .decoding import choose_tokens
+from .latents import LatentStep
 from .reply import Reply
 
 if TYPE_CHECKING:
@@ -95,10 +97,12 @@ class LlamaCppEngine(Engine):
             self.generation_config.update(repetition_penalty=None, min_p=None, top_k=self.generation_config.top_k or 0)
         self.kind, self.run, self.runs_on = kind_of(self.config), self.modules.run, f"llama.cpp, {record['quantize']}"
         self.hardware = hardware(threads=self.context.threads) + (f", GPU layers: {gpu_layers}" if gpu_layers else "")
-        if self.config.is_readable:
+        if self.modules.codec is not None:
+            from .chunks import ChunkStep
             from .embeddings import Embeddings
 
             self.embeddings = Embeddings(Path(path), **record["embeddings"])
+            self.chunks = ChunkStep(self.modules.codec, self.embeddings)
         self.state_scale = state_scale(self.config)
         # The tokens at the start of the cache.
         self.reuses_prefix, self.cached = reuses_prefix, list[int]()
@@ -108,6 +112,11 @@ class LlamaCppEngine(Engine):
         from .grammars import Grammars
 
         return Grammars(self.tokenizer, self.context.vocab_size, self.eos_ids)
+
+    @cached_property
+    def step(self) -> LatentStep:
+        assert self.modules.thinker is not None and self.modules.halt_head is not None
+        return LatentStep(self.modules.thinker, self.modules.halt_head)
 
     def plan(
         self, prompt: list[int], max_tokens: int | None = None, sampling: Sampling | None = None, **options: Any
@@ -185,19 +194,20 @@ class LlamaCppEngine(Engine):
 
     def _write_thoughts(self, reply: Reply) -> Iterator[list[int]]:
         options, cue, opening = reply.options, reply.layout.cue, [*reply.prompt, *reply.layout.opener]
-        assert self.modules.codec is not None
-        writer = ChunkWriter(
-            self.modules.codec, self.embeddings, options.chunk_threshold, _for_thoughts(reply.sampling)
-        )
+        choose = _for_thoughts(reply.sampling)
         most = min(options.num_latent_steps, self.length - len(opening) - len(cue))
         chain = reply.chain = Chain(opening, cue, most, self.eos_ids)
         # The last token waits, since asking for its state would run the head on all that is fed with it.
         self._feed_from_start(opening[:-1], False, self.cached if self.reuses_prefix else [])
         pending: list[int | Tensor] = [opening[-1]]
         while chain.is_choosing and not reply.abandoned.is_set():
-            with torch.inference_mode():
-                latent = writer.write([chain], self._state_after(pending, reply), self.context.live_logits()[None], [0])
-                reply.latents.append(options.hooked(latent[None], len(reply.latents))[0, 0])
+            state, logits = self._state_after(pending, reply)[0], self.context.live_logits()
+            token = int(logits.numpy().argmax() if choose is None else choose(logits[None]))
+            chain.chunks.append([])
+            chain.add(token, float(logits.log_softmax(0)[token]))
+            self.chunks.extend(chain, state.numpy(), options.chunk_threshold, choose)
+            latent = self.chunks.encode(chain.close_chunk())
+            reply.latents.append(options.hooked(latent[None, None], len(reply.latents))[0, 0])
             pending = [reply.latents[-1]]
             yield chain.chunks[-1]
         self.context.feed([*pending, *chain.forced], "logits")
@@ -219,16 +229,23 @@ class LlamaCppEngine(Engine):
             self._feed_from_start([*reply.prompt, *layout.slots()], True, cached)
             return
         self._feed_from_start([*reply.prompt, *layout.opener], False, cached)
-        projector, halt_head, thinking = self.modules.thinker, self.modules.halt_head, Thinking(reply.options)
-        assert projector is not None and halt_head is not None
+        projector, thinking, states = self.modules.thinker, Thinking(reply.options), []
+        assert projector is not None
         vectors: dict[int, Tensor] = {START: projector.start, END: projector.end}
         pending = [vectors[START]]
         while pending and thinking.needs_state:
-            state = self._state_after([pending.pop()], reply)
-            if thinking.advance(halt_head(state).sigmoid()).goes_on:
-                pending.append(reply.options.hooked(projector(state)[None], len(reply.latents))[0, 0])
+            self.context.feed([pending.pop()], "state")
+            states.append(state := self.context.state().numpy())
+            if thinking.advance(torch.from_numpy(self.step.readiness(state))).goes_on:
+                latent = torch.from_numpy(self.step.latent(state))
+                has_hook = reply.options.latent_hook is not None
+                pending.append(
+                    reply.options.hooked(latent[None, None], len(reply.latents))[0, 0] if has_hook else latent
+                )
                 reply.latents += pending
         self.context.feed([*pending, *(vectors.get(slot, slot) for slot in layout.after_latents)], "logits")
+        if states[1:]:
+            reply.evidence.distances += distances(torch.from_numpy(np.stack(states[1:])), self.state_scale).tolist()
         reply.evidence.readiness = float(thinking.readiness)
         reply.evidence.ran_out = reply.options.has_run_out(len(reply.latents), reply.evidence.readiness)
 

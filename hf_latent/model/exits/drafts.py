@@ -49,17 +49,21 @@ class PromptLookup:
         self.tried[length] += 1
 
     def _match(self, text: list[int], count: int) -> tuple[int, int]:
-        """Within the first `count` tokens: the length of the latest longest match, and the token after it."""
-        best, token, last = 0, text[0], text[count - 1]
-        for end in (index for index in range(count - 2, -1, -1) if text[index] == last):
-            length = 1
-            while length < min(self.longest, end + 1) and text[end - length] == text[count - 1 - length]:
-                length += 1
-            if length > best:
-                best, token = length, text[end + 1]
-            if best == self.longest:
-                break
-        return min(best, len(MATCH_PRIORS)), token
+        """Within the first `count` tokens: the length of the longest match, and the token after it."""
+        length, ends = self._matches(text, count)
+        return min(length, len(MATCH_PRIORS)), text[self._choose(ends) + 1] if ends else text[0]
+
+    def _matches(self, text: list[int], count: int) -> tuple[int, list[int]]:
+        """That length, and where each such match ends."""
+        ends, length, last = [], 0, text[count - 1]
+        longer = [end for end in range(count - 1) if text[end] == last]
+        while longer and length < self.longest:
+            ends, length = longer, length + 1
+            longer = [end for end in ends if end >= length and text[end - length] == text[count - 1 - length]]
+        return length, ends
+
+    def _choose(self, ends: list[int]) -> int:
+        return ends[-1]
 
 
 class ExitDrafter:

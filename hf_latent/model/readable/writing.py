@@ -1,6 +1,6 @@
 """Writing chains a chunk at a time. An engine gives the logits and the state, and feeds the latent that it gets.
 
-vLLM has a form of this without host-device syncs, which the tests hold to this one.
+vLLM has a form of this without host-device syncs, and llama.cpp one in NumPy. The tests hold both to this one.
 """
 
 from collections.abc import Callable, Collection, Iterable, Sequence

@@ -16,11 +16,13 @@ LORA_RANK, LORA_ALPHA = 32, 32
 UPDATES_TO_SETTLE = 1000
 
 
-def optimizer_defaults(hidden_size: int, args: LatentTrainingArguments, request: RunRequest) -> dict[str, float]:
+def optimizer_defaults(
+    hidden_size: int, args: LatentTrainingArguments, request: RunRequest, rate_share: float
+) -> dict[str, float]:
     if not request.uses_lora:
         return STOCK
     use_muon = request.can_use_muon and not args.chooses_optimizer if args.use_muon is None else args.use_muon
-    rate = (MUON_RATE if use_muon else ADAMW_RATE) * min(1, TUNED_WIDTH / hidden_size)
+    rate = rate_share * (MUON_RATE if use_muon else ADAMW_RATE) * min(1, TUNED_WIDTH / hidden_size)
     return LORA | {"use_muon": use_muon, "learning_rate": rate}
 
 

@@ -72,6 +72,7 @@ class Method(Part, ABC):
         name: Its value of `latent_training`, and its name in a sentence.
         arguments: Those that it honours, and that some other method does not.
         active, passes: All the terms of the run, also those of other parts, and the passes that they read.
+        rate_share: Its default learning rate with LoRA, as a share of the usual one.
         thinks: Whether it trains latents.
         halt_threshold: What the trained model should halt at, if anything.
         drops_last_step: Whether the written chain lacks its last step.
@@ -81,6 +82,7 @@ class Method(Part, ABC):
     name: ClassVar[str]
     arguments: ClassVar[tuple[str, ...]] = ()
     takes_flash_attention: ClassVar[bool] = True
+    rate_share: ClassVar[float] = 1
     thinks = drops_last_step = False
     halt_threshold: float | None = None
     note = ""

@@ -36,7 +36,8 @@ EXIT_INTERVAL = 4
 
 
 class Readable(Method):
-    name, thinks = "readable", True
+    # At the whole rate, most runs on bAbI 19 stayed near 40%.
+    name, thinks, rate_share = "readable", True, 0.2
     terms = {"answer": HeadTokens, "chunk": ChunkTokens, "pmps": PrototypeMatching}
     arguments = (*(f"{term}_weight" for term in terms), "teacher_weight", "chunk_threshold")
     note = "They are readable: a chain takes as many as it needs, and that count only ends an endless one."
