@@ -52,6 +52,7 @@ def measure(args: Any, seed: int, folder: str) -> dict[str, Any]:
         return finish(name, LatentTrainer(args.model, settings, None, chains, held, peft_config=lora))
 
     def rewarded(name: str, start: str, **own: Any) -> float:
+        own |= {"per_device_train_batch_size": args.replies, "learning_rate": args.learning_rate}
         settings = LatentGRPOConfig(f"{folder}/{name}", max_steps=args.rewarded_updates, **shared, **own)
         return finish(name, LatentGRPOTrainer(f"{folder}/{start}", None, settings, questions, held))
 
@@ -65,9 +66,10 @@ def main() -> None:
     parser = make_parser(__doc__, "grpo", "tiny")
     parser.set_defaults(data="task:chain")
     parser.add_argument("--test", help="By default the test split of --data.")
-    rows = {"chains": 1000, "questions": 5000, "held_out_rows": 200, "test_rows": 1000}
-    for name, default in (rows | {"updates": 400, "rewarded_updates": 400}).items():
+    rows = {"chains": 750, "questions": 5000, "held_out_rows": 200, "test_rows": 1000}
+    for name, default in (rows | {"updates": 500, "rewarded_updates": 300, "replies": 256}).items():
         parser.add_argument(f"--{name}", type=int, default=default)
+    parser.add_argument("--learning_rate", type=float, default=3e-4, help="That of the rewarded runs.")
     parser.add_argument("--latent_cost", type=float, default=0.02)
     parser.add_argument("--seeds", type=int, nargs="+", default=[0])
     args = parser.parse_args()

@@ -63,7 +63,7 @@ def results_of(script, tmp_path, *options):
 
 
 def test_the_benchmark_of_rewards_gives_the_supervised_run_more_updates(tmp_path):
-    options = "--chains 20 --questions 216 --updates 2 --rewarded_updates 1 --test_rows 4 --held_out_rows 4"
+    options = "--chains 20 --questions 216 --updates 2 --rewarded_updates 1 --replies 8 --test_rows 4 --held_out_rows 4"
     found = results_of("grpo.py", tmp_path, *options.split())["seed 0"]
     assert found["more updates"]["updates"] >= found["start"]["updates"] == 2 and found["with a cost"]["latents"]
 

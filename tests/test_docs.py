@@ -95,6 +95,28 @@ def test_a_public_test_sets_table_has_the_recorded_figures(name):
         assert row in (ROOT / "docs/results.md").read_text()
 
 
+def test_the_figures_in_sentences_are_the_recorded_ones():
+    def read(name):
+        return json.loads((ROOT / f"benchmarks/results/{name}.json").read_text())
+
+    babi = read("babi_19_readable")["sets"]["qa19_test.jsonl"]["latent"]
+    forced, readable = (
+        read(f"steps_{way}")["results"]["a whole latent step"] for way in ("teacher_forced", "readable")
+    )
+    long = [
+        read(f"long_answers_{on}")["results"]["latent, with drafts"]["speed"]["median"] for on in ("pytorch", "f16")
+    ]
+    figures = [
+        f"{babi['accuracy']:.1%}**, in {babi['latents']:.1f} latents of {babi['tokens_per_latent']:.1f} tokens",
+        f"{babi['by_coverage'][3]['accuracy']:.1%} right",
+        f"{forced['/ no output']['median']:.2f}× a pass without output, and {forced['/ a token']['median']:.2f} of",
+        f"costs {readable['/ a token']['median']:.2f} of",
+        f"{long[0]:.1f}× as fast in PyTorch",
+        f"{long[1]:.1f}× on llama.cpp",
+    ]
+    assert [figure for figure in figures if figure not in (ROOT / "docs/results.md").read_text()] == []
+
+
 def test_the_pmps_table_has_the_recorded_figures():
     runs = [json.loads(line) for line in (ROOT / "benchmarks/results/pmps.jsonl").read_text().splitlines()]
     for task, recipe in {(run["task"], run["recipe"]) for run in runs}:

@@ -11,7 +11,7 @@ from ..model import LatentConfig
 from .controls import Predict
 from .predicting import Prediction
 
-LOOKUPS, LOOKUP_ROWS = (2, 5, 10), 5
+LOOKUPS, LOOKUP_ROWS = (0, 2, 5, 10), 5
 # A smaller share of the time may be luck.
 LEAST_GAIN = 0.05
 

@@ -161,7 +161,7 @@ def test_the_whole_job_gets_one_forecast(tmp_path, capsys):
 
 def test_the_fastest_lookup_that_changes_no_token_is_chosen():
     def answer(rows, prompt_lookup_num_tokens=None, **_):
-        seconds, token = {None: (4, 1), 2: (3, 1), 5: (2, 1), 10: (1, 0)}[prompt_lookup_num_tokens]
+        seconds, token = {None: (4, 1), 0: (4, 1), 2: (3, 1), 5: (2, 1), 10: (1, 0)}[prompt_lookup_num_tokens]
         return [Prediction("", "", [token], [], 0, False, seconds)]
 
     assert fastest_lookup(answer, TEST) == {"prompt_lookup_num_tokens": 5}

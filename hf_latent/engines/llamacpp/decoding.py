@@ -20,6 +20,8 @@ if TYPE_CHECKING:
 
 # The share that a draft adds to a pass, by benchmarks/llama_cpp_steps.py. Its chance of being kept must be higher.
 DRAFT_COST = 0.3
+# The first costs more, since llama.cpp builds its graph anew for a pass of another width.
+FIRST_DRAFT_COST = 0.6
 
 
 class FormLookup(PromptLookup):
@@ -88,5 +90,7 @@ def choose_tokens(
 def _drafts(lookup: PromptLookup, text: list[int], most: int) -> deque[int]:
     drafts, chance = deque[int](), 1.0
     while len(drafts) < most and (chance := chance * (draft := lookup.draft([*text, *drafts])).chance) > DRAFT_COST:
+        if not drafts and chance <= FIRST_DRAFT_COST:
+            break
         drafts.append(draft.token)
     return drafts
