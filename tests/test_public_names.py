@@ -27,7 +27,7 @@ PUBLIC += [getattr(kind, name) for kind, names in METHODS.items() for name in na
 # Each private name of another library that the source uses, under the class or module whose code must still have it.
 ENGINE = "transformers.generation.continuous_batching"
 PRIVATE_NAMES = {
-    "transformers.Trainer": "_defer_fsdp_gradient_reduction _finish_current_push _get_grad_norm _get_train_sampler "
+    "transformers.Trainer": "_defer_fsdp_gradient_reduction _finish_current_push _get_grad_norm "
     "_internal_call "
     "_load_best_model _load_from_checkpoint _load_optimizer_and_scheduler _save_checkpoint _prepare_inputs "
     "_run_epoch _save_optimizer_and_scheduler _save_rng_state _save_scaler _track_num_input_tokens _wrap_model",

@@ -7,7 +7,7 @@ from importlib import import_module
 
 from hf_latent_command import answer_without_a_verb
 
-from .terminal import as_plain_text
+from ..terminal import as_plain_text
 
 
 def main(argv: list[str] | None = None) -> int:

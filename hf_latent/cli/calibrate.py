@@ -32,9 +32,9 @@ from ..evaluation.scoring import load_scorer
 from ..hub.cards import store_calibration
 from ..model import LatentForCausalLM
 from ..option import option
+from ..terminal import say, show_table
 from .options import LoadOptions, ReadOptions, held_out, options_set
 from .parser import Parser
-from .terminal import say, show_table
 
 
 @dataclass

@@ -18,10 +18,10 @@ from ..comparison.tables import tables
 from ..data import load_examples
 from ..evaluation.scoring import load_scorer
 from ..option import option
+from ..terminal import say, show_table
 from ..training import LatentTrainingArguments
 from .options import SCORER_HELP, ReadOptions, held_out
 from .parser import Parser, Sources, hide_rare_options, read_resume
-from .terminal import say, show_table
 from .train import SHOWN_OPTIONS, DataOptions, ModelOptions
 
 

@@ -16,12 +16,12 @@ from ..data.tiny import TINY, tasks_for, tiny_backbone
 from ..model import LatentConfig
 from ..model.checkpoint.adapter_base import base_of_adapter, load_tokenizer
 from ..option import option
+from ..terminal import say, show_table
 from ..training.arguments import CHOICES, LatentTrainingArguments
 from ..training.setup.run_plan import RunPlan, plan_run
 from ..training.step.method import RunRequest
 from .options import ReadOptions, held_out, options_set
 from .parser import Parser, Sources
-from .terminal import say, show_table
 
 DEFAULT_MODEL = "openai-community/gpt2"
 

@@ -28,9 +28,9 @@ from ..evaluation.timing import predict_in_turns
 from ..hub.cards import RESULTS, hardware
 from ..model import LatentForCausalLM
 from ..option import option
+from ..terminal import say, show_table
 from .inspect import show as show_inspection
 from .parser import Parser
-from .terminal import say, show_table
 from .train import build_trainer
 
 RECIPE = Path(__file__).with_name("demo.yaml")

@@ -37,9 +37,9 @@ from ..hub.cards import RESULTS
 from ..model.configuration_latent import CHOICES
 from ..model.latents.options import REASONING_OPTIONS
 from ..option import option
+from ..terminal import say, show_table
 from .options import SCORER_HELP, GenerateOptions, LoadOptions, ReadOptions, as_entry, held_out, options_set
 from .parser import Parser, Sources
-from .terminal import say, show_table
 
 COSTS = ("latents", "tokens_per_latent", "latent_depth", "written_tokens", "depth")
 COLUMNS = ["model", "kind", "set", "mode", "rows", "accuracy", "95% interval", "latents", "tokens each"]

@@ -17,9 +17,9 @@ from ..hub.codi import import_codi
 from ..hub.exporting import FORMS, check_is_free, export
 from ..model.configuration_latent import CHOICES
 from ..option import option
+from ..terminal import say
 from .options import DTYPES, options_set
 from .parser import Parser
-from .terminal import say
 
 ENGINE_FORMS = ("gguf", "vllm")
 

@@ -16,9 +16,9 @@ from ..engines.pytorch import TorchEngine
 from ..evaluation import Prediction
 from ..model.configuration_latent import CHOICES
 from ..option import option
+from ..terminal import as_plain_text, say, say_if_nothing_is_familiar, show_thoughts
 from .options import GenerateOptions, LoadOptions, options_set, with_system
 from .parser import Parser
-from .terminal import as_plain_text, say, say_if_nothing_is_familiar, show_thoughts
 
 
 @dataclass

@@ -15,9 +15,9 @@ from ..evaluation import is_correct
 from ..evaluation.inspection import Inspection, inspect
 from ..hub.cards import read_results
 from ..option import option
+from ..terminal import say
 from .options import GenerateOptions, LoadOptions, ReadOptions, held_out, options_set, with_system
 from .parser import Parser, Sources
-from .terminal import say
 
 JUDGED_ROWS = 200
 UNTESTED = "Whether the latents matter is untested; give --dataset_name some held-out rows with answers."

@@ -11,9 +11,9 @@ from pathlib import Path
 
 from ..engines.opening import check_exists
 from ..option import option
+from ..terminal import say, say_if_nothing_is_familiar
 from .options import options_set
 from .parser import Parser
-from .terminal import say, say_if_nothing_is_familiar
 
 logger = logging.getLogger(__name__)
 

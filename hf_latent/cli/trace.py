@@ -14,11 +14,11 @@ from pathlib import Path
 from ..data import load_prompts
 from ..evaluation.scoring import load_scorer
 from ..option import option
+from ..terminal import say, show_table
 from ..tracing import EndpointTeacher, LocalTeacher, Sampling, write_traces
 from ..tracing.replies import KEPT, Teacher
 from .options import LoadOptions, ReadOptions, options_set
 from .parser import Parser
-from .terminal import say, show_table
 
 logger = logging.getLogger(__name__)
 

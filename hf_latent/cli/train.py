@@ -27,13 +27,13 @@ from ..data import load_examples, split_examples
 from ..data.summary import few_rows_notice
 from ..model import LatentConfig
 from ..option import option
+from ..terminal import say
 from ..training import LatentTrainer, LatentTrainingArguments
 from ..training.runtime.checkpoint_folders import checkpoint_to_resume
 from ..training.setup.defaults import LORA_ALPHA, LORA_RANK
 from ..training.setup.model import open_model
 from .options import DTYPES, ReadOptions, as_entry, describe_sources, held_out, options_set
 from .parser import Parser, Sources, hide_rare_options, read_resume
-from .terminal import say
 
 SHOWN_OPTIONS = "activation_checkpointing eval_strategy eval_steps"
 

@@ -12,11 +12,11 @@ from dataclasses import dataclass
 
 from ..data import load_prompts
 from ..option import option
+from ..terminal import say
 from ..training.base_trainer import BaseTrainer
 from ..training.exit_trainer import ExitTrainer, ExitTrainingArguments, open_frozen
 from .options import DTYPES, ReadOptions, describe_sources, options_set
 from .parser import Parser, Sources, hide_rare_options, read_resume
-from .terminal import say
 
 OWN_DEFAULTS = "learning_rate warmup_steps weight_decay num_train_epochs logging_steps"
 

@@ -16,8 +16,8 @@ from .reading.files import ARROW, SUFFIXES, suffix_of
 from .reading.records import LiveNotes
 from .reading.rows import RowReader
 from .reading.splits import Part
-from .reading.streams import PEEK, stream_rows
 from .sources import Labels, from_dataset, from_files, part_records
+from .streams import PEEK, stream_rows
 
 TEXT_BUILDERS = ("csv", "json", "text")
 

@@ -19,8 +19,8 @@ from .reading.marks import POSSIBLE, marks_in, may_mark
 from .reading.records import LiveNotes, Notes, Record, brief
 from .reading.splits import Part, files_of, parse_split
 from .reading.storage import cached_dataset, digest, memory_dataset
-from .reading.streams import stream_rows
 from .sources import from_dataset, from_files
+from .streams import stream_rows
 
 if TYPE_CHECKING:
     from datasets import Dataset, IterableDataset

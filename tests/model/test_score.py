@@ -111,7 +111,7 @@ def test_a_thinking_models_tags_are_fed_and_score_nothing(opener):
         ({"completion_mask": torch.ones(1, 3)}, "its mask has"),
         ({"attention_mask": torch.tensor([[1, 0]])}, "padded on the right"),
         ({"early_exit": "skip"}, "full depth"),
-        ({"temperature": 2}, "score got temperature"),
+        ({"top_k": 2}, "score got top_k"),
     ],
 )
 def test_what_score_cannot_do_is_refused(change, message):

@@ -71,7 +71,7 @@ def test_a_run_resumes_exactly_and_keeps_its_method(by_arguments, tmp_path):
     options |= {"save_strategy": "steps", "gradient_accumulation_steps": 2, "max_new_tokens": 1}
     options |= {"learning_rate": 1e-4, "eval_generation_rows": 2}
     whole = readable_trainer(new_model(), tmp_path / "whole", **options)
-    stir(whole.model.codec)
+    stir(whole.model.codec, 2)
     whole.train()
     assert whole.state.log_history[3]["chunk/tokens_per_latent"] > 1.1
     checkpoint = str(tmp_path / "whole/checkpoint-2")

@@ -24,7 +24,7 @@ from .models import decoder_after, gate_after, new_model, readable_trainer, stir
 
 def stirred_trainer(family="llama", base=None, **options):
     trainer = readable_trainer(with_random_lora(new_model(family, base)), **{"gate_weight": 0} | options)
-    stir(trainer.model.codec)
+    stir(trainer.model.codec, 2)
     # So that some tokens are copied, and some cannot be written.
     trainer.model.codec.vocabulary[-3 + trainer.model.codec.count_tokens() :] = -1
     return trainer
@@ -85,7 +85,6 @@ def test_the_one_pass_and_its_gradients_equal_a_row_by_row_reference(family):
 
 def test_an_update_runs_each_layer_once_on_fewer_positions_than_the_chains_have():
     trainer, widths = stirred_trainer(), []
-    trainer.model.codec.gate.output.bias.data += 2
     block = next(decoder_layers(trainer.model.backbone)[0].children())
     block.register_forward_pre_hook(
         lambda _, __, kwargs: widths.append(kwargs["hidden_states"].shape[1]), with_kwargs=True

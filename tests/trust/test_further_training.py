@@ -6,7 +6,7 @@ from collections import Counter
 
 import pytest
 
-from hf_latent import LatentForCausalLM, load_examples
+from hf_latent import LatentConfig, LatentForCausalLM, load_examples
 from hf_latent.data import as_examples
 from hf_latent.data.summary import sample_rows, spread
 from hf_latent.data.tasks import generate_rows
@@ -41,6 +41,10 @@ def learnt(request, tmp_path_factory):
     return folder, before, trainer.evaluate(KNOWN)
 
 
+def usual_rate(learnt):
+    return 3e-4 if LatentConfig.from_pretrained(learnt[0]).is_readable else 1.5e-3
+
+
 def test_the_share_of_right_steps_rises_as_a_model_learns(learnt):
     _, before, after = learnt
     assert before["eval_step_accuracy"] <= 0.5 and after["eval_step_accuracy"] == 1
@@ -51,7 +55,7 @@ def test_a_few_more_updates_with_the_defaults_keep_the_answers_and_the_limits(le
     model.generation_config.max_new_tokens, halting = 77, model.config.halt_threshold
     trainer = trainer_for(model, rows=KNOWN, peft_config=lora(), max_steps=8, learning_rate=None)
     trainer.train()
-    assert trainer.args.learning_rate == pytest.approx(1.5e-3 * 8 / 1000) and right(model) == 4
+    assert trainer.args.learning_rate == pytest.approx(usual_rate(learnt) * 8 / 1000) and right(model) == 4
     assert (model.generation_config.max_new_tokens, model.config.halt_threshold) == (77, halting)
     printed = capsys.readouterr().out
     assert "Before this run, the model scores 100.0% on 4 training rows" in printed and "worse" not in printed
@@ -73,7 +77,8 @@ def test_a_long_run_or_another_kind_of_model_gets_the_usual_rate(learnt):
             model, rows=KNOWN, peft_config=lora(), max_steps=updates, learning_rate=None
         ).args.learning_rate
 
-    assert rate(2000) == 1.5e-3 == trainer_for(new_model(), peft_config=lora(), learning_rate=None).args.learning_rate
+    assert rate(2000) == pytest.approx(usual_rate(learnt))
+    assert trainer_for(new_model(), peft_config=lora(), learning_rate=None).args.learning_rate == 1.5e-3
     has_latents = LatentForCausalLM.from_pretrained(learnt[0]).config.num_latent_steps
     assert rate(8, num_latent_steps=0 if has_latents else 2) == 1.5e-3
 

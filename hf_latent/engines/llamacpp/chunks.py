@@ -40,7 +40,7 @@ class ChunkStep:
             x = state + newest + weights["offsets"][offset] + weights["matches"][match]
             x += self._gated("first", state, keyed, newest, around)
             logprobs = self._logprobs(normed(x + self._gated("second", x), RMS_EPSILON), tokens[GUESS], match)
-            if np.exp(logprobs[column := logprobs.argmax()]) <= threshold:
+            if np.exp(logprobs[column := int(logprobs.argmax())]) <= threshold:
                 return
             column = int(column if choose is None else choose(torch.from_numpy(logprobs)[None]))
             chain.add(self.ids[column] if column < len(self.ids) else tokens[GUESS], float(logprobs[column]))

@@ -8,6 +8,7 @@ from torch import nn
 from ...model.latents.modules import HaltHead, LatentProjector
 
 Vector = NDArray[np.float32]
+UNSCALED = np.zeros(1, np.float32), np.ones(1, np.float32)
 NORM_EPSILON, RMS_EPSILON = 1e-5, 1e-6
 
 
@@ -28,7 +29,7 @@ class LatentStep:
     """Both take one state `[D]`. The tests hold them to the modules."""
 
     def __init__(self, projector: LatentProjector, halt_head: HaltHead) -> None:
-        self.scalers = [_arrays(module.scaler) or [np.float32(0), np.float32(1)] for module in (projector, halt_head)]
+        self.scalers = [_arrays(module.scaler) or [*UNSCALED] for module in (projector, halt_head)]
         self.projection, self.halting = _arrays(projector.projection), _arrays(halt_head.hidden, halt_head.ready)
 
     def latent(self, state: Vector) -> Vector:

@@ -5,10 +5,10 @@ Its `features` are None only if the source's are and it has columns to keep, who
 
 from typing import TYPE_CHECKING, Any
 
-from .arrow import label_name, restore
-from .columns import Options
-from .records import LiveNotes
-from .rows import RowReader
+from .reading.arrow import label_name, restore
+from .reading.columns import Options
+from .reading.records import LiveNotes
+from .reading.rows import RowReader
 
 if TYPE_CHECKING:
     from datasets import IterableDataset
