@@ -119,7 +119,8 @@ def test_a_chain_that_hardly_merges_counts_as_prose():
     trainer, seen = stirred_trainer(rows=uneven_rows(8)), set()
     model, rows = trainer.model, list(trainer.train_dataset)
     batch = trainer.data_collator(rows)
-    for _ in range(12):
+    model.codec.gate.output.bias.data -= 4
+    for _ in range(16):
         model.codec.gate.output.bias.data += 0.5
         expected = [prose for row in rows for prose in [is_prose(model, row)] * len(row["written_ids"])]
         assert find_prose(GivenChains(model.codec, model.runner, batch), batch).tolist() == expected

@@ -52,7 +52,9 @@ def check_choices(record: Mapping[str, Any], layout: Layout, row: Mapping[str, A
         return
     prompt, key = row["prompt"], re.fullmatch(r"\(?([A-J\d])\)?", row["completion"] or "")
     text = prompt if isinstance(prompt, str) else "\n".join(message["content"] for message in prompt)
-    lines = [line.strip() for name in names for line in LABEL.sub("", _text(record[name], name, "lines")).split("\n")]
+    lines: list[str] = []
+    with suppress(ValueError):  # What is not text can be no choice.
+        lines += (line.strip() for n in names for line in LABEL.sub("", _text(record[n], n, "lines")).split("\n"))
     key = None if key and key[1] in lines else key
     is_guess = isinstance(prompt, str) and layout.prompt and not (layout.own or options.prompt_column)
     lacks_label = key and key[1].isalpha() and not re.search(rf"(?<![A-Za-z]){key[1]}\b", text)
