@@ -58,7 +58,8 @@ def row_by_row(trainer, step, bias):
         own = [index for index, chunk in enumerate(chunks) for _ in chunk]
         for end, (index, following) in enumerate(zip(own, written[1:], strict=False), 1):
             text, so_far = prompt + written[:end], chunks[index][: own[:end].count(index)]
-            shares, opening = decoder_after(model, states[index], text, so_far), gate_after(model, text, so_far)
+            state = 0.15 * states[index] + 0.85 * states[index].detach()
+            shares, opening = decoder_after(model, state, text, so_far), gate_after(model, text, so_far)
             is_right = max(shares.keys() - {None}, key=shares.get) == following
             decoded.append(
                 -shares.get(following, shares[None]).log().float() - (opening if is_right else 1 - opening).log()

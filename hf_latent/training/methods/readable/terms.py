@@ -11,6 +11,9 @@ from ...step.states import Update
 from ...step.terms import PMPS_WINDOW, LossTerm, PmpsTerm, Result
 from .passes import ReadableStates
 
+# Of the decoder's gradient. With all of it, the backbone learns to plan long chunks, at the cost of its answers.
+BACKBONE_SHARE = 0.15
+
 
 class HeadTokens(LossTerm[ReadableStates]):
     """The cross-entropy of all that the LM head writes. With nothing merged, it is the chain-only model's loss."""
@@ -39,7 +42,8 @@ class ChunkTokens(LossTerm[ReadableStates]):
 
     def forward(self, states: ReadableStates) -> Result:
         chunks, chains, goes_on = states.chunks, states.chunks.chains, states.batch["chain_goes_on"]
-        choices = chunks.decode(states.branches["answer"].final)
+        final = states.branches["answer"].final
+        choices = chunks.decode(final.detach().lerp(final, BACKBONE_SHARE))
         targets = choices.column_of(chains.ids.roll(-1))
         decoder = F.cross_entropy(torch.cat([choices.logits, choices.other], dim=1), targets, reduction="none")
         is_right = (choices.logits.argmax(1) == targets).float()
