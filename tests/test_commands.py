@@ -68,8 +68,9 @@ def stand_ins(tmp_path_factory):
     trainer.save_model()
     shutil.copytree(folder / "out", folder / "HuggingFaceTB/SmolLM2-135M-Instruct")
     shutil.copytree(ROOT / "recipes", folder / "recipes")
-    for name in ("train.csv", "test.csv", "questions.csv", "train.jsonl", "test.jsonl"):
+    for name in ("train.csv", "questions.csv", "train.jsonl", "test.jsonl"):
         write_rows(folder / name, ROWS)
+    write_rows(folder / "test.csv", tasks.generate_rows("chain3", "test", 4))
     for name in ("held_out.csv", "held_out.jsonl"):
         write_rows(folder / name, ROWS * 50)
     chat = {"messages": [{"role": "user", "content": "1 ?"}, {"role": "assistant", "content": "2"}]}

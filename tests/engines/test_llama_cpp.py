@@ -167,7 +167,8 @@ def test_the_commands_take_a_quantized_export_in_place_of_a_checkpoint(talker, t
 
 def test_compare_puts_the_baselines_on_the_engine_of_a_given_export(llama, tmp_path, capsys):
     (rows := tmp_path / "rows.json").write_text(json.dumps(ROWS))
-    flags = ["--model_name_or_path", "tiny", "--dataset_name", rows, "--test_dataset_name", rows, "--max_steps", 1]
+    (test := tmp_path / "test.json").write_text(json.dumps([row | {"prompt": f"2 {row['prompt']}"} for row in ROWS]))
+    flags = ["--model_name_or_path", "tiny", "--dataset_name", rows, "--test_dataset_name", test, "--max_steps", 1]
     flags = ["compare", *map(str, [*flags, "--latent_checkpoint", llama[2] / "gguf", "--output_dir", tmp_path / "out"])]
     assert main(flags) == 1 and "--llama_cpp" in capsys.readouterr().err and not (tmp_path / "out").exists()
     assert main([*flags, "--llama_cpp", str(LLAMA_CPP)]) == 0
