@@ -151,8 +151,13 @@ def test_serve_returns_a_thinking_models_answer_as_content_and_its_fallback_as_r
             assert (message["content"], message.get("reasoning_content", "")) == (row["completion"], chain)
 
 
-def test_serve_hides_a_chain_that_has_no_think_block_and_never_calls_a_cut_reply_complete(talker):  # noqa: F811
-    expected = predict(AutoModel.from_pretrained(talker), LEARNT)
+def test_serve_hides_a_chain_that_has_no_think_block_and_never_calls_a_cut_reply_complete(talker, tmp_path):  # noqa: F811
+    model = AutoModel.from_pretrained(talker)
+    # An answer that is cut short has a confidence of its own, and one of these must fall back.
+    model.config.min_confidence = sum(found.confidence for found in predict(model, LEARNT, max_new_tokens=3)) / 2
+    model.save_pretrained(talker := tmp_path / "talker")
+    expected = predict(model, LEARNT, max_new_tokens=3)
+    assert {found.used_chain for found in expected} == {True, False}
     with serving(Path(talker), "--continuous-batching") as url:
         for row, found in zip(LEARNT, expected, strict=True):
             # A new client, since the server closes a connection after its error.
