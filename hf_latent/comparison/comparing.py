@@ -15,6 +15,7 @@ from ..engines.opening import open_engine, peek_kind
 from ..evaluation.scoring import Scorer, is_correct
 from ..hub.cards import read_results
 from ..training import LatentTrainer, LatentTrainingArguments
+from ..training.setup.method_choice import METHODS
 from .exports import export_all, plan_exports
 from .forecast import Job, JobForecast
 from .measuring import measure
@@ -120,21 +121,21 @@ def compare(
 def _train(recipe: Recipe, kinds: list[str], job: Job, rows: Mapping[int, Any], latent: str) -> None:
     def before(trainer: LatentTrainer) -> None:
         check_test_rows(rows, trainer.model.tokenizer, trainer.model.config)
+        has_default_rate = recipe.args.learning_rate is None and not trainer.request.resumed
+        if kind != "latent" and has_default_rate and recipe.peft_config:
+            # The latent model's way of training may have a default rate of its own, which the baselines share.
+            way = METHODS.get(read_results(latent, _hub(recipe.args)).get("settings", {}).get("latent_training"))
+            trainer.args.learning_rate *= way.rate_share if way else 1
         is_first = kind == job.kinds[0]
         trainer.forecast.describe = JobForecast(job, trainer, recipe.train_dataset) if is_first else lambda *_: ""
 
-    like: dict[str, Any] = {}
+    updates = None
     for kind in kinds:
-        if kind != "latent" and recipe.args.learning_rate is None and recipe.peft_config:
-            # Readable latents have a default rate of their own, which the baselines must share.
-            own = read_results(latent, _hub(recipe.args)).get("settings", {})
-            is_own = own.get("latent_training") == "readable" and own.get("lora") and "num_generations" not in own
-            like |= {"learning_rate": own["learning_rate"]} if is_own else {}
         if kind in job.kinds:
-            recipe.train(kind, like, before)
+            recipe.train(kind, updates, before)
         elif recipe.args.process_index == 0:
             print(f"The {KINDS[kind]} model is already in {recipe.folder(kind)}", flush=True)
-        like["max_steps"] = read_results(recipe.folder(kind))["settings"]["updates"]
+        updates = read_results(recipe.folder(kind))["settings"]["updates"]
 
 
 def _check_rows(rows: list[Any], given: int, scorer: Scorer) -> None:

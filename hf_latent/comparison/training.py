@@ -6,7 +6,7 @@ import hashlib
 import json
 import re
 import signal
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -112,10 +112,10 @@ class Recipe:
     def is_done(self, kind: str) -> bool:
         return not self.args.overwrite_output_dir and self.is_in(self.folder(kind))
 
-    def train(self, kind: str, like: Mapping[str, Any], before: Callable[[LatentTrainer], None]) -> None:
-        """`like` has the arguments that follow from the other models. `before` sees the trainer before it starts."""
+    def train(self, kind: str, updates: int | None, before: Callable[[LatentTrainer], None]) -> None:
+        """`updates` are those of a model that this recipe has trained. `before` sees the trainer before it starts."""
         folder = self.folder(kind)
-        args = _arguments(self.args, kind, folder, like)
+        args = _arguments(self.args, kind, folder, updates)
         args.resume_from_checkpoint = (not args.overwrite_output_dir and self.is_in(last_checkpoint(folder))) or None
         options = self.model_options
         if kind != "latent":
@@ -151,11 +151,11 @@ def _state_of(model: str, hub: dict[str, Any]) -> list[Any]:
 
 
 def _arguments(
-    shared: LatentTrainingArguments, kind: str, folder: Path, like: Mapping[str, Any]
+    shared: LatentTrainingArguments, kind: str, folder: Path, updates: int | None
 ) -> LatentTrainingArguments:
     """A baseline keeps the optimizer and the batches, and has only the cross-entropy of its own tokens."""
     args = copy.copy(shared)
-    args.__dict__.update(like, output_dir=str(folder))
+    args.output_dir, args.max_steps = str(folder), updates or shared.max_steps
     args.run_name = f"{shared.run_name or Path(shared.output_dir).name}-{kind}"
     if kind != "latent":
         args.__dict__.update(dict.fromkeys(WEIGHTS, 0.0), answer_weight=1.0, teacher_weight=float(kind == "chain"))

@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 
 # The share that a draft adds to a pass, by benchmarks/llama_cpp_steps.py. Its chance of being kept must be higher.
 DRAFT_COST = 0.3
-# The first costs more, since llama.cpp builds its graph anew for a pass of another width.
+# The first must be surer, or drafts slow a written chain down.
 FIRST_DRAFT_COST = 0.6
 
 
