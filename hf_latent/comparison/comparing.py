@@ -125,7 +125,7 @@ def _train(recipe: Recipe, kinds: list[str], job: Job, rows: Mapping[int, Any], 
         if kind != "latent" and has_default_rate and recipe.peft_config:
             # The latent model's way of training may have a default rate of its own, which the baselines share.
             way = METHODS.get(read_results(latent, _hub(recipe.args)).get("settings", {}).get("latent_training"))
-            trainer.args.learning_rate *= way.rate_share if way else 1
+            trainer.args.learning_rate *= way.rate_share(trainer.request) if way else 1
         is_first = kind == job.kinds[0]
         trainer.forecast.describe = JobForecast(job, trainer, recipe.train_dataset) if is_first else lambda *_: ""
 

@@ -42,6 +42,7 @@ from .setup.model import (
     latent_modules,
     refuse_stock_hooks,
     unset_fields,
+    weight_spread,
 )
 from .setup.run_plan import RunPlan, changes, plan_run
 from .setup.untrained_tokens import drop_trainable_tokens, with_untrained_tokens
@@ -106,6 +107,7 @@ class LatentTrainer(MeasuringTrainer):
             has_own_collator=data_collator is not None,
             can_use_muon=not (self._shards or optimizer or kwargs.get("optimizer_cls_and_kwargs")),
             is_trained=is_trained(model),
+            weight_spread=weight_spread(model),
             resumed=checkpoint_to_resume(args.output_dir, args.resume_from_checkpoint),
         )
         # What the run is planned from, should `train` name a checkpoint that was started with other settings.

@@ -87,7 +87,8 @@ def latent_of(model, chunk):
     if len(chunk) == 1:
         return embeds[0]
     correction = gated(model.codec.encoder, keyed(model, chunk), features(model, chunk[-1]))
-    return embeds.sum(0) / len(chunk) ** 0.5 + correction * model.codec.token_scaler.std
+    mean, std = model.codec.token_scaler.mean, model.codec.token_scaler.std
+    return mean + (embeds - mean).sum(0) / len(chunk) ** 0.5 + 0.1 * correction * std
 
 
 def context_of(model, text):

@@ -5,7 +5,7 @@ import torch
 from scipy.special import expit
 from torch import Tensor
 
-from ...model.readable.codec import ChunkCodec
+from ...model.readable.codec import CORRECTION_GAIN, ChunkCodec
 from ...model.readable.history import GUESS, NEWEST
 from ...model.readable.writing import Chain, Choose
 from .embeddings import Embeddings
@@ -47,11 +47,12 @@ class ChunkStep:
 
     def encode(self, chunk: list[int]) -> Tensor:
         embeds, features = (np.array(part) for part in zip(*map(self._look_up, chunk), strict=True))
-        latent = embeds.sum(0) / len(chunk) ** 0.5
-        if len(chunk) > 1:
-            keyed = (features * self.weights["keys"][: len(chunk)]).sum(0)
-            latent += self._gated("encoder", keyed, features[-1]) * self.weights["token_scaler.std"]
-        return torch.from_numpy(latent)
+        if len(chunk) == 1:
+            return torch.from_numpy(embeds[0])
+        mean, std = self.weights["token_scaler.mean"], self.weights["token_scaler.std"]
+        keyed = (features * self.weights["keys"][: len(chunk)]).sum(0)
+        correction = self._gated("encoder", keyed, features[-1]) * std * CORRECTION_GAIN
+        return torch.from_numpy(mean + (embeds - mean).sum(0) / len(chunk) ** 0.5 + correction)
 
     def _logprobs(self, x: Vector, guess: int, match: int) -> Vector:
         """In the columns of `Choices`: the vocabulary, and then the guess."""

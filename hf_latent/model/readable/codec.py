@@ -19,6 +19,8 @@ WIDTH, GATE_WIDTH = 256, 64
 # The decoder chooses among this many frequent tokens, and the guess. The LM head for each token would eat the gain.
 VOCABULARY = 2048
 FREE = -1
+# The encoder's correction is scaled down. At full size it moves latents faster than the backbone learns to read them.
+CORRECTION_GAIN = 0.1
 
 
 def _normed(x: Tensor) -> Tensor:
@@ -109,9 +111,14 @@ class ChunkCodec(nn.Module):
         return self.state(_normed(self.state_scaler(states.to(self.keys))))
 
     def encode(self, total: Tensor, keyed: Tensor, newest: Tensor, offset: Tensor) -> Tensor:
-        """The latents of chunks whose input vectors sum to `total` `[N, D]`. That of one token is its own vector."""
-        correction = self.encoder(keyed, newest) * self.token_scaler.std * (offset[:, None] > 0)
-        return total * (offset[:, None] + 1).rsqrt() + F.pad(correction, (0, total.shape[1] - correction.shape[1]))
+        """The latents of chunks whose input vectors sum to `total` `[N, D]`. That of one token is its own vector.
+
+        Pretrained vectors share a large mean. It is kept at one token's size, or it would drown the rest.
+        """
+        root, scaler = (offset[:, None] + 1).sqrt(), self.token_scaler
+        correction = self.encoder(keyed, newest) * scaler.std * CORRECTION_GAIN * (offset[:, None] > 0)
+        correction = correction - scaler.mean * (root - 1)
+        return total / root + F.pad(correction, (0, total.shape[1] - correction.shape[1]))
 
     def encode_padded(self, embeds: Tensor, features: Tensor, offsets: Tensor) -> Tensor:
         """The same for chunks `[n, K, any]` whose last token, at `offsets` `[n]`, repeats to their end."""

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from peft import LoraConfig
+from torch.distributed.tensor import DTensor
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from ...data.tiny import TINY, tasks_for, tiny_backbone
@@ -18,6 +19,7 @@ from ...model.readable.codec import ChunkCodec
 logger = logging.getLogger(__name__)
 
 STREAM_NEW_TOKENS = 256
+SAMPLED_EMBEDDINGS = 1024
 
 
 def open_model(
@@ -68,6 +70,13 @@ def is_trained(model: LatentForCausalLM) -> bool:
     if model.config.num_latent_steps:
         return model.config.latent_training is not None
     return model.config.prompt_format is not None and (model.config.familiar or model.model_card) is not None
+
+
+def weight_spread(model: LatentForCausalLM) -> float:
+    """Of the stored embeddings, which no quantizer changes. Some families scale them on their way in."""
+    weight = model.get_input_embeddings().weight.detach()
+    weight = weight.full_tensor() if isinstance(weight, DTensor) else weight
+    return float(weight[:: 1 + len(weight) // SAMPLED_EMBEDDINGS].float().std())
 
 
 def latent_modules(model: LatentForCausalLM) -> dict[str, Any]:

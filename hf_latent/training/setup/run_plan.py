@@ -59,7 +59,7 @@ def plan_run(
     if examples is not None:
         _fit_prompt_format(config, args, examples)
     method, notices = choose_method(config, args, request)
-    defaults = optimizer_defaults(config.hidden_size, args, request, method.rate_share)
+    defaults = optimizer_defaults(config.hidden_size, args, request, method.rate_share(request))
     if request.is_trained and method.has_trained(config) and examples is not None and args.learning_rate is None:
         args.learning_rate = rate_for_more_training(defaults["learning_rate"], args, request)
         if args.learning_rate < defaults["learning_rate"]:

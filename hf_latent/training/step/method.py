@@ -36,6 +36,7 @@ class RunRequest:
         extra_terms: The user's own terms, with their weights.
         can_use_muon: False under FSDP, or with an optimizer of the user's.
         is_trained: Whether an earlier run has taught the model to answer.
+        weight_spread: The standard deviation of the input embeddings, which stands for the size of all the weights.
         resumed: The training checkpoint that the run goes on from.
     """
 
@@ -46,6 +47,7 @@ class RunRequest:
     has_own_collator: bool = False
     can_use_muon: bool = True
     is_trained: bool = False
+    weight_spread: float = 0.0
     resumed: Path | None = None
 
 
@@ -72,7 +74,6 @@ class Method(Part, ABC):
         name: Its value of `latent_training`, and its name in a sentence.
         arguments: Those that it honours, and that some other method does not.
         active, passes: All the terms of the run, also those of other parts, and the passes that they read.
-        rate_share: Its default learning rate with LoRA, as a share of the usual one.
         thinks: Whether it trains latents.
         halt_threshold: What the trained model should halt at, if anything.
         drops_last_step: Whether the written chain lacks its last step.
@@ -82,7 +83,6 @@ class Method(Part, ABC):
     name: ClassVar[str]
     arguments: ClassVar[tuple[str, ...]] = ()
     takes_flash_attention: ClassVar[bool] = True
-    rate_share: ClassVar[float] = 1
     thinks = drops_last_step = False
     halt_threshold: float | None = None
     note = ""
@@ -108,6 +108,11 @@ class Method(Part, ABC):
     def has_trained(cls, config: LatentConfig) -> bool:
         """Whether a trained model with this config was trained this way, so that a run has nothing new to build."""
         return config.latent_training == cls.name
+
+    @classmethod
+    def rate_share(cls, request: RunRequest) -> float:
+        """Its default learning rate with LoRA, as a share of the usual one."""
+        return 1
 
     @classmethod
     def defaults(cls, config: LatentConfig, args: LatentTrainingArguments) -> dict[str, object]:

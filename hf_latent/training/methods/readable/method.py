@@ -33,11 +33,12 @@ ENDLESS_FACTOR, ENDLESS_MARGIN = 2, 32
 OTHER_CUES = ("Final answer:", "The final answer follows:")
 # Token exits that only watch the backbone train on one update in this many. On short rows they cost a quarter of one.
 EXIT_INTERVAL = 4
+# The usual rate suits weights of this spread. SmolLM2's are four times the size of Pythia's, and so is its best rate.
+USUAL_SPREAD, LEAST_RATE_SHARE, MOST_RATE_SHARE = 0.1, 0.2, 4 / 3
 
 
 class Readable(Method):
-    # At the whole rate, most runs on bAbI 19 stayed near 40%.
-    name, thinks, rate_share = "readable", True, 0.2
+    name, thinks = "readable", True
     terms = {"answer": HeadTokens, "chunk": ChunkTokens, "pmps": PrototypeMatching}
     arguments = (*(f"{term}_weight" for term in terms), "teacher_weight", "chunk_threshold")
     note = "They are readable: a chain takes as many as it needs, and that count only ends an endless one."
@@ -74,6 +75,10 @@ class Readable(Method):
     @classmethod
     def drawbacks(cls, config: LatentConfig, request: RunRequest) -> list[str]:
         return latent_only_drawbacks(config, request) + ["num_latent_steps"] * _has_count(request)
+
+    @classmethod
+    def rate_share(cls, request: RunRequest) -> float:
+        return min(max(request.weight_spread / USUAL_SPREAD, LEAST_RATE_SHARE), MOST_RATE_SHARE)
 
     @classmethod
     def defaults(cls, config: LatentConfig, args: LatentTrainingArguments) -> dict[str, object]:
