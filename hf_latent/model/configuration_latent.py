@@ -207,13 +207,18 @@ class LatentConfig(PreTrainedConfig):
     def is_readable(self) -> bool:
         return self.latent_training == "readable" and self.num_latent_steps > 0
 
+    @property
+    def latent_exit_layers(self) -> list[int]:
+        """Readable latents exit only after the first of the exit layers."""
+        layers = list(self.exit_layers or ()) if self.latent_exits else []
+        return sorted(layers)[:1] if self.is_readable else layers
+
     def check_readable(self, settings: Mapping[str, Any]) -> None:
         """Refuse those of a config's or a call's `settings` that belong to the other kinds of latents."""
         refused = [name for name in ("halt_threshold", "latent_iterations") if settings[name] is not None]
-        refused += ["latent_exits"] * self.latent_exits
         refused += ["reasoning='mixed'"] * (settings["reasoning"] == "mixed")
         if self.is_readable and refused:
-            raise ValueError(f"readable latents cannot take {' or '.join(refused)}; their one dial is chunk_threshold")
+            raise ValueError(f"readable latents cannot take {' or '.join(refused)}; their dial is chunk_threshold")
 
     def check_exits(self, early_exit: str, latent_exit_threshold: float | None) -> None:
         """Refuse a way of exiting for which this model has no modules."""

@@ -73,7 +73,8 @@ class LatentModules(PreTrainedModel):
             self.halt_head = HaltHead(size) if projects else None
             self.codec = ChunkCodec(size, config.vocab_size) if config.is_readable else None
             self.pmps = PMPSLatentSupervisor(size, **(config.pmps_options or {})) if thinks else None
-            self.latent_exits = LatentExits(size, config) if config.latent_exits else None
+            tokens = None if self.codec is None else len(self.codec.vocabulary)
+            self.latent_exits = LatentExits(size, config, tokens) if config.latent_exits else None
         # The modules that a trainer trains and resumes, and that no published checkpoint has.
         self.extra_losses = nn.ModuleDict()
         if self.thinker is not None and self.halt_head is not None:

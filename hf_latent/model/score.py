@@ -1,6 +1,6 @@
 """`model.score`: the log-probabilities of a given completion, after the latents."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -104,6 +104,9 @@ class ScoreMixin(LatentModules):
         if thought_ids is not None and not layout.is_readable:
             raise ValueError("thought_ids is given, but this call has no readable latents; leave it out")
         if layout.is_readable:
+            if settings.get("latent_exit_threshold") is not None:
+                raise ValueError("readable latents are scored at full depth; leave latent_exit_threshold out")
+            options = replace(options, latent_exit_threshold=None)
             completions = unpadded(targets, valid)
             outputs, fields = _through_thoughts(self, options, ids, mask, completions, thought_ids, temperature)
         else:

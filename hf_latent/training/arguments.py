@@ -151,7 +151,7 @@ class LatentTrainingArguments(BaseArguments):
         None, "Trains halting. By default 0.5, but 0 for unrolled latents that are parallel or have no step targets."
     )
     latent_exit_weight: float = option(
-        None, "With latent_exits: trains them. By default 3 with teacher forcing, and 0.1 when unrolled."
+        None, "Trains latent_exits. By default 0.5 when readable, 3 with teacher forcing, and 0.1 when unrolled."
     )
     codi_answer_weight: float = option(0.0, "CODI's own answer term, which also covers the cue.")
     codi_distill_weight: float = option(0.0, "CODI's own distillation term.")

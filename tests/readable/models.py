@@ -1,5 +1,7 @@
 """Readable models, and a reference that takes one token of one row at a time and shares no code with the passes."""
 
+from itertools import chain
+
 import torch
 from torch.nn import functional as F
 
@@ -147,6 +149,11 @@ def greedy_chunks(model, prompt, threshold):
             chunk.append(token)
             chain.append(token)
     return chunks
+
+
+def fed(model, chunks):
+    cue = model.config.cue_ids
+    return chunks if [*chain(*chunks)][-len(cue) :] == cue else chunks + [[token] for token in cue]
 
 
 def listed(thought_ids):

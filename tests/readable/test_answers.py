@@ -24,14 +24,9 @@ from ..helpers import (
     run_outside,
     tokenizer,
 )
-from .models import CODE, ROWS, decoder_after, greedy_chunks, listed, new_model, random_model, whole_pass
+from .models import CODE, ROWS, decoder_after, fed, greedy_chunks, listed, new_model, random_model, whole_pass
 
 PROMPTS = [row["prompt"] for row in ROWS]
-
-
-def fed(model, chunks):
-    cue = model.config.cue_ids
-    return chunks if [*chain(*chunks)][-len(cue) :] == cue else chunks + [[token] for token in cue]
 
 
 @pytest.mark.parametrize("family", [*FAMILIES, *UNUSUAL, "falcon_h1"])

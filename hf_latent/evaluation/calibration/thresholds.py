@@ -92,10 +92,9 @@ def threshold_sequences(config: LatentConfig) -> list[list[ThresholdChoice]]:
     """
     trained = config.trained_halt_threshold
     thinks = config.reasoning != "explicit" and config.num_latent_steps > 1 and config.latent_iterations is None
-    thinks &= not config.is_readable
     skips = bool(config.exit_layers) and supports_exits(config) and config.exit_map == "linear"
-    of_latents = THRESHOLDS if config.latent_training == "teacher_forced" else LIKENESS_THRESHOLDS
-    available = (thinks and not trained, thinks and config.latent_exits, skips)
+    of_latents = THRESHOLDS if config.latent_training in ("teacher_forced", "readable") else LIKENESS_THRESHOLDS
+    available = (thinks and not (trained or config.is_readable), thinks and config.latent_exits, skips)
     return [
         [
             ThresholdChoice(

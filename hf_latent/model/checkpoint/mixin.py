@@ -255,8 +255,8 @@ def _tied_names(model: nn.Module) -> set[str]:
 def _optional_modules(config: LatentConfig) -> set[str]:
     makers = {"codec."} if config.is_readable else {"thinker.", "halt_head."}
     latent = {*makers, "pmps."} if config.num_latent_steps else set()
-    per_exit = ["exit_maps", "latent_exits.gates", "latent_exits.maps"] if config.latent_exits else ["exit_maps"]
-    return latent | {f"{name}.{layer}." for name in per_exit for layer in config.exit_layers or ()}
+    latent |= {f"latent_exits.{name}.{layer}." for name in ("gates", "maps") for layer in config.latent_exit_layers}
+    return latent | {f"exit_maps.{layer}." for layer in config.exit_layers or ()}
 
 
 def _fill(source: str, model: CheckpointMixin, stored: LatentConfig, weights: dict[str, Tensor]) -> None:

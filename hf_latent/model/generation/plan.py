@@ -328,6 +328,9 @@ def _plan_exits(
     if generation.cache_implementation == "static" and has_exits:
         notice = "a static cache's step is one fixed graph, which has no exits; decoding at full depth"
         plan = plan._changed(notice, early_exit="off", latent_exit_threshold=None)
+    if plan.layout.is_readable and generation.do_sample and plan.options.latent_exit_threshold is not None:
+        notice = "an exit would change the probabilities of sampled thoughts; thinking at full depth"
+        plan = plan._changed(notice, latent_exit_threshold=None)
     is_large = extra_token_cost(rows * generation.num_return_sequences) > MAX_VERIFY_OVERHEAD
     if plan.drafts and (is_large or generation.num_beams > 1):
         plan = plan._without_drafts("drafts do not pay in a beam search or in so large a batch")

@@ -3,8 +3,10 @@
 Unrolled latents: one whose gate fires is frozen, and the next is made from its mapped state.
 Teacher-forced latents: the exit itself predicts the next latent. The later layers are put off, and run for all such
 latents together in the next full pass, so the cache is exactly that of full depth.
+Readable latents have the same head, after one layer; `readable/exits.py` runs it.
 """
 
+from functools import partial
 from typing import NamedTuple, cast
 
 import torch
@@ -35,7 +37,7 @@ class Guess(NamedTuple):
     """What an exit makes of a layer's outputs `[B, N, D]` at latents."""
 
     codes: Tensor  # [B, N, D], of the next latents
-    ready: Tensor  # [B, N], the logit of halting
+    ready: Tensor  # [B, N], the logit of halting; or for readable latents, of a token that it cannot write
     features: Tensor  # [B, N, FEATURES], which its gate reads
 
 
@@ -47,7 +49,7 @@ class NextLatentHead(nn.Module):
 
     FEATURES = 3 * WIDTH
 
-    def __init__(self, hidden_size: int) -> None:
+    def __init__(self, hidden_size: int, tokens: int = TOKEN_BUCKETS) -> None:
         super().__init__()
         inner = HEADS * HEAD_WIDTH
         self.state_scaler, self.prompt_scaler = StateScaler(hidden_size), StateScaler(hidden_size)
@@ -55,7 +57,7 @@ class NextLatentHead(nn.Module):
         self.keys_and_values, self.output = Float32Linear(hidden_size, 2 * inner), Float32Linear(inner, WIDTH)
         self.positions = nn.Parameter(torch.randn(POSITIONS, inner))
         self.hidden, self.code = Float32Linear(WIDTH, 2 * WIDTH), Float32Linear(2 * WIDTH, hidden_size)
-        self.ready, self.tokens = closed_linear(self.FEATURES), Float32Linear(self.FEATURES, TOKEN_BUCKETS)
+        self.ready, self.tokens = closed_linear(self.FEATURES), Float32Linear(self.FEATURES, tokens)
 
     def hidden_matrices(self) -> set[Tensor]:
         """The weights that are neither an embedding nor an output layer."""
@@ -89,17 +91,19 @@ def _by_head(x: Tensor) -> Tensor:
 class LatentExits(nn.Module):
     """A gate and a map for each exit layer. They are apart from the tokens', since a latent hands on a whole vector."""
 
-    def __init__(self, hidden_size: int, config: LatentConfig) -> None:
+    def __init__(self, hidden_size: int, config: LatentConfig, tokens: int | None = None) -> None:
+        """For readable latents, `tokens` is the size of the decoder's vocabulary."""
         super().__init__()
-        self.predicts_latents, names = config.latent_training == "teacher_forced", map(str, config.exit_layers or ())
+        self.kind, names = _kind(config), [*map(str, config.latent_exit_layers)]
+        self.predicts_latents = self.kind != "unrolled"
         features = NextLatentHead.FEATURES if self.predicts_latents else hidden_size
         self.gates = nn.ModuleDict({name: ExitGate(features) for name in names})
-        kind = NextLatentHead if self.predicts_latents else ExitMap
-        self.maps = nn.ModuleDict({name: kind(hidden_size) for name in self.gates})
+        new_map = partial(NextLatentHead, tokens=tokens or TOKEN_BUCKETS) if self.predicts_latents else ExitMap
+        self.maps = nn.ModuleDict({name: new_map(hidden_size) for name in names})
 
     def fits(self, config: LatentConfig) -> bool:
         """Whether these are of the kind that goes with the config's `latent_training`."""
-        return self.predicts_latents == (config.latent_training == "teacher_forced")
+        return self.kind == _kind(config)
 
     def gate(self, layer: int) -> ExitGate:
         return cast(ExitGate, self.gates[str(layer)])
@@ -112,6 +116,10 @@ class LatentExits(nn.Module):
         """What each head keeps of the prompts' embeddings `[B, P, D]`."""
         real = embeds.new_ones(embeds.shape[:2], dtype=torch.bool) if mask is None else mask.bool()
         return {layer: head.read(embeds, real) for layer, head in self.heads().items()}
+
+
+def _kind(config: LatentConfig) -> str:
+    return config.latent_training or "unrolled"
 
 
 class LatentEarlyExit(RowEarlyExit):

@@ -19,6 +19,7 @@ from ..backbone.layer_pass import LayerPass
 from ..latents.options import ReasoningOptions
 from ..modules import LatentModules
 from ..text.tokenizer import eos_ids
+from .exits import ChunkExit
 from .writing import Chain, Choose, ChunkWriter
 
 PADDING = -1
@@ -65,22 +66,42 @@ class ChunkRollout:
         writer = ChunkWriter(model.codec, lambda ids: model.embed(ids[None])[0], *cuts)
         self.chains = [self._new_chain(prompt, options.num_latent_steps) for prompt in unpadded(prompts, mask)]
         embeds, layer_pass = model.embed(prompts[:, decoder.length :]), LayerPass()
-        states = decoder.feed(embeds, None if decoder.length else mask, layer_pass)[:, -1:]
-        self.output, self.latents, self.states = layer_pass.output[:, -1:], [embeds[:, :0]], [states[:, :0]]
+        states = decoder.feed(embeds, None if decoder.length else mask, layer_pass)
+        self.state, self.output = states[:, -1], layer_pass.output[:, -1:]
+        self.latents, self.states = [embeds[:, :0]], [states[:, :0]]
+        threshold, self.exits = options.latent_exit_threshold, list[list[bool]]()
+        self.exit = None if threshold is None else ChunkExit(model, threshold, prompts, mask)
         # The rows that the decoder still holds, and those that wait for the answer with their own part of it.
         self.rows, self.waiting = list(range(len(prompts))), list[tuple[list[int], IncrementalDecoder]]()
         while self._goes_on():
             self._set_aside_done_rows(decoder)
-            rows, layer_pass = torch.tensor(self.rows, device=states.device), LayerPass()
+            rows = torch.tensor(self.rows, device=self.state.device)
             if self.chains[self.rows[0]].is_done:
                 decoder.fork().feed(self.latents[-1][rows])
                 continue
-            latents = self._hooked(options, writer, states[:, 0], model.readout(self.output[rows])[:, 0]).to(embeds)
-            states = states.index_copy(0, rows, decoder.feed(latents[rows.to(latents.device)], layer_pass=layer_pass))
-            self.output = self.output.index_copy(0, rows, layer_pass.output)
-            self.latents.append(latents)
-            self.states.append(states)
+            self.latents.append(self._hooked(options, writer, *self._sources(rows)).to(embeds))
+            self._feed(decoder, rows)
         self._rejoin(decoder)
+
+    def _sources(self, rows: Tensor) -> tuple[Tensor, Tensor]:
+        """What the next chunks are written from: the states `[B, D]`, and the logits `[n, V]` of `rows`."""
+        if self.exit is None or not any(self.exit.exited):
+            return self.state, self.model.readout(self.output[rows])[:, 0]
+        has_all_exited = all(self.exit.exited[row] for row in self.rows)
+        logits = None if has_all_exited else self.model.readout(self.output[rows])[:, 0]
+        return self.exit.replace(self.state, logits, self.rows)
+
+    def _feed(self, decoder: IncrementalDecoder, rows: Tensor) -> None:
+        latents, layer_pass = self.latents[-1][rows.to(self.latents[-1].device)], LayerPass()
+        if self.exit is None:
+            found: tuple[Tensor, Tensor] | None = decoder.feed(latents, layer_pass=layer_pass), layer_pass.output
+        else:
+            found = self.exit.feed(decoder, latents, self.rows, [chain.is_choosing for chain in self.chains])
+        self.exits.append([False] * len(self.chains) if self.exit is None else self.exit.exited)
+        if found is not None:
+            states, outputs = found
+            self.states.append(self.state[:, None].expand(-1, states.shape[1], -1).index_copy(0, rows, states))
+            self.state, self.output = self.states[-1][:, -1], self.output.index_copy(0, rows, outputs[:, -1:])
 
     def _goes_on(self) -> bool:
         """The ranks of a sharded model must all take the same number of passes."""
@@ -145,6 +166,8 @@ class ChunkRollout:
             torch.cat(parts, dim=1)[:, : ids.shape[1]].to(device) * is_used[..., None]
             for parts in (self.latents, self.states)
         )
+        exits = torch.tensor(self.exits, dtype=torch.bool, device=device).view(-1, len(ids)).T[:, : ids.shape[1]]
+        depths = torch.where(exits, 0 if self.exit is None else self.exit.layer + 1, self.model.runner.depth)
         return {
             "thought_ids": ids,
             "ran_out": torch.tensor([chain.ran_out for chain in self.chains], device=device),
@@ -152,7 +175,7 @@ class ChunkRollout:
             "latents": latents,
             "latent_states": states,
             "latent_counts": is_used.sum(1),
-            "latent_depths": is_used * self.model.runner.depth,
+            "latent_depths": is_used * depths,
         }
 
 

@@ -213,7 +213,7 @@ def _choose_weights(model: LatentForCausalLM, learns_cuts: bool) -> None:
     """Those that the replies depend on train, in fp32. Dropout would score another policy than was sampled."""
     assert model.codec is not None
     model.extra_losses = nn.ModuleDict()
-    for module in filter(None, (model.exit_gates, model.exit_maps, model.pmps)):
+    for module in filter(None, (model.exit_gates, model.exit_maps, model.pmps, model.latent_exits)):
         module.requires_grad_(False)
     model.codec.requires_grad_().gate.requires_grad_(learns_cuts)
     for weight in model.parameters():

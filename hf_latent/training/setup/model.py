@@ -94,16 +94,17 @@ def fit_latent_modules(model: LatentForCausalLM, initial: dict[str, Any]) -> Non
         if config.is_readable and model.thinker is not None:
             model.codec = ChunkCodec(len(model.thinker.start), config.vocab_size).to(model.device)
             model.thinker = model.halt_head = None
-    if (thinker := model.thinker) is None or (halt_head := model.halt_head) is None:
-        return
-    if isinstance(thinker.scaler, StateScaler) != config.scales_states:
+    thinker, halt_head = model.thinker, model.halt_head
+    if thinker and halt_head and isinstance(thinker.scaler, StateScaler) != config.scales_states:
         set_state_scalers(thinker, halt_head, config.scales_states)
     if initial_exits is not None and model.latent_exits is not None and not model.latent_exits.fits(config):
         if model.is_sharded:
             raise ValueError(
                 "a sharded model cannot change its latent exits; give resume_from_checkpoint in the arguments"
             )
-        exits = initial_exits if initial_exits.fits(config) else LatentExits(len(thinker.start), config)
+        size = model.exit_gate(0).gate_proj.in_features
+        tokens = None if model.codec is None else len(model.codec.vocabulary)
+        exits = initial_exits if initial_exits.fits(config) else LatentExits(size, config, tokens)
         model.latent_exits = exits.to(model.device)
 
 

@@ -11,20 +11,22 @@ from ...data.summary import sample_evenly
 from ...model import LatentForCausalLM
 from ...model.backbone.attention import attention_that_runs_here
 from ...model.backbone.decoder import UncachedDecoder
+from ...model.backbone.layer_pass import LayerPass
 
 ROWS, TOKENS_PER_ROW = 8, 128
 # No coordinate is magnified by more than this beside the average one.
 MAX_GAIN = 10
 
 
-def chain_states(model: LatentForCausalLM, encoded: Iterable[dict[str, Any]]) -> list[Tensor]:
-    """The states `[T, D]` on a few rows' written chains. Every rank reads the same rows, and so finds the same."""
+def chain_states(model: LatentForCausalLM, encoded: Iterable[dict[str, Any]], layer: int | None = None) -> list[Tensor]:
+    """The final states `[T, D]` on a few rows' written chains, or a `layer`'s outputs. Every rank finds the same."""
     states = []
     with measuring(model):
         for row in sample_evenly(encoded, ROWS):
             ids = [*row["prompt_ids"], *(token for step in row["step_ids"] for token in step), *row["answer_ids"]]
             embeds = model.embed(torch.tensor([ids[-TOKENS_PER_ROW:]], device=model.device))
-            states.append(UncachedDecoder(model.runner).feed(embeds)[0])
+            layer_pass = None if layer is None else LayerPass(stop_after=lambda index, _: index == layer)
+            states.append(UncachedDecoder(model.runner).feed(embeds, layer_pass=layer_pass)[0])
     return states
 
 

@@ -14,6 +14,7 @@ from ....evaluation.chunk_thresholds import MEASURED_ROWS, choose_threshold
 from ....evaluation.predicting import Prediction
 from ....model import LatentConfig, LatentForCausalLM
 from ....model.configuration_latent import MOST_LATENTS
+from ....model.latents.exits import NextLatentHead
 from ....model.latents.options import ReasoningOptions
 from ...arguments import LatentTrainingArguments
 from ...runtime.validation import Validation
@@ -24,7 +25,7 @@ from ...step.sequences import Collator, Rows
 from ...step.states import LatentStates, Update
 from ...step.terms import LossTerm
 from .passes import collate_whole_chains, run_with_chunks
-from .terms import ChunkTokens, HeadTokens, PrototypeMatching
+from .terms import ChunkTokens, EarlyChunks, HeadTokens, PrototypeMatching
 
 SAMPLED_ROWS, EXTREME_ROWS = 4000, 100
 # A chain is taken to be endless after this many latents for each token of the longest one in training, and some more.
@@ -39,7 +40,7 @@ USUAL_SPREAD, LEAST_RATE_SHARE, MOST_RATE_SHARE = 0.1, 0.2, 4 / 3
 
 class Readable(Method):
     name, thinks = "readable", True
-    terms = {"answer": HeadTokens, "chunk": ChunkTokens, "pmps": PrototypeMatching}
+    terms = {"answer": HeadTokens, "chunk": ChunkTokens, "pmps": PrototypeMatching, "latent_exit": EarlyChunks}
     arguments = (*(f"{term}_weight" for term in terms), "teacher_weight", "chunk_threshold")
     note = "They are readable: a chain takes as many as it needs, and that count only ends an endless one."
 
@@ -65,7 +66,6 @@ class Readable(Method):
         found = {
             "teacher_weight": args.teacher_weight != 1,
             **{name: bool(getattr(args, name)) for name in ("step_decay", "halt_target")},
-            "latent_exits": config.latent_exits,
             "projection_gain": config.projection_gain is not None,
             "halt_threshold": config.halt_threshold != config.trained_halt_threshold and config.calibration is None,
             "a model without a cue": config.cue == "" or config.cue_ids == [],
@@ -82,7 +82,7 @@ class Readable(Method):
 
     @classmethod
     def defaults(cls, config: LatentConfig, args: LatentTrainingArguments) -> dict[str, object]:
-        return {"chunk_weight": 0.5, "pmps_weight": 0.1, "pmps_target": "embeddings"}
+        return {"chunk_weight": 0.5, "pmps_weight": 0.1, "pmps_target": "embeddings", "latent_exit_weight": 0.5}
 
     def fit(self, encoder: Encoder, request: RunRequest) -> list[str]:
         config, notices = self.config, []
@@ -131,15 +131,19 @@ class Readable(Method):
         if not used:
             fit_scaler(codec.token_scaler, [embeds])
             fit_scaler(codec.state_scaler, chain_states(model, rows))
+        for layer, head in _exit_heads(model).items():
+            if not head.state_scaler.mean.any():
+                head.prompt_scaler.load_state_dict(codec.token_scaler.state_dict())
+                fit_scaler(head.state_scaler, chain_states(model, rows, layer))
         axes = torch.randn(embeds.shape[1], codec.head.in_features, generator=torch.Generator().manual_seed(0))
         codec.vocabulary[used : used + len(new)] = ids
         codec.head.weight[2 + used :][: len(new)] = F.normalize(codec.token_scaler(embeds) @ axes.to(embeds), dim=1)
 
     def adamw_weights(self, model: LatentForCausalLM) -> set[Tensor]:
-        codec, modules = model.codec, filter(None, [model.codec, model.exit_maps, model.pmps])
+        codec, modules = model.codec, filter(None, [model.codec, model.exit_maps, model.pmps, model.latent_exits])
         assert codec is not None
         weights: set[Tensor] = {weight for module in modules for weight in module.parameters()}
-        return weights - codec.hidden_matrices()
+        return weights.difference(*(part.hidden_matrices() for part in (codec, *_exit_heads(model).values())))
 
     def collate(self, rows: Rows, collator: Collator) -> dict[str, Tensor]:
         return collate_whole_chains(rows, collator)
@@ -174,6 +178,10 @@ class Readable(Method):
             found = {"chunk_threshold": kept, "text": text}
         model.config.chunk_threshold = model.unset_fields["chunk_threshold"] = found["chunk_threshold"]
         return found
+
+
+def _exit_heads(model: LatentForCausalLM) -> dict[int, NextLatentHead]:
+    return {} if model.latent_exits is None else model.latent_exits.heads()
 
 
 def _has_count(request: RunRequest) -> bool:

@@ -1,9 +1,15 @@
 """The loss terms that read readable latents. Sums are over tokens, whose count does not depend on the cuts."""
 
+import math
+
 import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from ....model import LatentConfig
+from ....model.exits.gates import rms_norm
+from ....model.exits.head import ExitHead
+from ....model.readable.exits import first_token_logits, guessed_states
 from ....model.tensor_ops import pick
 from ...step.head_loss import token_loss
 from ...step.sequences import IGNORED
@@ -13,6 +19,8 @@ from .passes import ReadableStates
 
 # Of the decoder's gradient. With all of it, the backbone learns to plan long chunks, at the cost of its answers.
 BACKBONE_SHARE = 0.15
+# An exit's first token will do if full depth gives it this share of its best one's probability: wordings vary.
+ACCEPTED_SHARE = 0.3
 
 
 class HeadTokens(LossTerm[ReadableStates]):
@@ -50,6 +58,52 @@ class ChunkTokens(LossTerm[ReadableStates]):
         opening = chains.codec.gate(chains.contexts, chains.matches, chunks.offsets)
         gate = F.binary_cross_entropy_with_logits(opening, is_right, reduction="none")
         return ((decoder + gate) * goes_on).sum(), {"tokens_per_latent": len(targets) / len(chunks.latents)}
+
+
+class EarlyChunks(LossTerm[ReadableStates]):
+    """At a latent, the exit should give the next chunk's first token, and a state from which the decoder gets the rest.
+
+    Its gate learns whether full depth accepts that token, and whether the decoder loses no token by that state.
+    """
+
+    passes, trains, moves_backbone = ("student",), ("latent_exits", "codec"), False
+
+    @classmethod
+    def applies_to(cls, config: LatentConfig) -> bool:
+        return config.latent_exits
+
+    def count(self, batch: dict[str, Tensor], update: Update) -> Tensor:
+        return batch["chain_goes_on"].sum()
+
+    def forward(self, states: ReadableStates) -> Result:
+        model, chunks, branch = states.model, states.chunks, states.branches["answer"]
+        exits, codec, ids = model.latent_exits, chunks.chains.codec, chunks.chains.ids
+        assert exits is not None
+        ((layer, head),) = exits.heads().items()
+        in_prompt = chunks.shortened(states.batch["in_chain"], True).cumsum(1) == 0
+        guess = head(branch.hidden_states[layer + 1].detach(), head.read(chunks.embeds.detach(), in_prompt))
+        # A row's first chunk follows its prompt, which never exits.
+        starts, latents = chunks.offsets == 0, (chunks.offsets == 0).cumsum(0) - 1
+        follows = states.batch["chain_places"][starts] > 0
+        before, vocabulary = chunks.latent_positions - 1, codec.vocabulary[: codec.count_tokens()]
+        own = guess._make(x.flatten(0, 1).index_select(0, before) for x in guess)
+        logits = first_token_logits(head, own, len(vocabulary))
+        is_known, column = (vocabulary == ids[starts, None]).max(1)
+        first = F.cross_entropy(logits, column.where(is_known, len(vocabulary)), reduction="none")
+
+        choices = chunks.decode(guessed_states(codec, guess))
+        targets, is_inside = choices.column_of(ids.roll(-1)), ~chunks.ends_chunk
+        rest = F.cross_entropy(torch.cat([choices.logits, choices.other], dim=1), targets, reduction="none")
+        with torch.no_grad():
+            full = ExitHead(model.runner, vocabulary)(pick(branch.hidden_states[-1], before)).float()
+            margin = full.gather(1, logits[:, :-1].argmax(1, keepdim=True))[:, 0] - full.amax(1)
+            is_lost = (choices.logits.argmax(1) != targets) & (chunks.decode(branch.final).logits.argmax(1) == targets)
+            losses = torch.zeros_like(before).index_add(0, latents, (is_lost & is_inside).long())
+            is_right = (is_known & (margin > math.log(ACCEPTED_SHARE)) & (losses == 0)).float()
+        opening = exits.gate(layer).gate_proj(rms_norm(own.features.detach()))[:, 0]
+        gate = F.binary_cross_entropy_with_logits(opening, is_right, reduction="none")
+        total = ((first + gate) * follows).sum() + (rest * (is_inside & follows[latents])).sum()
+        return total, {f"right_after_{layer}": (is_right * follows).sum() / follows.sum().clamp(min=1)}
 
 
 class PrototypeMatching(PmpsTerm[ReadableStates]):
