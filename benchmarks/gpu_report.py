@@ -27,7 +27,7 @@ from typing import Any
 
 HERE = Path(__file__).resolve().parent
 SHAPES = ("gpt2-shape", "llama-3.2-1b-shape", "qwen3-0.6b-shape")
-EAGER = ("teacher-forced", "stock LoRA", "ours, default", "CODI's schedule")
+EAGER = ("readable", "teacher-forced", "stock LoRA", "GRPO", "ours, default", "CODI's schedule")
 # The share of the time that one job may take.
 LONGEST_JOB = 0.25
 Job = tuple[str, list[str]]

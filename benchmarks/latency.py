@@ -3,7 +3,7 @@
   python benchmarks/latency.py
 
 Token counts are forced to those of the real chains and answers, so the weights need no training. There are no
-adapters, as after merging. It also times parallel latents, and one latent step against one decoding step.
+adapters, as after merging. It also times readable and parallel latents, and one latent step against one decoding step.
 """
 
 from statistics import fmean
@@ -19,6 +19,7 @@ from support.common import (
     ratio,
     report,
     spread,
+    untrained_readable,
     written_ids,
 )
 from transformers import DynamicCache
@@ -27,6 +28,7 @@ from hf_latent import LatentForCausalLM
 from hf_latent.model.backbone.decoder import IncrementalDecoder
 from hf_latent.model.latents.options import ReasoningOptions
 from hf_latent.model.latents.rollout import LatentRollout
+from hf_latent.model.readable.codec import LONGEST_CHUNK
 
 STEPS = 24
 
@@ -48,7 +50,15 @@ def answers(model: LatentForCausalLM, args: Any) -> dict[str, Any]:
             item["ids"], min_new_tokens=item[count], max_new_tokens=item[count], **options
         )
 
+    readable = untrained_readable(model.backbone, model.tokenizer, STEPS)
+
+    def in_chunks(item: dict[str, Any]) -> Any:
+        limits = dict.fromkeys(("min_new_tokens", "max_new_tokens"), item["answer"])
+        latents = 1 + item["prose"] // LONGEST_CHUNK
+        return readable.generate(item["ids"], num_latent_steps=latents, chunk_threshold=0.0, **limits)
+
     contenders = {
+        "readable, prose in the longest chunks": in_chunks,
         "explicit, prose": contender("prose", reasoning="explicit"),
         "explicit, equations": contender("equations", reasoning="explicit"),
         "6 latents": contender("answer"),

@@ -4,6 +4,7 @@
   python benchmarks/train_step.py --model llama-16-layers --only "ours, default" "stock LoRA" --count_only
 
 The contenders named "ours" are unrolled, and "teacher-forced" is an update on the latents; see also update_cost.py.
+"readable" merges nothing, its dearest case. "GRPO" also samples its rows, of 32 latents and 8 tokens of answer.
 Each contender has its own process. A step is forward, backward and AdamW, with LoRA of rank 128 on every linear layer
 and the model's own dropout. Every contender gets whole chains. Memory is the process's peak on a CPU, and the
 allocator's peak on a GPU. The counts leave the optimizer out, and are of the step as a GPU takes it.
@@ -16,17 +17,28 @@ import subprocess
 import sys
 import tempfile
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 from unittest import mock
 
 import torch
 from peft import LoraConfig, get_peft_model
 from support.codi_schedule import codi_loss, written_batch
-from support.common import ALLOCATOR, benchmark_rows, make_parser, open_backbone, report, seconds, spread, written_ids
+from support.common import (
+    ALLOCATOR,
+    benchmark_rows,
+    make_parser,
+    open_backbone,
+    report,
+    seconds,
+    spread,
+    untrained_readable,
+    written_ids,
+)
 from support.step_counts import count
 from transformers import Trainer, TrainingArguments
 
-from hf_latent import LatentForCausalLM, LatentTrainer, LatentTrainingArguments
+from hf_latent import LatentForCausalLM, LatentGRPOConfig, LatentGRPOTrainer, LatentTrainer, LatentTrainingArguments
 from hf_latent.data.tiny import tiny_backbone
 from hf_latent.model.backbone.structure import decoder_layers
 from hf_latent.training.step.head_loss import CHUNK_LOGITS
@@ -87,6 +99,21 @@ def _stock(args: Any) -> Step:
     return model, backbone, lambda: trainer.training_step(model, batch)
 
 
+def _grpo(args: Any) -> Step:
+    model, items = untrained_readable(*open_backbone(args), latents=32), torch.arange(args.rows)
+    options = {"per_device_train_batch_size": args.rows, "num_generations": 2, "max_completion_length": 8}
+    settings = LatentGRPOConfig(**_settings(args), **options, max_held_out_rows=0)
+    trainer = LatentGRPOTrainer(model, None, settings, _rows(args), peft_config=_lora())
+    trainer.current_gradient_accumulation_steps = 1
+
+    def backward() -> None:
+        # An untrained model's replies are all cut off, which would leave none with an advantage to score.
+        (batch,), tokens = trainer.get_batch_samples(iter([items]), 1, args.device)
+        trainer.training_step(model, {"rollouts": [replace(one, advantage=1.0) for one in batch["rollouts"]]}, tokens)
+
+    return model, model.backbone, backward
+
+
 def _long_chain(args: Any, tokens: int) -> Step:
     """A small Llama with a 150,000-token vocabulary. Full logits for 4,000 tokens would take 2.4 GB."""
     tiny = tiny_backbone(
@@ -100,6 +127,8 @@ CONTENDERS: dict[str, Callable[[Any], Step]] = {
     "ours": lambda args: _ours(args, _model(args), _rows(args), FOUR_TERMS),
     "ours, default": lambda args: _ours(args, _model(args), _rows(args), {}),
     "teacher-forced": lambda args: _ours(args, _model(args), _rows(args), {"latent_training": "teacher_forced"}),
+    "readable": lambda args: _ours(args, _model(args), _rows(args), {"latent_training": "readable"}),
+    "GRPO": _grpo,
     "ours, compiled": lambda args: _ours(args, _model(args), _rows(args), _compiling(args)),
     "ours, padding in linear layers": lambda args: _ours(args, _model(args), _rows(args), FOUR_TERMS, packs=False),
     "ours, every term": lambda args: _ours(args, _model(args), _rows(args), EVERY_TERM),
@@ -114,6 +143,7 @@ RATIOS = [
     ("stock LoRA", "ours"),
     ("stock LoRA", "ours, default"),
     ("stock LoRA", "teacher-forced"),
+    ("stock LoRA", "readable"),
     ("CODI's schedule", "ours, compiled"),
     ("stock LoRA", "ours, compiled"),
     ("ours, padding in linear layers", "ours"),

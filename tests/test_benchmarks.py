@@ -107,7 +107,7 @@ def test_the_gpu_report_runs_every_kind_of_job_at_toy_size(tmp_path):
     kinds = Counter(
         name.partition("/")[0] for name, job in report.items() if isinstance(job, dict) and "results" in job
     )
-    assert kinds == {"training": 4, "answers": 1, "exits": 1, "serving": 1} | ({"tests": 1} if has_gpu else {})
+    assert kinds == {"training": 6, "answers": 1, "exits": 1, "serving": 1} | ({"tests": 1} if has_gpu else {})
     assert report["hardware"] and (has_gpu or "skipped" in report["tests"]["not_run"])
 
 

@@ -6,6 +6,7 @@ import pytest
 import torch
 from transformers import AutoModel, ContinuousBatchingConfig, GenerationConfig
 
+from hf_latent import LatentGRPOConfig, LatentGRPOTrainer
 from hf_latent.cli import main
 
 from .helpers import (
@@ -23,6 +24,7 @@ from .helpers import (
     with_random_lora,
     with_random_ranking,
 )
+from .readable.models import ROWS, learnt, new_model, stir, with_exit
 
 pytestmark = pytest.mark.gpu
 
@@ -82,6 +84,46 @@ def test_the_teacher_forced_terms_and_gradients_equal_the_cpu(family):
     assert_close({name: gradient.cpu() for name, gradient in gpu_gradients.items()}, gradients, 2e-3)
 
 
+@pytest.mark.parametrize("family", FAMILIES)
+def test_readable_latents_think_exit_and_score_as_on_the_cpu(family):
+    model = with_exit(family)
+    on_gpu = copy.deepcopy(model).cuda()
+    for options in ({}, {"chunk_threshold": 1}, {"latent_exit_threshold": 0.5}, {"prompt_lookup_num_tokens": 3}):
+        expected, actual = (generate(each, **options) for each in (model, on_gpu))
+        for name in ("sequences", "thought_ids", "latent_depths"):
+            assert actual[name].tolist() == expected[name].tolist()
+        assert_close(logits_of(actual).cpu(), logits_of(expected), 2e-3)
+    ids = torch.tensor([[5, 6, 7]])
+    expected, actual = (each.score(ids.to(each.device), ids.to(each.device)) for each in (model, on_gpu))
+    assert_close(actual.thought_logprobs.cpu(), expected.thought_logprobs, 2e-3)
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_the_readable_terms_and_gradients_equal_the_cpu(family):
+    on_cpu, on_gpu = (
+        make(with_random_lora(new_model(family, latent_exits=True)), latent_training="readable")
+        for make in (trainer_for, gpu_trainer)
+    )
+    stir(on_cpu.model.codec, 2)
+    on_gpu.model.load_state_dict(on_cpu.model.state_dict())
+    (logs, gradients), (gpu_logs, gpu_gradients) = loss_and_gradients(on_cpu), loss_and_gradients(on_gpu)
+    assert gpu_logs == pytest.approx(logs, abs=1e-3) and logs["chunk/tokens_per_latent"] > 1
+    assert_close({name: gradient.cpu() for name, gradient in gpu_gradients.items()}, gradients, 2e-3)
+
+
+def test_rewards_move_the_weights_and_the_cuts(tmp_path):
+    def shortness(thoughts, **_):
+        return [-len("".join(one)) for one in thoughts]
+
+    options = {"per_device_train_batch_size": 32, "max_steps": 2, "latent_cost": 0.1, "beta": 0.1}
+    args = LatentGRPOConfig(tmp_path, save_strategy="no", **options)
+    before = copy.deepcopy((model := AutoModel.from_pretrained(learnt(new_model(), tmp_path / "start"))).state_dict())
+    LatentGRPOTrainer(model, shortness, args, ROWS).train()
+    moved = {name for name, weight in model.state_dict().items() if not torch.equal(weight.cpu(), before[name])}
+    assert model.device.type == "cuda" and all(weight.isfinite().all() for weight in model.parameters())
+    assert "codec.gate.output.weight" in moved and any(name.startswith("backbone.") for name in moved)
+
+
 def test_a_static_cache_and_continuous_batching_give_the_tokens_of_generate():
     model = latent_model(base={"hidden_size": 128}).cuda()
     expected = generate(model).sequences[:, -6:].tolist()
@@ -103,7 +145,7 @@ def test_a_latent_step_that_cuda_graphs_replay_trains_as_an_eager_one():
 
 
 @pytest.mark.parametrize("precision", ["bf16", "fp16"])
-@pytest.mark.parametrize("way", [{"skip_weight": 1}, {"latent_training": "teacher_forced"}], ids=["unrolled", "forced"])
+@pytest.mark.parametrize("way", [{"skip_weight": 1}, *({"latent_training": x} for x in ("teacher_forced", "readable"))])
 def test_mixed_precision_follows_fp32(precision, way):
     def losses(**options):
         trainer = gpu_trainer(latent_model(), learning_rate=1e-3, max_steps=12, exit_weight=1, **way, **options)

@@ -92,6 +92,14 @@ def merged_model(args: argparse.Namespace) -> LatentForCausalLM:
     return model
 
 
+def untrained_readable(backbone: Any, tokenizer: Any, latents: int) -> LatentForCausalLM:
+    """It takes all its `latents`, of 16 tokens each at a `chunk_threshold` of 0. Its decoder has no free slot."""
+    model = LatentForCausalLM.from_backbone(backbone, tokenizer, latent_training="readable", num_latent_steps=latents)
+    assert model.codec is not None
+    model.codec.vocabulary.copy_(torch.arange(len(model.codec.vocabulary)))
+    return model
+
+
 def bare_backbone(model: LatentForCausalLM) -> Any:
     """The backbone with no hooks. It shares the weights, so that neither is luckier in memory."""
     runner = copy.deepcopy(model.runner, {id(weight): weight for weight in model.parameters()})

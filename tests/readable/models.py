@@ -58,6 +58,13 @@ def random_model(family="llama", model=None):
     return model
 
 
+def with_exit(family="llama"):
+    model = random_model(model=new_model(family, latent_exits=True, exit_layers=[0]))
+    scramble(model.latent_exits.gates, model.latent_exits.maps["0"].ready, std=0.1)
+    model.latent_exits.gates["0"].gate_proj.bias.data.zero_()
+    return model
+
+
 def guess_after(text):
     for size in range(6, 0, -1):
         for end in range(len(text) - 1, size - 1, -1):

@@ -32,18 +32,11 @@ from .models import (
     latent_of,
     listed,
     new_model,
-    random_model,
     readable_trainer,
     stir,
     whole_pass,
+    with_exit,
 )
-
-
-def with_exit(family="llama"):
-    model = random_model(model=new_model(family, latent_exits=True, exit_layers=[0]))
-    scramble(model.latent_exits.gates, model.latent_exits.maps["0"].ready, std=0.1)
-    model.latent_exits.gates["0"].gate_proj.bias.data.zero_()
-    return model
 
 
 def exit_after(model, prompt, chunks):

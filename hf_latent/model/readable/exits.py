@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ..backbone.decoder import IncrementalDecoder
 from ..backbone.layer_pass import LayerPass
-from ..latents.exits import Guess, NextLatentHead
+from ..latents.exits import Guess, NextLatentHead, PromptMemory
 from ..modules import LatentModules
 from .codec import ChunkCodec
 
@@ -52,7 +52,7 @@ class ChunkExit:
             self.ahead = decoder.fork()
         early = self.ahead.feed(latents, layer_pass=LayerPass(stop_after=lambda layer, _: layer == self.layer))
         self.pending.append((latents, early))
-        memory = self.memory if len(rows) == len(self.exited) else self.memory._make(x[rows] for x in self.memory)
+        memory = self.memory if len(rows) == len(self.exited) else PromptMemory(*(x[rows] for x in self.memory))
         self.guess, self.rows = self.head(early, memory), rows
         fires = dict(zip(rows, self.gate.fires(self.guess.features[:, 0], self.threshold).tolist(), strict=True))
         self.exited = [may and fires.get(row, False) for row, may in enumerate(may_exit)]
@@ -67,7 +67,7 @@ class ChunkExit:
     def replace(self, states: Tensor, logits: Tensor | None, rows: list[int]) -> tuple[Tensor, Tensor]:
         """`states` `[B, D]` and the `logits` `[n, V]` of `rows`, with the head's own for those that exited."""
         exited = [row for row in rows if self.exited[row]]
-        guess = self.guess._make(x[[*map(self.rows.index, exited)], 0] for x in self.guess)
+        guess = Guess(*(x[[*map(self.rows.index, exited)], 0] for x in self.guess))
         own = guess.codes.new_full((len(exited), self.vocab_size), -torch.inf)
         own[:, self.ids] = first_token_logits(self.head, guess, len(self.ids))[:, :-1]
         places, indices = (torch.tensor(x, device=states.device) for x in ([*map(rows.index, exited)], exited))

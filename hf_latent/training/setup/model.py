@@ -74,7 +74,7 @@ def is_trained(model: LatentForCausalLM) -> bool:
 
 def weight_spread(model: LatentForCausalLM) -> float:
     """Of the stored embeddings, which no quantizer changes. Some families scale them on their way in."""
-    weight = model.get_input_embeddings().weight.detach()
+    weight = model.backbone.get_input_embeddings().weight.detach()
     weight = weight.full_tensor() if isinstance(weight, DTensor) else weight
     return float(weight[:: 1 + len(weight) // SAMPLED_EMBEDDINGS].float().std())
 

@@ -143,7 +143,7 @@ class Readable(Method):
         codec, modules = model.codec, filter(None, [model.codec, model.exit_maps, model.pmps, model.latent_exits])
         assert codec is not None
         weights: set[Tensor] = {weight for module in modules for weight in module.parameters()}
-        return weights.difference(*(part.hidden_matrices() for part in (codec, *_exit_heads(model).values())))
+        return weights.difference(codec.hidden_matrices(), *(x.hidden_matrices() for x in _exit_heads(model).values()))
 
     def collate(self, rows: Rows, collator: Collator) -> dict[str, Tensor]:
         return collate_whole_chains(rows, collator)
