@@ -120,8 +120,8 @@ class LatentTrainingArguments(BaseArguments):
 
     learning_rate: float = option(
         None,
-        "The peak rate. By default 1.5e-3 for LoRA with Muon, or 3e-4 for readable latents, and 5e-5 without LoRA; "
-        "less on a wide model, or in a short run on a trained one.",
+        "The peak rate. By default 1.5e-3 for LoRA with Muon, 3e-4 to 2e-3 for readable latents, and 5e-5 without "
+        "LoRA; less on a wide model, or in a short run on a trained one.",
     )
     warmup_steps: float = option(None, "Updates of warm-up, or their share. By default 0.03 with LoRA, else 0.")
     adam_beta2: float = option(None, "AdamW's second beta. By default 0.98 with LoRA, else 0.999.")

@@ -234,3 +234,10 @@ def test_annotations_are_dropped_without_the_white_space_around_them(tmp_path):
     row = {"question": "3", "answer": "So:\n  <<2+2=4>>\n  a is <<2*2=4>>4\n#### 4"}
     (path := tmp_path / "rows.jsonl").write_text(json.dumps(row))
     assert load_examples(str(path))[0]["steps"] == ["So:", "  <<2+2=4>>", "  a is 4"]
+
+
+@pytest.mark.parametrize(("spread", "rate"), [(0.005, 3e-4), (0.05, 7.5e-4), (0.5, 2e-3)])
+@pytest.mark.parametrize("family", ["llama", "gemma3_text"])
+def test_the_default_rate_follows_the_size_of_the_stored_weights(family, spread, rate):
+    trainer = readable_trainer(new_model(family, {"initializer_range": spread}), peft_config=lora(), learning_rate=None)
+    assert trainer.args.learning_rate == pytest.approx(rate, rel=0.05)
