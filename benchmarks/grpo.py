@@ -26,13 +26,13 @@ def measure(args: Any, seed: int, folder: str) -> dict[str, Any]:
     chains, questions = rows.take(args.chains), rows.skip(args.chains).remove_columns("steps")
     held, questions = questions.take(args.held_out_rows), questions.skip(args.held_out_rows)
     shared = {"seed": seed, "save_strategy": "no", "logging_steps": 0.1, "disable_tqdm": True}
-    shared |= {"per_device_eval_batch_size": 50, "use_cpu": args.device == "cpu"}
+    shared |= {"per_device_eval_batch_size": args.replies, "use_cpu": args.device == "cpu"}
 
     def finish(name: str, trainer: Any) -> float:
         """Returns the seconds of the updates."""
         seconds = trainer.train().metrics["train_runtime"]
         trainer.save_model()
-        found = predict(trainer.model, test, 50)
+        found = predict(trainer.model, test, args.replies)
         results[name] = {
             "accuracy": fmean(is_correct(one.answer, row["completion"]) for one, row in zip(found, test, strict=True)),
             "latents": fmean(one.latents for one in found),
@@ -66,10 +66,10 @@ def main() -> None:
     parser = make_parser(__doc__, "grpo", "tiny")
     parser.set_defaults(data="task:chain")
     parser.add_argument("--test", help="By default the test split of --data.")
-    rows = {"chains": 750, "questions": 5000, "held_out_rows": 200, "test_rows": 1000}
+    rows = {"chains": 400, "questions": 8000, "held_out_rows": 500, "test_rows": 1000}
     for name, default in (rows | {"updates": 500, "rewarded_updates": 300, "replies": 256}).items():
         parser.add_argument(f"--{name}", type=int, default=default)
-    parser.add_argument("--learning_rate", type=float, default=3e-4, help="That of the rewarded runs.")
+    parser.add_argument("--learning_rate", type=float, default=2e-4, help="That of the rewarded runs.")
     parser.add_argument("--latent_cost", type=float, default=0.02)
     parser.add_argument("--seeds", type=int, nargs="+", default=[0])
     args = parser.parse_args()

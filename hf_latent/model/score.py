@@ -37,6 +37,7 @@ class ScoreOutput(ModelOutput):
         thought_ids, thought_logprobs: `[B, N, K]`, the tokens of readable latents, and each one's log-probability
             given the cuts. That is 0 on padding, and -inf for a token that the chunk decoder cannot write.
         cut_logprobs: With `cut_temperature`, likewise for a chunk's going on or ending after each token.
+        chunk_losses: With it too, training's `chunk` term at each of those places.
     """
 
     logprobs: Tensor | None = None
@@ -47,6 +48,7 @@ class ScoreOutput(ModelOutput):
     thought_ids: Tensor | None = None
     thought_logprobs: Tensor | None = None
     cut_logprobs: Tensor | None = None
+    chunk_losses: Tensor | None = None
 
 
 class ScoreMixin(LatentModules):
@@ -174,7 +176,7 @@ def _through_thoughts(
     return found.before_completions, {
         "thought_ids": thought_ids,
         "thought_logprobs": torch.cat([first[..., None], found.decoded[..., 1:]], dim=2),
-        **({} if found.cuts is None else {"cut_logprobs": found.cuts}),
+        **found.cuts,
         "latents": found.latents,
         "latent_states": found.latent_states,
         "latent_counts": is_first.sum(1),

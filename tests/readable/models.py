@@ -109,7 +109,7 @@ def gate_after(model, text, chunk):
     """The probability that `chunk`, which ends `text`, goes on."""
     gate, (context, _, match) = model.codec.gate, context_of(model, text)
     hidden = gate.hidden(torch.cat(context).detach()) + gate.matches[match] + gate.offsets[len(chunk) - 1]
-    return gate.output(hidden.relu())[0].sigmoid()
+    return gate.output(hidden.relu())[0].double().sigmoid()
 
 
 def decoder_after(model, state, text, chunk):

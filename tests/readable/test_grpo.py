@@ -12,7 +12,7 @@ from transformers import AutoModel
 from hf_latent import LatentGRPOConfig, LatentGRPOTrainer
 from hf_latent.cli import main
 from hf_latent.data.tasks import generate_rows
-from hf_latent.training.grpo.policy import Rollout, logprobs, sample
+from hf_latent.training.grpo.policy import CUT_TEMPERATURE, Rollout, sample, score
 from hf_latent.training.grpo.rewards import advantages
 
 from ..helpers import assert_close, latent_model, lora, trainer_for
@@ -31,44 +31,47 @@ def by_ids(completion_ids, **_):
     return [sum(ids) % 7 for ids in completion_ids]
 
 
-def one_by_one(model, rollout, temperature, samples_cuts):
-    """The log-probability of each choice, from the stock backbone."""
+def one_by_one(model, rollout, temperature):
+    """The log-probability of each choice, and the chunk loss, from the stock backbone."""
     chunks, answer, cue = rollout.reply.thought_ids, rollout.reply.token_ids, model.config.cue_ids
     has_cue = [token for chunk in chunks for token in chunk][-len(cue) :] == cue
     fed = chunks if has_cue else [*chunks, *([token] for token in cue)]
     logits, states = whole_pass(model, rollout.prompt, fed, answer[:-1])
     head, text, found = (logits / temperature).log_softmax(-1), list(rollout.prompt), []
+    whole, loss = [*text, *(token for chunk in fed for token in chunk)], 0
     for index, chunk in enumerate(chunks):
         found.append(head[index, chunk[0]])
         for size, token in enumerate(chunk, 1):
             text.append(token)
             shares = decoder_after(model, states[index], text, chunk[:size])
-            del shares[None]
+            other = shares.pop(None)
             if size < len(chunk):
                 weights = {key: share ** (1 / temperature) for key, share in shares.items()}
                 found.append((weights[chunk[size]] / sum(weights.values())).log().float())
-            if samples_cuts and size < 16 and token != 1 and text[len(rollout.prompt) :][-len(cue) :] != cue:
-                least = min(gate_after(model, text, chunk[:size]), max(shares.values()).float())
-                margin = least.logit(1e-7) - torch.tensor(model.config.chunk_threshold).logit()
+            if size < 16 and token != 1 and text[len(rollout.prompt) :][-len(cue) :] != cue:
+                gate, following = gate_after(model, text, chunk[:size]), whole[len(text)]
+                is_right = max(shares, key=shares.get) == following
+                loss -= (shares.get(following, other) * (gate if is_right else 1 - gate)).log().float()
+                least = min(gate, max(shares.values())).float()
+                margin = (least.logit(1e-7) - torch.tensor(model.config.chunk_threshold).logit()) / CUT_TEMPERATURE
                 found.append(F.logsigmoid(margin if size < len(chunk) else -margin))
-    return torch.stack([*found, *(head[len(fed) + at, token] for at, token in enumerate(answer))])
+    return torch.stack([*found, *(head[len(fed) + at, token] for at, token in enumerate(answer))]), loss
 
 
-@pytest.mark.parametrize("latent_cost", [0, 0.1])
-def test_replies_are_sampled_as_often_as_they_are_scored(reader, latent_cost):
+def test_replies_are_sampled_as_often_as_they_are_scored(reader):
     reader.generation_config.update(top_k=1, repetition_penalty=2.0)
-    args, prompt, count = config(latent_cost=latent_cost), reader.tokenizer(ROWS[0]["prompt"]).input_ids, 1500
+    args, prompt, count = config(), reader.tokenizer(ROWS[0]["prompt"]).input_ids, 1500
     args.temperature, reader.config.num_latent_steps, args.max_completion_length = 1.4, 8, 5
     replies = sample(reader, [prompt] * count, args, 0)
     kinds = {str((one.thought_ids, one.token_ids)): one for one in replies}
     common = Counter(str((one.thought_ids, one.token_ids)) for one in replies).most_common(4)
-    scored = logprobs(reader, [Rollout(prompt, kinds[kind]) for kind, _ in common], args).sum(1).exp().tolist()
+    scored = score(reader, [Rollout(prompt, kinds[kind]) for kind, _ in common], args)[0].sum(1).exp().tolist()
     assert 0.05 < scored[0] < 0.95
     for (_, times), share in zip(common, scored, strict=True):
         assert abs(times - share * count) < 4 * math.sqrt(share * count) + 4
 
 
-@pytest.mark.parametrize(("beta", "latent_cost"), [(0, 0), (0.3, 0.1)])
+@pytest.mark.parametrize(("beta", "latent_cost"), [(0, 0), (0.3, 0.01)])
 def test_the_loss_and_its_gradients_equal_a_plain_reference(checkpoint, tmp_path, beta, latent_cost):
     args = config(tmp_path, beta=beta, latent_cost=latent_cost, gradient_accumulation_steps=2, num_generations=8)
     args.per_device_train_batch_size = 4
@@ -90,12 +93,13 @@ def test_the_loss_and_its_gradients_equal_a_plain_reference(checkpoint, tmp_path
         [min(rewards) if o.reply.cut_off else r for r, o in zip(rewards, rollouts, strict=True)]
     ).float()
     for one, advantage in zip(rollouts, (rewards - rewards.mean()) / (rewards.std() + 1e-4), strict=True):
-        own, theirs = (one_by_one(policy, one, 1.5, latent_cost) for policy in (model, start))
+        (own, chunk_loss), (theirs, _) = (one_by_one(policy, one, 1.5) for policy in (model, start))
         gap = theirs.detach() - own
         expected += (-advantage * own + beta * (gap.exp() - gap - 1)).sum()
+        expected += 100 * latent_cost * max(advantage, 0) * chunk_loss
     (expected := expected / sum(one.reply.thought_tokens + len(one.reply.token_ids) for one in rollouts)).backward()
     assert rewards.std() > 0 and loss.item() == pytest.approx(expected.item(), abs=1e-4)
-    assert ("codec.gate.output.weight" in gradients) == bool(latent_cost) and gradients["codec.head.weight"].any()
+    assert gradients["codec.gate.output.weight"].any() and gradients["codec.head.weight"].any()
     assert_close(gradients, {name: w.grad for name, w in model.named_parameters() if w.grad is not None}, 5e-4)
 
 
@@ -126,6 +130,9 @@ def test_a_run_with_lora_resumes_exactly_and_keeps_its_reference(checkpoint, tmp
     assert divergences[0] == 0 < divergences[-1]
     (resumed := trainer(tmp_path / "checkpoint-3")).train(tmp_path / "checkpoint-3")
     assert_close(resumed.model.state_dict(), whole.model.state_dict(), 0)
+    resumed.args.latent_cost = 0.1
+    with pytest.raises(ValueError, match=r"was trained with latent_cost=0\.0; resume with the same"):
+        resumed.train(tmp_path / "checkpoint-3")
 
 
 def test_the_command_measures_again_what_was_calibrated(reader, tmp_path, capsys):

@@ -91,6 +91,17 @@ class ChunkedBatch:
         inputs = self.keyed, chains.contexts, chains.matches, self.offsets, chains.guesses
         return codec.decode(state, *inputs, codec.count_tokens())
 
+    def losses(self, choices: Choices) -> Tensor:
+        """`[N]`: the decoder's cross-entropy on the next token, and the gate's on whether the decoder was right.
+
+        They also try the token after each chunk's end, which is how chunks grow. Mask each chain's last.
+        """
+        chains, targets = self.chains, choices.column_of(self.chains.ids.roll(-1))
+        decoder = F.cross_entropy(torch.cat([choices.logits, choices.other], dim=1), targets, reduction="none")
+        opening = chains.codec.gate(chains.contexts, chains.matches, self.offsets)
+        is_right = (choices.logits.argmax(1) == targets).float()
+        return decoder + F.binary_cross_entropy_with_logits(opening, is_right, reduction="none")
+
 
 def _sums_within_chunks(values: Tensor, offsets: Tensor) -> Tensor:
     """Each of `values` `[N, any]` plus those before it in its chunk. A running total would lose digits."""

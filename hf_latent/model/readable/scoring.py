@@ -25,7 +25,7 @@ class ScoredThoughts(NamedTuple):
     decoded: Tensor  # [B, N, K], the log-probabilities of the decoder's tokens, and 0 elsewhere
     latents: Tensor  # [B, N, D]
     latent_states: Tensor  # the same
-    cuts: Tensor | None  # [B, N, K], the log-probability that a chunk went on or ended after each token, as it did
+    cuts: dict[str, Tensor]  # the fields of `ScoreOutput` that come with `cut_temperature`
 
 
 def check_thought_ids(thought_ids: Tensor, rows: int, vocab_size: int) -> None:
@@ -101,13 +101,13 @@ def _score_cuts(
     choices: Choices,
     thought_ids: Tensor,
     chains: list[list[int]],
-) -> Tensor | None:
-    """Nothing is sampled after the cue, an EOS, or a full chunk's last token."""
-    if options.cut_temperature is None or not 0 < options.chunk_threshold < 1:
-        return None
+) -> dict[str, Tensor]:
+    """Nothing is sampled after the cue, an EOS, or a full chunk's last token, nor at a threshold of 0 or 1."""
+    if options.cut_temperature is None:
+        return {}
     given, is_real = batch.chains, thought_ids != PADDING
     opening = given.codec.gate(given.contexts, given.matches, batch.offsets)
-    threshold = opening.new_tensor(options.chunk_threshold).logit()
+    threshold = opening.new_tensor(options.chunk_threshold).logit(1e-7)
     margins = (opening.minimum(choices.confidence().logit(1e-7)) - threshold) / options.cut_temperature
     places, lengths = (
         offsets_of(map(len, chains)).to(opening.device),
@@ -116,5 +116,8 @@ def _score_cuts(
     is_thought = places < is_real.sum((1, 2)).repeat_interleave(lengths)
     is_sampled = (places.roll(-1) > 0) & (batch.offsets < LONGEST_CHUNK - 1)
     is_sampled &= ~torch.isin(given.ids, given.ids.new_tensor(eos_ids(model.generation_config)))
-    logprobs = F.logsigmoid(torch.where(batch.ends_chunk, -margins, margins)) * is_sampled
-    return logprobs.new_zeros(is_real.shape).masked_scatter(is_real, logprobs[is_thought])
+    logprobs = F.logsigmoid(torch.where(batch.ends_chunk, -margins, margins)) * (0 < options.chunk_threshold < 1)
+    return {
+        name: values.new_zeros(is_real.shape).masked_scatter(is_real, (values * is_sampled)[is_thought])
+        for name, values in {"cut_logprobs": logprobs, "chunk_losses": batch.losses(choices)}.items()
+    }

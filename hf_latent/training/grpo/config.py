@@ -27,7 +27,7 @@ class LatentGRPOConfig(BaseArguments):
     beta: float = option(0.0, "The weight of the KL divergence from the starting checkpoint.")
     reward_weights: list[float] | None = option(None, "One for each reward function. By default 1.")
     scale_rewards: str = option("batch", "Whose standard deviation divides the advantages.", choices=SCALINGS)
-    latent_cost: float = option(0.0, "Taken from the reward for each latent. The cuts are then sampled and learnt too.")
+    latent_cost: float = option(0.0, "Taken from the reward for each latent.")
     max_held_out_rows: int = option(500, "Without rows to evaluate on, a tenth are held out, up to this many.")
 
     @property

@@ -17,7 +17,8 @@ from .config import LatentGRPOConfig
 # The checkpoint's own settings must not bend the distribution that is scored.
 UNBENT = {"do_sample": True, "top_k": 0, "top_p": 1.0, "min_p": 0.0, "typical_p": 1.0, "repetition_penalty": 1.0}
 UNBENT |= {"no_repeat_ngram_size": 0, "min_new_tokens": 0, "num_beams": 1, "continuous_batching": False}
-CUT_TEMPERATURE = 1.0
+# Cuts are sampled too. Fixed ones would drift as the decoder learns, with no gradient to say what that costs.
+CUT_TEMPERATURE = 0.3
 
 
 @dataclass
@@ -28,8 +29,7 @@ class Rollout:
 
 
 def _settings(args: LatentGRPOConfig) -> dict[str, Any]:
-    cuts = {"cut_temperature": CUT_TEMPERATURE} if args.latent_cost else {}
-    return {"reasoning": "latent", "temperature": args.temperature, **cuts}
+    return {"reasoning": "latent", "temperature": args.temperature, "cut_temperature": CUT_TEMPERATURE}
 
 
 @torch.no_grad()
@@ -37,18 +37,18 @@ def sample(model: LatentForCausalLM, prompts: list[list[int]], args: LatentGRPOC
     """They depend only on the weights, the prompts and the seed."""
     with torch.random.fork_rng([] if model.device.type == "cpu" else [model.device], device_type=model.device.type):
         torch.manual_seed(seed)
-        limit = {"max_new_tokens": args.max_completion_length}
-        return predict_ids(model, model.tokenizer, prompts, (), **UNBENT | limit | _settings(args))
+        settings = UNBENT | _settings(args)
+        return predict_ids(model, model.tokenizer, prompts, (), max_new_tokens=args.max_completion_length, **settings)
 
 
-def logprobs(model: LatentForCausalLM, rollouts: Sequence[Rollout], args: LatentGRPOConfig) -> Tensor:
-    """`[B, any]`: for each token of the thoughts, each cut that was sampled, and the answer; 0 elsewhere."""
+def score(model: LatentForCausalLM, rollouts: Sequence[Rollout], args: LatentGRPOConfig) -> tuple[Tensor, Tensor]:
+    """The log-probabilities `[B, any]` of the thoughts, cuts and answer, padded with 0, and the chunk losses `[B]`."""
     prompts, answers = [one.prompt for one in rollouts], [one.reply.token_ids for one in rollouts]
     thoughts = pad_chunks([one.reply.thought_ids for one in rollouts])
     inputs = pad(prompts, 0, "left"), pad(answers, 0), mask_of(prompts, "left"), mask_of(answers), thoughts
     found = model.score(*(tensor.to(model.device) for tensor in inputs), **_settings(args))
-    parts = found.thought_logprobs, found.cut_logprobs, found.logprobs
-    return torch.cat([part.flatten(1) for part in parts if part is not None], dim=1)
+    parts = found["thought_logprobs"].flatten(1), found["cut_logprobs"].flatten(1), found["logprobs"]
+    return torch.cat(parts, dim=1), found["chunk_losses"].sum((1, 2))
 
 
 @contextmanager

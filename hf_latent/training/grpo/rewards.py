@@ -31,8 +31,7 @@ def read_rows(rows: Any, needs_answers: bool) -> list[Row]:
         read = as_prompts([{"prompt": row["prompt"], "tools": row.get("tools")} for row in given])
         if len(read) == len(given):
             return [own | row | {"prompt": own["prompt"]} for own, row in zip(read, given, strict=True)]
-    found = list(as_prompts(rows))
-    if needs_answers and not has_answers(found):
+    if not has_answers(found := list(as_prompts(rows))) and needs_answers:
         raise ValueError("some rows have no answer for the default reward; give each one, or pass reward_funcs")
     return found
 
@@ -49,7 +48,7 @@ def reward(
     answers, thoughts = [one.answer for one in replies], ["".join(one.thoughts) for one in replies]
     pairs = zip(answers, thoughts, strict=True)
     messages = [[{"role": "assistant", "content": answer, "reasoning_content": chain}] for answer, chain in pairs]
-    given: dict[str, Any] = {name: [row.get(name) for row in rows] for row in rows for name in row if name != "prompt"}
+    given: dict[str, Any] = {name: [row.get(name) for row in rows] for name in set().union(*rows) - {"prompt"}}
     given |= {"prompts": [chat_inputs(row)[0] if is_chat else row["prompt"] for row in rows], **more}
     given |= {"completions": messages if is_chat else answers, "completion_ids": [one.token_ids for one in replies]}
     totals = [0.0] * len(rows)

@@ -1,6 +1,7 @@
 """`LatentGRPOTrainer`: the stock loop, in which each batch of questions first becomes a batch of rewarded replies."""
 
 import copy
+import json
 import random
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -23,14 +24,17 @@ from ...evaluation.predicting import Prediction, predict, room_after
 from ...hub.cards import describe_model, hardware
 from ...model import LatentForCausalLM
 from ..base_trainer import BaseTrainer, check_trainable
+from ..runtime.record import RECORD
 from ..runtime.report import run_metrics
 from ..setup.model import check_given
 from ..step.dropout import dropout_rates
 from .config import LatentGRPOConfig
-from .policy import Rollout, logprobs, sample, with_weights
+from .policy import Rollout, sample, score, with_weights
 from .remeasuring import measure_again
 from .rewards import RewardFunc, Row, accuracy_reward, advantages, read_rows, reward
 
+# A cost alone cannot teach the decoder a token that it never tries, so with one it also learns from the better replies.
+GROWTH_PER_COST, MOST_GROWTH = 100, 2
 REFERENCE = "reference.safetensors"
 SETTINGS = ("learning_rate", "num_generations", "temperature", "beta", "scale_rewards", "latent_cost", "seed")
 
@@ -98,7 +102,7 @@ class LatentGRPOTrainer(BaseTrainer):
         self._read(model, args, train_dataset, eval_dataset)
         if peft_config is not None:
             model.add_adapters(peft_config)
-        _choose_weights(model, learns_cuts=bool(args.latent_cost))
+        _choose_weights(model)
         trained = {name: weight for name, weight in model.named_parameters() if weight.requires_grad and args.beta}
         self.reference = {name: weight.detach().clone() for name, weight in trained.items()}
         self._start, self._notes = copy.copy(model.config), list[str]()
@@ -116,9 +120,8 @@ class LatentGRPOTrainer(BaseTrainer):
         if len(rows) < (needed := args.replies_per_update // args.num_generations):
             raise ValueError(f"an update takes {needed} questions, but there are {len(rows)}; lower the batch size")
         self.rows, self.encoder = rows, Encoder(model.tokenizer, model.config)
-        longest = max(map(len, self.encoder.prompt_ids(rows + self.held)))
         if model.config.position_limit is not None:
-            room_after(model.config, self.encoder.layout, longest)
+            room_after(model.config, self.encoder.layout, max(map(len, self.encoder.prompt_ids(rows + self.held))))
         self.data_summary: dict[str, Any] = {"rows": len(rows), "held_out_rows": len(self.held)}
 
     def _get_train_sampler(self, train_dataset: object = None) -> Repeats:
@@ -127,6 +130,9 @@ class LatentGRPOTrainer(BaseTrainer):
     @contextmanager
     def _training(self, checkpoint: str | None) -> Iterator[None]:
         config, self._notes = self.model.config, []
+        saved = {} if checkpoint is None else json.loads(Path(checkpoint, RECORD).read_text())
+        if changed := [f"{name}={value!r}" for name, value in saved.items() if getattr(self.args, name) != value]:
+            raise ValueError(f"{checkpoint} was trained with {' and '.join(changed)}; resume with the same")
         if checkpoint is not None and self.reference:
             self.reference = load_file(Path(checkpoint, REFERENCE), str(self.args.device))
         config.forget_calibration()
@@ -139,6 +145,7 @@ class LatentGRPOTrainer(BaseTrainer):
                 print(*self._notes, sep="\n", flush=True)
 
     def _write_settings(self, checkpoint: Path) -> None:
+        (checkpoint / RECORD).write_text(json.dumps({name: getattr(self.args, name) for name in SETTINGS}))
         if self.reference:
             save_file(self.reference, checkpoint / REFERENCE)
 
@@ -174,10 +181,11 @@ class LatentGRPOTrainer(BaseTrainer):
         rollouts = [one for one in rollouts if one.advantage or args.beta] or rollouts[:1]
         if args.beta:
             with torch.no_grad(), with_weights(self.model, self.reference), self.accelerator.autocast():
-                reference = logprobs(self.model, rollouts, args)
-        own = model(objective=lambda *_: logprobs(self.model, rollouts, args))
-        weights = own.new_tensor([one.advantage for one in rollouts])[:, None]
-        terms = {"policy": -(weights * own).sum()}
+                reference, _ = score(self.model, rollouts, args)
+        own, chunk_losses = model(objective=lambda *_: score(self.model, rollouts, args))
+        gains = own.new_tensor([one.advantage for one in rollouts])
+        growth = min(MOST_GROWTH, GROWTH_PER_COST * args.latent_cost) * gains.relu()
+        terms = {"policy": -(gains[:, None] * own).sum(), "chunk": (growth * chunk_losses).sum()}
         if args.beta:
             terms["kl"] = args.beta * ((reference - own).exp() - (reference - own) - 1).sum()
         self.update_log.add({f"loss/{name}": term.detach() / num_items_in_batch for name, term in terms.items()})
@@ -209,13 +217,12 @@ class LatentGRPOTrainer(BaseTrainer):
         return run | {"data": self.data_summary, "notes": self._notes}
 
 
-def _choose_weights(model: LatentForCausalLM, learns_cuts: bool) -> None:
+def _choose_weights(model: LatentForCausalLM) -> None:
     """Those that the replies depend on train, in fp32. Dropout would score another policy than was sampled."""
-    assert model.codec is not None
     model.extra_losses = nn.ModuleDict()
     for module in filter(None, (model.exit_gates, model.exit_maps, model.pmps, model.latent_exits)):
         module.requires_grad_(False)
-    model.codec.requires_grad_().gate.requires_grad_(learns_cuts)
+    model.get_submodule("codec").requires_grad_()
     for weight in model.parameters():
         weight.data = weight.data.float() if weight.requires_grad else weight.data
     dropouts = [(module, "p") for module in model.modules() if isinstance(module, nn.Dropout)]
