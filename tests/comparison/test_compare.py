@@ -147,17 +147,19 @@ def test_a_repeated_question_and_a_conversation_count_once(done, tmp_path):
 
 
 def test_the_baselines_share_the_lower_rate_of_readable_latents(tmp_path):
+    """The tiny model's weights have half the usual spread."""
+    rate = pytest.approx(1.5e-3 / 2, rel=0.01)
     args = {"latent_training": "readable", "learning_rate": None, "max_steps": 1, "max_new_tokens": 2}
     run(tmp_path, args=args, peft_config=lora(), test=TEST[:2])
     rates = [json.loads((tmp_path / kind / "results.json").read_text())["settings"]["learning_rate"] for kind in KINDS]
-    assert rates == [pytest.approx(3e-4)] * 3
+    assert rates == [rate] * 3
     # A given model's last run may have been a short one, at a rate from which a new baseline would learn nothing.
     stored = json.loads((path := tmp_path / "latent/results.json").read_text())
     path.write_text(json.dumps(stored | {"settings": stored["settings"] | {"learning_rate": 1e-9}}))
     given = {kind: tmp_path / kind for kind in KINDS[:2]}
     run(tmp_path / "again", args=args, peft_config=lora(), test=TEST[:2], checkpoints=given)
     settings = json.loads((tmp_path / "again/answer_only/results.json").read_text())["settings"]
-    assert settings["learning_rate"] == pytest.approx(3e-4)
+    assert settings["learning_rate"] == rate
 
 
 def test_the_whole_job_gets_one_forecast(tmp_path, capsys):

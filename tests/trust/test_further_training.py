@@ -6,7 +6,7 @@ from collections import Counter
 
 import pytest
 
-from hf_latent import LatentConfig, LatentForCausalLM, load_examples
+from hf_latent import LatentForCausalLM, load_examples
 from hf_latent.data import as_examples
 from hf_latent.data.summary import sample_rows, spread
 from hf_latent.data.tasks import generate_rows
@@ -42,7 +42,8 @@ def learnt(request, tmp_path_factory):
 
 
 def usual_rate(learnt):
-    return 3e-4 if LatentConfig.from_pretrained(learnt[0]).is_readable else 1.5e-3
+    model = LatentForCausalLM.from_pretrained(learnt[0])
+    return 1.5e-3 * (model.get_input_embeddings().weight.std().item() / 0.1 if model.config.is_readable else 1)
 
 
 def test_the_share_of_right_steps_rises_as_a_model_learns(learnt):
