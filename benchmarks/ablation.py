@@ -104,6 +104,7 @@ def run_one(args: argparse.Namespace, recipe: Recipe, task: str, seed: int) -> d
         )
         for name, answers in runs.items()
     }
+    result["latents"] = fmean(prediction.latents for prediction in runs["accuracy"])
     result["hardware"] = hardware(model.device)
     result["curve"] = [
         [entry["step"], entry["eval_accuracy"]] for entry in trainer.state.log_history if "eval_accuracy" in entry
@@ -116,8 +117,8 @@ def run_one(args: argparse.Namespace, recipe: Recipe, task: str, seed: int) -> d
 
 def table(results: dict[tuple[str, str], list[dict[str, Any]]]) -> str:
     lines = [
-        f"| Task | Training | Accuracy (range) | Updates to {GOAL:.0%} | No latents | Another's | Noise |",
-        "|---" * 7 + "|",
+        f"| Task | Training | Accuracy (range) | Updates to {GOAL:.0%} | Latents | No latents | Another's | Noise |",
+        "|---" * 8 + "|",
     ]
     for (task, name), runs in results.items():
         scores = [100 * run["accuracy"] for run in runs]
@@ -128,6 +129,7 @@ def table(results: dict[tuple[str, str], list[dict[str, Any]]]) -> str:
             name,
             f"{fmean(scores):.1f} ({min(scores):.1f}–{max(scores):.1f})",
             ", ".join(reached),
+            f"{fmean(run['latents'] for run in runs):.1f}",
             *controls,
         ]
         lines.append(f"| {' | '.join(cells)} |")

@@ -62,12 +62,13 @@ def row_by_row(trainer, step, bias):
             shares, opening = decoder_after(model, state, text, so_far), gate_after(model, text, so_far)
             is_right = max(shares.keys() - {None}, key=shares.get) == following
             decoded.append(
-                -shares.get(following, shares[None]).log().float() - (opening if is_right else 1 - opening).log()
+                -(shares.get(following, shares[None]) * (opening if is_right else 1 - opening)).log().float()
             )
         for first in range(0, len(chunks), 32):
             makers.append(states[: len(chunks)][first : first + 32])
-            owners.append([index - first for index in own if first <= index < first + 32])
-            chains.append(model.get_input_embeddings()(torch.tensor([*chain(*chunks[first : first + 32])])).detach())
+            ahead = [[*chain(*chunks[at:])][: len(chunks[at]) + 4] for at in range(len(chunks))][first : first + 32]
+            owners.append([index for index, matched in enumerate(ahead) for _ in matched])
+            chains.append(model.get_input_embeddings()(torch.tensor([*chain(*map(reversed, ahead))])).detach())
     assert len(lengths) > 3 and len(makers) > len(rows)
     losses = {"answer": sum(head) / tokens, "chunk": sum(decoded) / len(decoded)}
     return losses | {"pmps": token_by_token(model.pmps, makers, chains, owners, bias)}

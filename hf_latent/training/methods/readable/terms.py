@@ -9,6 +9,7 @@ from torch.nn import functional as F
 from ....model import LatentConfig
 from ....model.exits.gates import rms_norm
 from ....model.exits.head import ExitHead
+from ....model.readable.codec import LONGEST_CHUNK
 from ....model.readable.exits import first_token_logits, guessed_states
 from ....model.tensor_ops import pick
 from ...step.head_loss import token_loss
@@ -21,6 +22,8 @@ from .passes import ReadableStates
 BACKBONE_SHARE = 0.15
 # An exit's first token will do if full depth gives it this share of its best one's probability: wordings vary.
 ACCEPTED_SHARE = 0.3
+# PMPS matches a state to this many tokens beyond its chunk.
+TOKENS_AHEAD = 4
 
 
 class HeadTokens(LossTerm[ReadableStates]):
@@ -38,10 +41,7 @@ class HeadTokens(LossTerm[ReadableStates]):
 
 
 class ChunkTokens(LossTerm[ReadableStates]):
-    """The decoder's cross-entropy, and the gate's on whether the decoder was right.
-
-    They also try the token after each chunk's end, which is how chunks grow.
-    """
+    """What teaches the decoder and the gate."""
 
     passes, trains = ("student",), ("codec",)
 
@@ -49,15 +49,9 @@ class ChunkTokens(LossTerm[ReadableStates]):
         return batch["chain_goes_on"].sum()
 
     def forward(self, states: ReadableStates) -> Result:
-        chunks, chains, goes_on = states.chunks, states.chunks.chains, states.batch["chain_goes_on"]
-        final = states.branches["answer"].final
-        choices = chunks.decode(final.detach().lerp(final, BACKBONE_SHARE))
-        targets = choices.column_of(chains.ids.roll(-1))
-        decoder = F.cross_entropy(torch.cat([choices.logits, choices.other], dim=1), targets, reduction="none")
-        is_right = (choices.logits.argmax(1) == targets).float()
-        opening = chains.codec.gate(chains.contexts, chains.matches, chunks.offsets)
-        gate = F.binary_cross_entropy_with_logits(opening, is_right, reduction="none")
-        return ((decoder + gate) * goes_on).sum(), {"tokens_per_latent": len(targets) / len(chunks.latents)}
+        chunks, final = states.chunks, states.branches["answer"].final
+        losses = chunks.losses(chunks.decode(final.detach().lerp(final, BACKBONE_SHARE)))
+        return (losses * states.batch["chain_goes_on"]).sum(), {"tokens_per_latent": len(losses) / len(chunks.latents)}
 
 
 class EarlyChunks(LossTerm[ReadableStates]):
@@ -86,7 +80,7 @@ class EarlyChunks(LossTerm[ReadableStates]):
         starts, latents = chunks.offsets == 0, (chunks.offsets == 0).cumsum(0) - 1
         follows = states.batch["chain_places"][starts] > 0
         before, vocabulary = chunks.latent_positions - 1, codec.vocabulary[: codec.count_tokens()]
-        own = guess._make(x.flatten(0, 1).index_select(0, before) for x in guess)
+        own = type(guess)(*(x.flatten(0, 1).index_select(0, before) for x in guess))
         logits = first_token_logits(head, own, len(vocabulary))
         is_known, column = (vocabulary == ids[starts, None]).max(1)
         first = F.cross_entropy(logits, column.where(is_known, len(vocabulary)), reduction="none")
@@ -107,19 +101,27 @@ class EarlyChunks(LossTerm[ReadableStates]):
 
 
 class PrototypeMatching(PmpsTerm[ReadableStates]):
-    """PMPS between the state before each chunk and the embeddings of the chain's tokens."""
+    """PMPS between the state before each chunk and the embeddings of its tokens, and of the next few.
+
+    A state that already holds what follows its chunk lets the chunk grow.
+    """
 
     passes = ("student",)
 
     def match(self, states: ReadableStates, bias: float) -> Result:
-        chunks, starts = states.chunks, states.chunks.offsets == 0
-        latents = starts.cumsum(0) - 1
-        in_window = (latents - latents.where(states.batch["chain_places"] == 0, 0).cummax(0).values) % PMPS_WINDOW
-        windows = (starts & (in_window == 0)).cumsum(0) - 1
+        chunks, opens_chain = states.chunks, states.batch["chain_places"] == 0
+        firsts, lasts = (chunks.offsets == 0).nonzero()[:, 0], chunks.ends_chunk.nonzero()[:, 0]
+        latents = torch.arange(len(firsts), device=firsts.device)
+        in_window = (latents - latents.where(opens_chain[firsts], 0).cummax(0).values) % PMPS_WINDOW
+        windows, rows = (in_window == 0).cumsum(0) - 1, opens_chain.cumsum(0)
+        # Backwards, since `match_chunks` counts places from the end, and here only the start is fixed.
+        tokens = firsts[:, None] + torch.arange(LONGEST_CHUNK + TOKENS_AHEAD, device=firsts.device).flip(0)
+        stops = torch.searchsorted(rows, rows[firsts], right=True).minimum(lasts + 1 + TOKENS_AHEAD)
+        owners, columns = (tokens < stops[:, None]).nonzero().unbind(1)
         before = pick(states.branches["answer"].final, chunks.latent_positions - 1)
-        hidden, latent_mask = _by_window(before, windows[starts])
-        embeds, token_mask = _by_window(chunks.chains.embeds.detach(), windows)
-        owners = in_window.new_full(token_mask.shape, -1).masked_scatter(token_mask, in_window)
+        hidden, latent_mask = _by_window(before, windows)
+        embeds, token_mask = _by_window(chunks.chains.embeds.detach()[tokens[owners, columns]], windows[owners])
+        owners = owners.new_full(token_mask.shape, -1).masked_scatter(token_mask, in_window[owners])
         assert states.model.pmps is not None
         return states.model.pmps.match_chunks(hidden, embeds, latent_mask, owners, bias)
 
