@@ -168,6 +168,14 @@ def test_held_out_questions_of_a_task_are_never_trained_on(task):
     assert len(test) == len(validation) == 1000 and not (train & test or train & validation or test & validation)
 
 
+def test_the_terse_arithmetic_has_the_wordy_ones_questions_and_results():
+    for terse, wordy in zip(
+        *(generate_rows(task, "test", 50) for task in ("arithmetic_terse", "arithmetic")), strict=True
+    ):
+        assert terse | {"steps": wordy["steps"]} == wordy and terse["steps"][-1][-1] == terse["completion"]
+        assert terse["prompt"].endswith(" ".join(step[:-2] for step in terse["steps"]) + "?")
+
+
 def test_the_tasks_answers_are_right():
     for row in generate_rows("chain", size=200):
         first, *rest = row["prompt"].removesuffix(" ?").split()

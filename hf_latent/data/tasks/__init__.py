@@ -19,6 +19,7 @@ from .swaps import draw_swaps
 TASKS: dict[str, Callable[[random.Random], dict[str, Any]]] = {
     "arithmetic": draw_arithmetic,
     "arithmetic16": partial(draw_arithmetic, fewest=MOST_STEPS),
+    "arithmetic_terse": partial(draw_arithmetic, is_terse=True),
     "chain": draw_chain,
     "chain3": partial(draw_chain, longest=3),
     "graph": draw_graph,
@@ -43,7 +44,8 @@ def generate_rows(task: str, split: str = "train", size: int | None = None, seed
     if split not in SPLIT_SIZES:
         raise ValueError(f"task {task!r} has no split {split!r}; choose from {', '.join(SPLIT_SIZES)}")
     size = SPLIT_SIZES[split] if size is None else size
-    rng = random.Random(f"{task}/{split}/{seed}")
+    # A terse task has the questions of the wordy one.
+    rng = random.Random(f"{task.removesuffix('_terse')}/{split}/{seed}")
     if task in TASKS_BY_SPLIT:
         return [TASKS_BY_SPLIT[task](rng, split) for _ in range(size)]
     rows: list[dict[str, Any]] = []

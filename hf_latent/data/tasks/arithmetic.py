@@ -19,9 +19,10 @@ WORDINGS = (
     "Taking {value} {operation} {operand}, we get {result} as the total.",
     "Then {operation} {operand} turns {value} into {result}.",
 )
+TERSE = "{operation} {operand} {result}"
 
 
-def draw_arithmetic(rng: random.Random, fewest: int = FEWEST_STEPS) -> dict[str, Any]:
+def draw_arithmetic(rng: random.Random, fewest: int = FEWEST_STEPS, is_terse: bool = False) -> dict[str, Any]:
     value = rng.randrange(MODULUS)
     prompt, steps = f"{OPENING} {value}", []
     for _ in range(rng.randint(fewest, MOST_STEPS)):
@@ -29,6 +30,7 @@ def draw_arithmetic(rng: random.Random, fewest: int = FEWEST_STEPS) -> dict[str,
         operation, operand = rng.choice(list(OPERATIONS)), rng.randrange(1, MODULUS)
         result = OPERATIONS[operation](value, operand) % MODULUS
         prompt += f" {operation} {operand}"
-        steps.append(rng.choice(WORDINGS).format(value=value, operation=operation, operand=operand, result=result))
+        wording, parts = rng.choice(WORDINGS), {"operation": operation, "operand": operand, "result": result}
+        steps.append((TERSE if is_terse else wording).format(value=value, **parts))
         value = result
     return {"prompt": prompt + "?", "steps": steps, "completion": str(value)}
