@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from ...data.holdout import question_groups
 from ...model import LatentConfig, LatentForCausalLM
 from ..predicting import predict, score_all
 from ..risk import learn_then_test, rows_needed
@@ -67,10 +68,7 @@ def bound_errors(
 
 def distinct_questions(rows: Sequence[Mapping[str, Any]]) -> list[Mapping[str, Any]]:
     """A question that is asked again, or a second turn of one conversation, is no new evidence."""
-    first: dict[object, Mapping[str, Any]] = {}
-    for row in {repr(row["prompt"]): row for row in rows}.values():
-        first.setdefault(row.get("conversation") or id(row), row)
-    return list(first.values())
+    return [rows[group[0]] for group in question_groups(rows)]
 
 
 def calibrate_errors(
