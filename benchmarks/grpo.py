@@ -51,14 +51,15 @@ def measure(args: Any, seed: int, folder: str) -> dict[str, Any]:
         lora = None if own else LoraConfig(r=32, lora_alpha=32, target_modules="all-linear")
         return finish(name, LatentTrainer(args.model, settings, None, chains, held, peft_config=lora))
 
-    def rewarded(name: str, start: str, **own: Any) -> float:
+    def rewarded(name: str, start: str, updates: int, **own: Any) -> float:
         own |= {"per_device_train_batch_size": args.replies, "learning_rate": args.learning_rate}
-        settings = LatentGRPOConfig(f"{folder}/{name}", max_steps=args.rewarded_updates, **shared, **own)
+        settings = LatentGRPOConfig(f"{folder}/{name}", max_steps=updates, **shared, **own)
         return finish(name, LatentGRPOTrainer(f"{folder}/{start}", None, settings, questions, held))
 
     first = supervised("start", args.updates)
-    supervised("more updates", round(args.updates * (1 + rewarded("rewarded", "start") / first)))
-    rewarded("with a cost", "rewarded", latent_cost=args.latent_cost)
+    second = rewarded("rewarded", "start", args.rewarded_updates)
+    rewarded("with a cost", "rewarded", args.cost_updates, latent_cost=args.latent_cost)
+    supervised("more updates", round(args.updates * (1 + second / first)))
     return results
 
 
@@ -67,7 +68,9 @@ def main() -> None:
     parser.set_defaults(data="task:chain")
     parser.add_argument("--test", help="By default the test split of --data.")
     rows = {"chains": 400, "questions": 8000, "held_out_rows": 500, "test_rows": 1000}
-    for name, default in (rows | {"updates": 500, "rewarded_updates": 300, "replies": 256}).items():
+    for name, default in (
+        rows | {"updates": 500, "rewarded_updates": 250, "cost_updates": 500, "replies": 256}
+    ).items():
         parser.add_argument(f"--{name}", type=int, default=default)
     parser.add_argument("--learning_rate", type=float, default=2e-4, help="That of the rewarded runs.")
     parser.add_argument("--latent_cost", type=float, default=0.02)

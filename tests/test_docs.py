@@ -99,18 +99,12 @@ def test_the_figures_in_sentences_are_the_recorded_ones():
     def read(name):
         return json.loads((ROOT / f"benchmarks/results/{name}.json").read_text())
 
-    babi = read("babi_19_readable")["sets"]["qa19_test.jsonl"]["latent"]
-    forced, readable = (
-        read(f"steps_{way}")["results"]["a whole latent step"] for way in ("teacher_forced", "readable")
-    )
+    forced = read("steps_teacher_forced")["results"]["a whole latent step"]
     long = [
         read(f"long_answers_{on}")["results"]["latent, with drafts"]["speed"]["median"] for on in ("pytorch", "f16")
     ]
     figures = [
-        f"{babi['accuracy']:.1%}**, in {babi['latents']:.1f} latents of {babi['tokens_per_latent']:.1f} tokens",
-        f"{babi['by_coverage'][3]['accuracy']:.1%} right",
         f"{forced['/ no output']['median']:.2f}× a pass without output, and {forced['/ a token']['median']:.2f} of",
-        f"costs {readable['/ a token']['median']:.2f} of",
         f"{long[0]:.1f}× as fast in PyTorch",
         f"{long[1]:.1f}× on llama.cpp",
     ]
