@@ -14,6 +14,7 @@ from hf_latent import LatentForCausalLM, LatentTrainer, LatentTrainingArguments
 from hf_latent.cli.train import build_trainer
 from hf_latent.data.loading import as_examples
 from hf_latent.data.tasks import generate_rows
+from hf_latent.training.methods.readable.method import Readable
 from hf_latent.training.methods.teacher_forcing import method as teacher_forcing
 from hf_latent.training.runtime.muon import MuonWithAdamW
 from hf_latent.training.runtime.update_log import WINDOW, CollapseMonitor
@@ -109,17 +110,20 @@ def test_a_training_checkpoint_of_format_2_resumes_unrolled(tmp_path, monkeypatc
     assert_close({name: weights[name] for name in expected}, expected, 2e-5)
 
 
-def test_a_training_checkpoint_of_format_3_resumes_with_its_step_encoder_and_its_own_weights(tmp_path, monkeypatch):
-    """The expected weights are those that format 3's own code reached, with Muon in fp32."""
+@pytest.mark.parametrize(("name", "pmps_weight"), [("format_3", 3), ("format_4", 0.1)])
+def test_a_later_training_checkpoint_resumes_with_its_own_modules_and_weights(name, pmps_weight, tmp_path, monkeypatch):
+    """The expected weights are those that the format's own code reached, with Muon in fp32. Format 4's is readable."""
     monkeypatch.setattr("hf_latent.training.runtime.muon._multiplies_in_bf16", lambda device: False)
     monkeypatch.setitem(teacher_forcing.WEIGHTS, "pmps", 0.1)
     monkeypatch.setitem(teacher_forcing.DEFAULTS, "latent_noise", 0.9)
-    run = FORMAT_1.with_name("format_3") / "run"
+    defaults = Readable.defaults(None, None) | {"pmps_weight": 2, "chunk_weight": 2}
+    monkeypatch.setattr(Readable, "defaults", classmethod(lambda *_: defaults))
+    run = FORMAT_1.with_name(name) / "run"
     shutil.copytree(run, tmp_path / "run")
     folders = ["--model_name_or_path", str(FORMAT_1 / "run/base"), "--output_dir", str(tmp_path / "run")]
     flags = json.loads((run / "flags.json").read_text())
     trainer = build_trainer([*flags, *folders, "--resume_from_checkpoint", "last"])
-    assert trainer.train().global_step == 4 and trainer.args.pmps_weight == 3
+    assert trainer.train().global_step == 4 and trainer.args.pmps_weight == pmps_weight
     expected, weights = load_file(run / "expected.safetensors"), trainer.model.stored_weights()[1]
     assert_close({name: weights[name] for name in expected}, expected, 2e-5)
 
