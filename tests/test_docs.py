@@ -118,3 +118,10 @@ def test_the_pmps_table_has_the_recorded_figures():
         reached = [next((str(step) for step, score in run["curve"] if score >= 0.9), "–") for run in seeds]
         cell = f"| {sum(run['accuracy'] for run in seeds) / 3:.1%}; {', '.join(reached)} |"
         assert cell in (ROOT / "docs/results.md").read_text()
+
+
+def test_the_table_of_rewards_has_the_recorded_figures():
+    seeds = json.loads((ROOT / "benchmarks/results/grpo_tiny.json").read_text())["results"].values()
+    for run in ("start", "more updates", "rewarded", "with a cost"):
+        cells = " | ".join(f"{seed[run]['accuracy']:.1%} in {seed[run]['latents']:.1f}" for seed in seeds)
+        assert f"| {cells} |" in (ROOT / "docs/results.md").read_text()
