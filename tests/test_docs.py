@@ -125,3 +125,11 @@ def test_the_table_of_rewards_has_the_recorded_figures():
     for run in ("start", "more updates", "rewarded", "with a cost"):
         cells = " | ".join(f"{seed[run]['accuracy']:.1%} in {seed[run]['latents']:.1f}" for seed in seeds)
         assert f"| {cells} |" in (ROOT / "docs/results.md").read_text()
+
+
+def test_the_table_of_pmps_with_readable_latents_has_the_recorded_figures():
+    runs = [json.loads(line) for line in (ROOT / "benchmarks/results/pmps_readable.jsonl").read_text().splitlines()]
+    for task, recipe in {(run["task"], run["recipe"]) for run in runs}:
+        seeds = [run for run in runs if (run["task"], run["recipe"]) == (task, recipe)]
+        cell = ", ".join(f"{run['accuracy']:.1%} in {run['latents']:.1f}" for run in seeds)
+        assert f"| {cell} |" in (ROOT / "docs/results.md").read_text()
