@@ -59,7 +59,7 @@ VLLM_NAMES = {
 NOT_PRIVATE = (
     "_asdict _fields _exit _replace _column _confidence _config _generated_rows _ids _per_second _preparation_time "
 )
-NOT_PRIVATE += "_mask _data_files _probability _checkpoint _runtime _threshold _weight _follows_latents"
+NOT_PRIVATE += "_mask _data_files _probability _checkpoint _runtime _threshold _weight _follows_latents _terse"
 
 
 @pytest.mark.parametrize("public", PUBLIC, ids=lambda public: public.__qualname__)

@@ -193,8 +193,10 @@ def test_where_no_threshold_keeps_the_promise_every_answer_is_unsure():
 
 
 def test_too_few_different_questions_or_a_rate_that_is_no_share_are_refused():
-    with pytest.raises(ValueError, match=r"20 rows cannot show .* give 104 or more"):
-        calibrate_errors(latent_model(), ROWS[:20] * 10, 0.05)
+    spaced = [row | {"prompt": row["prompt"] + " " * spaces} for row in ROWS[:20] for spaces in range(10)]
+    for repeats in (ROWS[:20] * 10, spaced):
+        with pytest.raises(ValueError, match=r"20 rows cannot show .* give 104 or more"):
+            calibrate_errors(latent_model(), repeats, 0.05)
     with pytest.raises(ValueError, match="max_error_rate is 5"):
         calibrate_errors(latent_model(), ROWS, 5)
 
