@@ -69,6 +69,10 @@ class Choices(NamedTuple):
     def confidence(self) -> Tensor:
         return torch.cat([self.logits, self.other], dim=1).softmax(1)[:, :-1].amax(1)
 
+    def cross_entropy(self, columns: Tensor) -> Tensor:
+        """`[N]`, against what `column_of` gives."""
+        return F.cross_entropy(torch.cat([self.logits, self.other], dim=1), columns, reduction="none")
+
     def column_of(self, tokens: Tensor) -> Tensor:
         """`[N]`; that of `other` for a token that it cannot write."""
         can_write, column = ((self.ids == tokens[:, None]) & self.logits.isfinite()).max(1)

@@ -97,7 +97,7 @@ class ChunkedBatch:
         They also try the token after each chunk's end, which is how chunks grow. Mask each chain's last.
         """
         chains, targets = self.chains, choices.column_of(self.chains.ids.roll(-1))
-        decoder = F.cross_entropy(torch.cat([choices.logits, choices.other], dim=1), targets, reduction="none")
+        decoder = choices.cross_entropy(targets)
         opening = chains.codec.gate(chains.contexts, chains.matches, self.offsets)
         is_right = (choices.logits.argmax(1) == targets).float()
         return decoder + F.binary_cross_entropy_with_logits(opening, is_right, reduction="none")

@@ -87,7 +87,7 @@ class EarlyChunks(LossTerm[ReadableStates]):
 
         choices = chunks.decode(guessed_states(codec, guess))
         targets, is_inside = choices.column_of(ids.roll(-1)), ~chunks.ends_chunk
-        rest = F.cross_entropy(torch.cat([choices.logits, choices.other], dim=1), targets, reduction="none")
+        rest = choices.cross_entropy(targets)
         with torch.no_grad():
             full = ExitHead(model.runner, vocabulary)(pick(branch.hidden_states[-1], before)).float()
             margin = full.gather(1, logits[:, :-1].argmax(1, keepdim=True))[:, 0] - full.amax(1)
