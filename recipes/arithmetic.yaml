@@ -10,7 +10,7 @@ attn_implementation: eager  # on a CPU, bf16 sdpa is slower
 dataset_name: task:arithmetic
 dataset_train_split: train[:6000]
 
-output_dir: outputs/arithmetic
+output_dir: outputs/arithmetic-readable
 max_steps: 600
 eval_strategy: "no"
 per_device_eval_batch_size: 50
