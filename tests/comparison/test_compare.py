@@ -52,6 +52,7 @@ def test_three_kinds_of_model_get_equal_updates_and_none_that_has_learnt_nothing
     assert len((done / "predictions.jsonl").read_text().splitlines()) == 3 * len(TEST)
 
 
+@pytest.mark.slow
 def test_a_few_rows_decide_nothing_between_good_models(done, tmp_path):
     report = run(tmp_path, checkpoints={kind: done / kind for kind in KINDS}, scorer=lambda answer, reference: 1.0)
     assert (
@@ -59,6 +60,7 @@ def test_a_few_rows_decide_nothing_between_good_models(done, tmp_path):
     )
 
 
+@pytest.mark.slow
 def test_an_interrupted_comparison_resumes_to_the_same_weights(done, tmp_path, monkeypatch):
     step, seen = LatentTrainer.training_step, []
 
@@ -96,6 +98,7 @@ def test_models_from_other_settings_are_neither_reused_nor_replaced(change, name
     assert weights(done) == before
 
 
+@pytest.mark.slow
 def test_a_stream_or_a_base_that_has_changed_is_not_taken_for_the_same(done, tmp_path, capsys):
     def again(rows):
         stream, given = Dataset.from_list(rows).to_iterable_dataset(), {kind: done / kind for kind in KINDS[:2]}
@@ -135,6 +138,7 @@ def test_an_export_is_replaced_only_if_compare_made_all_of_it(done, tmp_path, mo
     assert target() == target() == tmp_path / "latent-f16-2" and mine.exists()
 
 
+@pytest.mark.slow
 def test_a_repeated_question_and_a_conversation_count_once(done, tmp_path):
     def scorer(answer, reference):
         return reference == "right"
@@ -146,6 +150,7 @@ def test_a_repeated_question_and_a_conversation_count_once(done, tmp_path):
     assert "confusion" in report["models"]["chain"] and "Each label" in (tmp_path / "comparison.html").read_text()
 
 
+@pytest.mark.slow
 def test_the_baselines_share_the_lower_rate_of_readable_latents(tmp_path):
     """The tiny model's weights have half the usual spread."""
     rate = pytest.approx(1.5e-3 / 2, rel=0.01)
@@ -162,6 +167,7 @@ def test_the_baselines_share_the_lower_rate_of_readable_latents(tmp_path):
     assert settings["learning_rate"] == rate
 
 
+@pytest.mark.slow
 def test_the_whole_job_gets_one_forecast(tmp_path, capsys):
     run(tmp_path)
     (line,) = [line for line in capsys.readouterr().out.splitlines() if line.startswith("Expected time")]
@@ -176,6 +182,7 @@ def test_the_fastest_lookup_that_changes_no_token_is_chosen():
     assert fastest_lookup(answer, TEST) == {"prompt_lookup_num_tokens": 5}
 
 
+@pytest.mark.slow
 def test_a_model_is_timed_with_its_fastest_lookup(done, tmp_path, monkeypatch):
     def slow_without_drafts(engine, rows, *args, **options):
         seconds = 0.5 if options.get("prompt_lookup_num_tokens") == 5 else 2
@@ -187,12 +194,14 @@ def test_a_model_is_timed_with_its_fastest_lookup(done, tmp_path, monkeypatch):
     assert (chain["timed_with"], chain["latency"]["median"]) == ({"prompt_lookup_num_tokens": 5}, 0.5)
 
 
+@pytest.mark.slow
 def test_overwriting_trains_all_three_again(done, tmp_path):
     shutil.copytree(done, tmp_path, dirs_exist_ok=True)
     run(tmp_path, args={"max_steps": 1, "overwrite_output_dir": True})
     assert set(weights(tmp_path).values()).isdisjoint(weights(done).values())
 
 
+@pytest.mark.slow
 def test_the_users_own_fine_tunes_are_scored_as_they_answer(done, tmp_path):
     rows = [{"prompt": "4", "completion": "6"}, {"prompt": "5", "completion": "2"}]
     replies = {"chain": {"4": " 3 + 3\n#### 6", "5": " 1 + 1\n#### 2"}, "answer_only": {"4": " 6", "5": " 1"}}
@@ -205,6 +214,7 @@ def test_the_users_own_fine_tunes_are_scored_as_they_answer(done, tmp_path):
     assert not (tmp_path / "report/latent").exists()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("start", ["chain", "latent"])
 def test_one_of_our_checkpoints_can_be_the_base(start, done, tmp_path):
     report = run(tmp_path, done / start, test=TRAIN[:3] + TEST, args={"max_steps": 1})
@@ -293,6 +303,7 @@ def test_the_command_recommends_no_reasoning_where_none_is_needed(tmp_path, caps
     assert capsys.readouterr().out.splitlines()[-1].startswith("Use the answer-only model")
 
 
+@pytest.mark.slow
 def test_readable_latents_get_a_curve_that_holds_the_models_own_point(done, tmp_path):
     baselines, args = {kind: done / kind for kind in KINDS[1:]}, {"chunk_threshold": 0.05, "max_steps": 30}
     report = run(tmp_path, args=args, checkpoints=baselines)

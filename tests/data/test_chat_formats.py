@@ -123,6 +123,7 @@ def with_untrained_chat_tokens(tied):
     return model
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("tied", [False, True])
 def test_lora_learns_to_stop_on_an_end_of_turn_token_that_the_base_never_learnt(tied, tmp_path):
     trainer = trainer_for(with_untrained_chat_tokens(tied), tmp_path, [ROW], peft_config=lora(r=16), max_steps=40)

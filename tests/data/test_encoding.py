@@ -61,6 +61,7 @@ def test_bare_questions_replace_the_chat_template_only_in_the_saved_copy():
     assert original.chat_template == PLAIN and tokenizer().padding_side == "right"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("opener", ["", "<think>\n"], ids=["the model opens", "the template opens"])
 def test_a_thinking_model_takes_its_tags_from_its_template(opener, tmp_path):
     trainer = trainer_for(

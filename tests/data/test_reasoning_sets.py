@@ -349,6 +349,7 @@ def test_a_last_row_that_starts_with_sum_and_prompts_with_commas_are_rows(save):
     assert load_prompts(save("a.txt", "\n".join(prompts)))[:]["prompt"] == prompts
 
 
+@pytest.mark.slow
 def test_memory_does_not_grow_with_a_json_lines_files_length(save, monkeypatch):
     monkeypatch.setattr(text, "MAX_ROW_SIZE", 10_000)
     peaks = []

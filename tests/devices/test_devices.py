@@ -42,6 +42,7 @@ def test_a_second_device_gives_the_cpus_results_and_catches_a_planted_cpu_tensor
     assert done.returncode and "Expected all tensors to be on the same device" in done.stderr.splitlines()[-1]
 
 
+@pytest.mark.slow
 def test_flash_attention_gives_the_results_of_sdpa(on_cpu, flash, tmp_path):
     assert_close(journey(tmp_path, attention=FLASH), on_cpu, 1e-3)
     assert flash.calls > 100

@@ -16,6 +16,7 @@ RISKS = (0.0, 0.01, 0.02, 0.035, 0.0505, 0.055, 0.07, 0.2)
 ROWS = [f"{a} + {b} ?" for a in range(5) for b in range(4)]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("fractional", [False, True])
 def test_the_tolerance_is_exceeded_no_more_often_than_allowed_and_a_saving_is_mostly_chosen(fractional):
     rng, chosen, trials = np.random.default_rng(0), [], 1000

@@ -243,6 +243,7 @@ NOTATIONS = [
 ]
 
 
+@pytest.mark.slow
 @settings(max_examples=300, derandomize=True, deadline=None, database=None)
 @given(st.integers(10, 10**20), st.integers(-90, 90), st.data())
 def test_numbers_that_differ_within_the_digits_written_are_told_apart_at_any_magnitude(number, power, data):

@@ -135,6 +135,7 @@ def test_the_self_contained_form_does_not_hold_the_local_bases_path(tmp_path):
     assert [file.name for file in (tmp_path / "out").iterdir() if str(tmp_path).encode() in file.read_bytes()] == []
 
 
+@pytest.mark.slow
 def test_a_4bit_base_keeps_its_logits_and_gradients_on_a_cpu_where_bitsandbytes_would_repack_it(tmp_path, monkeypatch):
     backbone(hidden_size=128, intermediate_size=256, initializer_range=0.1).save_pretrained(tmp_path)
     quantization = BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4")

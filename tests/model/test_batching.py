@@ -234,6 +234,7 @@ def test_a_thinking_model_streams_its_tags_and_then_each_token(way):
     assert [one.generated_tokens for one in outputs[:-1]] == [expected["tokens"][:-left] for left in (3, 2, 1)]
 
 
+@pytest.mark.slow
 def test_a_thousand_requests_with_some_cancelled_and_some_too_long_leave_nothing_behind():
     (model, cases), wanted, refused = model_and_answers("llama"), {}, 0
     with model.continuous_batching_context_manager(options(), continuous_batching_config=engine()) as manager:

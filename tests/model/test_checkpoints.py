@@ -59,6 +59,7 @@ def model(base):
     return with_random_lora(LatentForCausalLM.from_backbone(base, num_latent_steps=3))
 
 
+@pytest.mark.slow
 def test_both_forms_load_without_the_package_and_a_merged_one_without_peft(model, tmp_path):
     trainer = trainer_for(
         model, rows=[{"prompt": QUESTIONS[1], "steps": ["1", "2"], "completion": "3"}], max_new_tokens=5
@@ -96,6 +97,7 @@ except ImportError as error:
 """
 
 
+@pytest.mark.slow
 def test_a_checkpoint_generates_after_the_internals_of_continuous_batching_have_been_renamed(tmp_path):
     (model := latent_model()).save_pretrained(tmp_path / "out")
     tokens, error = run_outside(RENAMED_INTERNALS, cwd=tmp_path)

@@ -49,6 +49,7 @@ def test_generate_takes_reasoning_options_from_a_given_generation_config_and_not
     assert generate(model, generation_config=model.generation_config).latent_counts.tolist() == [1] * 4
 
 
+@pytest.mark.slow
 def test_threads_that_exit_in_different_ways_do_not_disturb_one_another():
     model = with_random_gates("llama", exit_threshold=0.5, exit_vocab_size=20)
     ways = [{}, {"early_exit": "skip"}, {"early_exit": "verified"}, {"reasoning": "explicit"}] * 3

@@ -166,6 +166,7 @@ def test_forward_refuses_a_setting_that_it_would_ignore(setting):
         latent_model()(torch.tensor([[3]]), **setting)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", ["gpt2", "llama"])
 def test_forward_and_the_callers_backbone_compile_as_one_graph_even_after_exits_have_run(family):
     model = LatentForCausalLM.from_backbone(own := backbone(family), tokenizer())

@@ -103,6 +103,7 @@ def test_a_changed_thought_changes_the_answers_logits(reader):
     assert_close(scored.logprobs, logits_of(zeroed).log_softmax(-1).amax(-1))
 
 
+@pytest.mark.slow
 def test_score_and_its_gradients_equal_the_reference_on_sampled_chains():
     model = random_model()
     inputs, answers = encode(model), torch.tensor([[5, 6, 7]] * 4)
@@ -130,6 +131,7 @@ def test_score_and_its_gradients_equal_the_reference_on_sampled_chains():
     assert thought_ids.shape[2] > 2
 
 
+@pytest.mark.slow
 def test_chains_are_sampled_as_often_as_score_says_and_a_seed_repeats_them():
     model, options = random_model(), {"do_sample": True, "top_k": 0, "num_latent_steps": 1, "chunk_threshold": 0.2}
     with torch.no_grad():
@@ -199,6 +201,7 @@ def test_an_option_that_steers_the_answer_leaves_the_thoughts_alone_and_so_does_
         assert_close(logits_of(generate(reader, PROMPTS, cache=cache)), logits_of(expected))
 
 
+@pytest.mark.slow
 def test_the_controls_take_the_thoughts_away(reader):
     own, controls = predict(reader, ROWS, chunk_threshold=1), predict_controls(reader, ROWS, chunk_threshold=1)
     assert [found.latents for found in controls["fewer_latents"]] == [found.latents // 2 for found in own]
@@ -238,6 +241,7 @@ def test_other_calls_that_would_be_wrong_are_refused(reader):
             reader.score(ids, ids, thought_ids=torch.tensor(bad))
 
 
+@pytest.mark.slow
 def test_the_shipped_code_thinks_without_the_package(checkpoint, reader, tmp_path):
     script = """
 from transformers import AutoModel

@@ -78,6 +78,7 @@ def think(model, prompt, threshold):
     return chunks, [bool(one) for one in exits]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("family", "threshold"), [("llama", 0.0), *((family, 0.5) for family in FAMILIES)])
 @torch.no_grad()
 def test_each_row_thinks_as_the_reference_and_its_answer_sees_the_cache_of_full_depth(family, threshold):
@@ -151,6 +152,7 @@ def test_the_exits_loss_equals_a_row_by_row_reference_and_leaves_the_backbone_al
     assert_close({name: gradients[name] for name in without}, without)
 
 
+@pytest.mark.slow
 def test_a_trained_model_learns_an_exit_that_is_saved_calibrated_and_keeps_its_thoughts(checkpoint, tmp_path):
     model = AutoModel.from_pretrained(checkpoint, latent_exits=True, exit_layers=[0])
     settings = {"max_steps": 60, "learning_rate": 2e-3, "gate_weight": 0, "logging_steps": 1000}

@@ -58,6 +58,7 @@ def one_by_one(model, rollout, temperature):
     return torch.stack([*found, *(head[len(fed) + at, token] for at, token in enumerate(answer))]), loss
 
 
+@pytest.mark.slow
 def test_replies_are_sampled_as_often_as_they_are_scored(reader):
     reader.generation_config.update(top_k=1, repetition_penalty=2.0)
     args, prompt, count = config(), reader.tokenizer(ROWS[0]["prompt"]).input_ids, 1500
@@ -71,6 +72,7 @@ def test_replies_are_sampled_as_often_as_they_are_scored(reader):
         assert abs(times - share * count) < 4 * math.sqrt(share * count) + 4
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("beta", "latent_cost"), [(0, 0), (0.3, 0.01)])
 def test_the_loss_and_its_gradients_equal_a_plain_reference(checkpoint, tmp_path, beta, latent_cost):
     args = config(tmp_path, beta=beta, latent_cost=latent_cost, gradient_accumulation_steps=2, num_generations=8)
@@ -120,6 +122,7 @@ def test_a_reward_gets_trls_arguments_and_the_rows_own_columns(checkpoint, tmp_p
     assert seen == [(chat, "assistant", ["2", "two"], 8)]
 
 
+@pytest.mark.slow
 def test_a_run_with_lora_resumes_exactly_and_keeps_its_reference(checkpoint, tmp_path):
     def trainer(model):
         args = config(tmp_path, max_steps=5, beta=0.5, learning_rate=1e-2, save_strategy="steps", save_steps=3)
@@ -135,6 +138,7 @@ def test_a_run_with_lora_resumes_exactly_and_keeps_its_reference(checkpoint, tmp
         resumed.train(tmp_path / "checkpoint-3")
 
 
+@pytest.mark.slow
 def test_the_command_measures_again_what_was_calibrated(reader, tmp_path, capsys):
     reader.config.error_bound = {"max_error_rate": 0.9, "confidence": 0.9, "unsure_below": 0.123}
     reader.config.chunk_threshold, reader.config.num_latent_steps = 0.61, 12

@@ -73,6 +73,7 @@ def served(model, questions, threshold=None, drops_every=0):
     return [chunks[slot] for slot in sorted(chunks)], [answers[slot] for slot in sorted(answers)]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("drops_every", [0, 3])
 @pytest.mark.parametrize("threshold", [0, None, 1])
 @torch.no_grad()

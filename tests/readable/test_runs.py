@@ -36,6 +36,7 @@ def test_a_thinking_model_is_taught_its_templates_own_turn(kind):
     assert fed + taught(trainer) == original.apply_chat_template([*USER, reply], tokenize=False, enable_thinking=True)
 
 
+@pytest.mark.slow
 def test_a_thinking_model_gives_thoughts_answers_and_ordinary_replies(tmp_path):
     model = chat_model(TEMPLATES["the model opens"], initializer_range=0.05)[0]
     model = AutoModel.from_pretrained(learnt(model, tmp_path, mix_examples(ROWS[:2], CHATS)))
@@ -65,6 +66,7 @@ def weights(trainer):
     return trainer.model.stored_weights()[1]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("by_arguments", [True, False])
 def test_a_run_resumes_exactly_and_keeps_its_method(by_arguments, tmp_path):
     options = {"rows": generate_rows("chain", size=120), "peft_config": lora(), "max_steps": 4, "save_steps": 2}
@@ -82,6 +84,7 @@ def test_a_run_resumes_exactly_and_keeps_its_method(by_arguments, tmp_path):
     assert resumed.findings == whole.findings and len(resumed.train_dataset) == 109
 
 
+@pytest.mark.slow
 def test_a_4_bit_base_trains_saves_and_answers(tmp_path):
     backbone().save_pretrained(tmp_path / "base")
     quantized = {"quantization_config": BitsAndBytesConfig(load_in_4bit=True), "device_map": "cpu"}
@@ -94,6 +97,7 @@ def test_a_4_bit_base_trains_saves_and_answers(tmp_path):
     assert predict(loaded, ROWS[:1])[0].thoughts == predict(model, ROWS[:1])[0].thoughts != []
 
 
+@pytest.mark.slow
 def test_further_training_keeps_the_decoders_tokens_adds_new_ones_and_measures_again(reader):
     before, rows = reader.codec.vocabulary[: reader.codec.count_tokens()].tolist(), [ROW | {"steps": ["Z"]}]
     trainer = trainer_for(reader, rows=rows, eval_rows=ROWS, learning_rate=0)
@@ -104,6 +108,7 @@ def test_further_training_keeps_the_decoders_tokens_adds_new_ones_and_measures_a
     assert trainer.findings["text"] in trainer.describe_run()["notes"]
 
 
+@pytest.mark.slow
 def test_a_given_threshold_selects_readable_latents_and_stays(checkpoint, caplog):
     rows = generate_rows("chain", size=120)
     trainers = [
@@ -117,6 +122,7 @@ def test_a_given_threshold_selects_readable_latents_and_stays(checkpoint, caplog
         assert (trainer.model.config.chunk_threshold, trainer.findings) == (0, {})
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("streams", [False, True])
 def test_a_run_measures_its_threshold_on_rows_that_it_does_not_train_on(streams, capsys):
     rows = Dataset.from_list(generate_rows("chain", size=110))
@@ -174,6 +180,7 @@ def test_another_methods_argument_is_refused_by_name(options):
         readable_trainer(new_model(), **options)
 
 
+@pytest.mark.slow
 def test_a_readable_checkpoint_cannot_change_its_method_and_a_teacher_forced_one_can_become_readable(reader, caplog):
     with pytest.raises(ValueError, match="readable latents cannot go with latent_training='teacher_forced'"):
         trainer_for(reader, latent_training="teacher_forced")
@@ -216,6 +223,7 @@ def test_a_chain_that_the_sample_misses_still_changes_the_cue_and_fits_the_limit
     assert config.cue == "Final answer:" and config.num_latent_steps > 200
 
 
+@pytest.mark.slow
 def test_a_long_row_among_the_held_out_ones_does_not_stop_the_measurement():
     rows = generate_rows("chain", size=150)
     held = readable_trainer(new_model(), rows=rows)._held_out[0]["prompt"]

@@ -74,7 +74,7 @@ def row_by_row(trainer, step, bias):
     return losses | {"pmps": token_by_token(model.pmps, makers, chains, owners, bias)}
 
 
-@pytest.mark.parametrize("family", [*FAMILIES, *UNUSUAL])
+@pytest.mark.parametrize("family", [*FAMILIES, *(pytest.param(name, marks=pytest.mark.slow) for name in UNUSUAL)])
 def test_the_one_pass_and_its_gradients_equal_a_row_by_row_reference(family):
     rows = uneven_rows(4)
     # Long enough for two of PMPS's windows.
@@ -117,6 +117,7 @@ def test_accumulation_and_checkpointing_change_no_gradient(options):
     assert_close(loss_and_gradients(trainer, options.get("batches", 1))[1], expected)
 
 
+@pytest.mark.slow
 def test_a_chain_that_hardly_merges_counts_as_prose():
     trainer, seen = stirred_trainer(rows=uneven_rows(8)), set()
     model, rows = trainer.model, list(trainer.train_dataset)
@@ -143,6 +144,7 @@ def test_rows_draw_every_threshold_and_a_few_cuts_at_random(prose, thresholds):
     ).all()
 
 
+@pytest.mark.slow
 def test_a_chain_of_thousands_of_tokens_is_trained_whole():
     rows = [{"prompt": "1 ?", "steps": [" ".join(str(number % 7) for number in range(3000))], "completion": "2"}]
     trainer = stirred_trainer(base={"max_position_embeddings": 4096}, rows=rows, max_length=4096)

@@ -44,6 +44,7 @@ def test_the_shortest_right_chain_is_kept_or_without_an_answer_that_of_the_major
     assert (done.rows, done.traced_rows, sum(done.replies.values()), done.replies["wrong"]) == (3, 2, 12, 1)
 
 
+@pytest.mark.slow
 def test_the_command_outlasts_an_endpoints_faults_reads_its_reasoning_and_never_writes_the_key(
     tmp_path, monkeypatch, capsys
 ):

@@ -41,6 +41,7 @@ def test_an_unset_argument_is_none_also_after_a_trainer_has_resolved_its_own_cop
     assert trainer_with(args, latent_model(latent_iterations=2)).args.pmps_weight == 0.5
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("given", GIVEN, ids=str)
 def test_passed_assigned_copied_and_parsed_arguments_train_the_same_weights(given, tmp_path):
     passed = LatentTrainingArguments(str(tmp_path), **QUIET, **given)

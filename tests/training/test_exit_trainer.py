@@ -45,6 +45,7 @@ def exit_trainer(model, folder, prompts=PROMPTS, callbacks=None, **options):
     return ExitTrainer(model, ExitTrainingArguments(str(folder), **defaults | options), prompts, callbacks)
 
 
+@pytest.mark.slow
 def test_it_changes_only_maps_and_gates_whose_drafts_are_then_kept_and_no_token_changes(tmp_path):
     model = with_random_lora(latent_model(base={"initializer_range": 0.1}))
     before = {name: weight.clone() for name, weight in model.state_dict().items()}

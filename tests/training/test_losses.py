@@ -260,6 +260,7 @@ def test_distillation_is_at_the_position_that_predicts_the_first_real_token(spli
     assert_close(states.student_states[0], plain_pass(model, thought)[1][:, -1])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("target", ["correct", "steps"])
 def test_a_row_that_its_latents_get_wrong_is_never_ready(target):
     rows = [{"prompt": f"{n} ?", "steps": ["1 + 1"] * 5, "completion": str(n)} for n in (1, 2)]

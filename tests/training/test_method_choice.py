@@ -110,6 +110,7 @@ def test_new_latent_exits_select_nothing():
     assert trainer_for(latent_model(latent_exits=True)).model.latent_exits.predicts_latents
 
 
+@pytest.mark.slow
 def test_an_own_optimizer_selects_nothing_and_trains_the_modules_that_the_method_adds(tmp_path):
     def weights(is_own, resume=None):
         (model := latent_model(latent_exits=True)).add_adapters(lora())

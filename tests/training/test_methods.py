@@ -83,6 +83,7 @@ def test_codis_loss_is_that_of_its_authors(family):
     assert_terms(unrolled_trainer(model, rows=rows, **only(codi_answer=1, teacher=1, codi_distill=20)), reference)
 
 
+@pytest.mark.slow
 def test_sim_cots_decoder_writes_each_step_from_its_latent_alone():
     model, rows = with_random_lora(latent_model(num_latent_steps=5)), uneven_rows()
     trainer = unrolled_trainer(model, rows=rows, **only(sim_cot=1))
@@ -123,6 +124,7 @@ def test_each_stage_of_coconut_replaces_more_steps_by_hidden_states(step, remove
     assert_terms(trainer, reference, step=step, total_steps=8)
 
 
+@pytest.mark.slow
 def test_coconut_resets_the_optimizer_at_each_stage_and_its_checkpoint_writes_the_rest(tmp_path):
     class Watch(TrainerCallback):
         def on_step_begin(self, args, state, control, optimizer, **kwargs):
@@ -141,6 +143,7 @@ def test_coconut_resets_the_optimizer_at_each_stage_and_its_checkpoint_writes_th
     assert trainer.evaluate()["eval_loss"] < 0.5
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("weights", [only(answer=1, sim_cot=1), only(coconut=1)], ids=["sim_cot", "coconut"])
 def test_a_method_resumes_exactly_and_publishes_no_weights_of_its_own(weights, tmp_path):
     def run(resume):

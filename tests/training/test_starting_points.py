@@ -122,6 +122,7 @@ def test_a_mix_has_every_row_once_and_makes_questions_chats(streams):
     assert len(mixed) == 6 and found == expected | {text: ([], reply) for text, reply in REPLIES.items()}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "options",
     [
@@ -160,6 +161,7 @@ def test_a_run_that_began_with_a_cue_before_its_chats_resumes_with_it(tmp_path):
     assert not resumed.model.config.plain_replies
 
 
+@pytest.mark.slow
 def test_a_published_model_that_trains_on_keeps_the_latents_that_it_had(tmp_path):
     def first_loss(model):
         trainer = trainer_for(model, rows=ROWS, max_steps=1, latent_noise=0)
@@ -174,6 +176,7 @@ def test_a_published_model_that_trains_on_keeps_the_latents_that_it_had(tmp_path
     assert first_loss(LatentForCausalLM.from_pretrained(tmp_path)) <= with_own_encoder + 0.02 < 0.5
 
 
+@pytest.mark.slow
 def test_a_run_forecasts_its_time_and_reports_accuracy_without_changing_the_weights(capsys):
     trainers = [
         trainer_for(

@@ -55,6 +55,7 @@ def test_shared_latents_and_rows_without_steps_are_reported(caplog):
     assert "need more than num_latent_steps=3" in caplog.text and "8.3% of the rows have no steps" in caplog.text
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("way", ["teacher_forced", "unrolled"])
 def test_a_run_resumes_exactly_and_in_the_way_that_it_began(way, tmp_path):
     options = {"rows": ROWS, "peft_config": lora(), "max_steps": 6, "save_strategy": "steps", "save_steps": 3}
@@ -136,6 +137,7 @@ def accuracy(predictions):
     return fmean(one.answer == row["completion"] for one, row in zip(predictions, counting_rows(), strict=True))
 
 
+@pytest.mark.slow
 def test_the_published_model_answers_with_a_latent_for_each_step_and_has_no_step_encoder(trained):
     model, rows = AutoModel.from_pretrained(trained), counting_rows()
     assert not [name for name in load_file(trained / "model.safetensors") if "encoder" in name]
@@ -145,6 +147,7 @@ def test_the_published_model_answers_with_a_latent_for_each_step_and_has_no_step
     assert accuracy(others) < 0.3 and [one.latents for one in others] == [one.latents for one in predictions]
 
 
+@pytest.mark.slow
 def test_it_writes_its_whole_chain_and_auto_does_so_only_where_the_latents_run_out(trained):
     model, rows = AutoModel.from_pretrained(trained), counting_rows()
     chains = predict(model, rows, reasoning="explicit")
@@ -156,6 +159,7 @@ def test_it_writes_its_whole_chain_and_auto_does_so_only_where_the_latents_run_o
     assert [one.used_chain for one in predictions] == [len(row["steps"]) > 2 for row in rows]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("how", [calibrate, calibrate_auto])
 def test_a_calibration_keeps_the_trained_halting_and_so_does_forgetting_it(how, trained):
     model = AutoModel.from_pretrained(trained)
@@ -165,12 +169,14 @@ def test_a_calibration_keeps_the_trained_halting_and_so_does_forgetting_it(how, 
     assert model.config.halt_threshold == 0.5
 
 
+@pytest.mark.slow
 def test_inspect_shows_the_step_that_each_latent_stands_for(trained):
     (question,) = inspect(AutoModel.from_pretrained(trained), [counting_rows()[2]]).questions
     assert [{text.strip() for text, _ in top[:2]} for top in question.latents] == [{"=", digit} for digit in "123"]
     assert not question.match
 
 
+@pytest.mark.slow
 def test_generate_and_score_return_the_latents_that_were_fed(trained):
     model, fed = AutoModel.from_pretrained(trained), {}
     inputs = model.tokenizer(["0 + ?", "2 + + + ?"], padding=True, return_tensors="pt")

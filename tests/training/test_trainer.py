@@ -105,6 +105,7 @@ def test_a_resumed_run_with_an_outside_loss_ends_on_the_same_weights(tmp_path, f
     assert not any("probe" in name for name in load_file(tmp_path / "whole/checkpoint-3/model.safetensors"))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("config", "weights", "terms", "reasoning"),
     [
@@ -195,6 +196,7 @@ def test_evaluate_reports_the_answer_loss_and_a_capped_accuracy():
     }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("metric", ["loss", "accuracy"])
 def test_the_best_model_is_loaded_at_the_end(tmp_path, metric):
     class Ruin(TrainerCallback):
@@ -240,6 +242,7 @@ def test_rows_can_be_grouped_by_length():
     assert sum(mask.sum() for mask in masks) / sum(mask.numel() for mask in masks) > 0.9
 
 
+@pytest.mark.slow
 def test_a_named_model_and_its_checkpoint_can_be_trained(tmp_path):
     backbone().save_pretrained(tmp_path / "base")
     tokenizer().save_pretrained(tmp_path / "base")
@@ -256,6 +259,7 @@ def test_a_named_model_and_its_checkpoint_can_be_trained(tmp_path):
         trainer_for(str(tmp_path / "first"), peft_config=lora(r=2))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("autocast", [False, True])
 def test_a_bf16_base_trains_fp32_adapters_and_gates(tmp_path, autocast):
     model = LatentForCausalLM.from_backbone(backbone().bfloat16(), tokenizer(), num_latent_steps=2)

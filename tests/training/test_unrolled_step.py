@@ -24,6 +24,7 @@ GRAPHS = []
 WIDE_WINDOW = {"mistral": {"sliding_window": 100}, "gemma3_text": {"sliding_window": 100}}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", FAMILIES)
 def test_the_cached_pass_and_the_step_of_fixed_shapes_give_the_gradients_of_the_plain_pass(family, monkeypatch):
     steps = []

@@ -131,6 +131,7 @@ def test_more_rows_of_the_same_task_keep_the_record_and_another_task_replaces_it
     assert model.config.familiar["questions"] == 8
 
 
+@pytest.mark.slow
 def test_calibrate_gives_an_older_checkpoint_the_flag_and_the_code_that_reads_it(tmp_path, capsys):
     folder = shutil.copytree(Path(__file__).parents[1] / "model/format_1/whole", tmp_path / "old")
     (folder / "modeling_latent.py").write_text("raise ValueError('this code reads up to format 1')")

@@ -62,6 +62,7 @@ def test_a_few_more_updates_with_the_defaults_keep_the_answers_and_the_limits(le
     assert "Before this run, the model scores 100.0% on 4 training rows" in printed and "worse" not in printed
 
 
+@pytest.mark.slow
 def test_a_run_that_makes_a_checkpoint_worse_says_so_and_so_does_its_card(learnt, tmp_path, capsys):
     others = [row | {"steps": ["6 6"], "completion": "0"} for row in KNOWN]
     model = LatentForCausalLM.from_pretrained(learnt[0])
@@ -97,6 +98,7 @@ def test_rows_without_steps_are_refused_for_trained_latents_unless_that_is_meant
     assert (model.config.reply_layout(), model.config.halt_threshold) == (layout, halting)
 
 
+@pytest.mark.slow
 def test_by_default_a_run_holds_a_tenth_of_its_questions_out_and_reports_on_them():
     rows = generate_rows("chain", "test", 150)
     trainer = trainer_for(latent_model(), rows=rows, max_steps=6, max_new_tokens=2)

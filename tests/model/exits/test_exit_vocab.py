@@ -139,6 +139,7 @@ def test_the_ranking_changes_only_when_exits_are_trained():
     assert model.exit_vocab.ranking.tolist() != before
 
 
+@pytest.mark.slow
 def test_a_size_set_on_a_model_does_nothing_until_it_is_trained_and_then_survives_a_resume(tmp_path, monkeypatch):
     model, said = with_random_gates("llama"), []
     monkeypatch.setattr(logger, "warning_once", said.append)

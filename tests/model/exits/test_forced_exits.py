@@ -128,6 +128,7 @@ def test_a_hook_replaces_the_latents_that_exits_make():
     assert_close(logits_of(exiting), logits_of(whole), 1e-3)
 
 
+@pytest.mark.slow
 def test_each_exit_is_trained_on_the_next_latent_in_the_one_pass():
     trainer = trainer_for(with_exits(), rows=ROWS, latent_noise=0, step_decay=1, gate_weight=0)
     model, passes, losses = trainer.model, [], []
@@ -162,6 +163,7 @@ def test_each_exit_is_trained_on_the_next_latent_in_the_one_pass():
     assert logs["loss/latent_exit"] == pytest.approx(sum(losses) / len(losses), abs=1e-3)
 
 
+@pytest.mark.slow
 def test_a_teacher_forced_checkpoint_can_be_given_exits_and_keeps_them(tmp_path):
     trainer_for(latent_model(num_latent_steps=STEPS), rows=ROWS).model.save_pretrained(tmp_path / "plain")
     trainer = trainer_for(AutoModel.from_pretrained(tmp_path / "plain", latent_exits=True), rows=ROWS)

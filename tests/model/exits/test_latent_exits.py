@@ -115,6 +115,7 @@ def test_they_are_off_until_asked_for_and_then_save_arithmetic():
     assert flops[0] - flops[1] > 9 * 2 * 3 * 32 * 48
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("checkpointing", [False, True])
 def test_training_with_random_exits_has_the_states_and_gradients_of_the_masked_reference(checkpointing):
     model = with_random_lora(with_latent_exits())
@@ -144,6 +145,7 @@ def test_a_rows_random_exits_do_not_depend_on_its_batch_and_change_with_the_upda
     assert_close(*(loss_and_gradients(trainer, batches)[0]["loss/latent_exit"] for batches in (1, 4)))
 
 
+@pytest.mark.slow
 def test_a_gate_learns_that_an_exit_before_idle_layers_is_safe():
     model = latent_model(num_latent_steps=3, latent_exits=True, exit_layers=[0, 2])
     scramble(model.backbone.model.layers[3].mlp.down_proj, model.backbone.model.layers[3].self_attn.o_proj, std=0.0)

@@ -61,6 +61,7 @@ def fill_the_disk(monkeypatch, when):
     monkeypatch.setattr(checkpoint_save, "save_torch_state_dict", half_written)
 
 
+@pytest.mark.slow
 def test_a_full_disk_leaves_the_previous_checkpoint_and_resume_finds_it(tmp_path, monkeypatch):
     fill_the_disk(monkeypatch, "checkpoint-4")
     with pytest.raises(OSError, match="could not save.*No space left"):

@@ -90,6 +90,7 @@ def test_the_tokens_seen_are_counted():
     assert seen == {"non_padding": (5 + 1) + (2 + 2), "all": 2 * (5 + 1)}
 
 
+@pytest.mark.slow
 def test_predict_answers_each_row_in_order_and_metrics_can_see_the_prompts():
     rows = generate_rows("chain", size=5)
     trainer = trainer_for(latent_model(), per_device_eval_batch_size=2, include_for_metrics=["inputs"])
