@@ -182,10 +182,8 @@ class MeasuringTrainer(BaseTrainer):
     def _check_latents(self) -> Finding | None:
         config = self.model.config
         # Readable latents show what they hold, and the controls would take five times as long as the answers.
-        is_wanted = self.eval_dataset is not None and not (config.is_readable and self.eval_dataset is self._held_out)
-        return (
-            self.validation.judge_latents(self._sample_held_out(CHECKED_ROWS)) if is_wanted and thinks(config) else None
-        )
+        is_wanted = self.eval_dataset is not None and thinks(config) and not config.is_readable
+        return self.validation.judge_latents(self._sample_held_out(CHECKED_ROWS)) if is_wanted else None
 
     def _describe_findings(self, run: dict[str, Any]) -> None:
         """Add to a run's description those that are about the weights as they are now."""

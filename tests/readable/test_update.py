@@ -45,7 +45,7 @@ def is_prose(model, row):
     return len(written) < 2 * len(cut(model, row["prompt_ids"], written, [0.9] * (len(written) - 1) + [1]))
 
 
-def row_by_row(trainer, step, bias):
+def row_by_row(trainer, step, bias, words=None):
     model, rows = trainer.model, list(trainer.train_dataset)
     head, decoded, makers, chains, owners, tokens, lengths = [], [], [], [], [], 0, set()
     for row in rows:
@@ -61,6 +61,7 @@ def row_by_row(trainer, step, bias):
             state = 0.15 * states[index] + 0.85 * states[index].detach()
             shares, opening = decoder_after(model, state, text, so_far), gate_after(model, text, so_far)
             is_right = max(shares.keys() - {None}, key=shares.get) == following
+            is_right = is_right and (words is None or {text[-1], following} <= words)
             decoded.append(
                 -(shares.get(following, shares[None]) * (opening if is_right else 1 - opening)).log().float()
             )
@@ -83,6 +84,20 @@ def test_the_one_pass_and_its_gradients_equal_a_row_by_row_reference(family):
     logs, gradients = loss_and_gradients(trainer, step=8, total_steps=16)
     assert all(gradient.any() for name, gradient in gradients.items() if name.startswith("codec."))
     assert_matches(trainer, logs, gradients, row_by_row(trainer, 8, 0.5))
+
+
+def test_in_prose_the_gate_learns_to_join_only_words():
+    rows = [{"prompt": "ab 1+1 ab, ab", "steps": ["ab 1+1 ab, ab 1+1 ab"] * 24, "completion": "1"}]
+    trainer = stirred_trainer(base={"max_position_embeddings": 1024}, rows=rows, position_bias_start=1)
+    # The decoder copies, so that it is right in words and in sums.
+    trainer.model.codec.head.bias.data[0] = 100
+    unrestricted, _ = loss_and_gradients(trainer, step=8, total_steps=16)
+    trainer.objective.method.only_words_merge = True
+    logs, gradients = loss_and_gradients(trainer, step=8, total_steps=16)
+    ids, decode = trainer.train_dataset[0]["written_ids"], trainer.model.tokenizer.decode
+    words = {token for token in ids if decode(token).strip(" 1+")}
+    assert_matches(trainer, logs, gradients, row_by_row(trainer, 8, 0.5, words))
+    assert logs["loss/chunk"] != pytest.approx(unrestricted["loss/chunk"], abs=1e-3)
 
 
 def test_an_update_runs_each_layer_once_on_fewer_positions_than_the_chains_have():

@@ -91,15 +91,16 @@ class ChunkedBatch:
         inputs = self.keyed, chains.contexts, chains.matches, self.offsets, chains.guesses
         return codec.decode(state, *inputs, codec.count_tokens())
 
-    def losses(self, choices: Choices) -> Tensor:
+    def losses(self, choices: Choices, may_join: Tensor | bool = True) -> Tensor:
         """`[N]`: the decoder's cross-entropy on the next token, and the gate's on whether the decoder was right.
 
-        They also try the token after each chunk's end, which is how chunks grow. Mask each chain's last.
+        They also try the token after each chunk's end, which is how chunks grow. Mask each chain's last. The gate
+        learns to stay shut after the tokens that are false in `may_join` `[N]`.
         """
         chains, targets = self.chains, choices.column_of(self.chains.ids.roll(-1))
         decoder = choices.cross_entropy(targets)
         opening = chains.codec.gate(chains.contexts, chains.matches, self.offsets)
-        is_right = (choices.logits.argmax(1) == targets).float()
+        is_right = ((choices.logits.argmax(1) == targets) & may_join).float()
         return decoder + F.binary_cross_entropy_with_logits(opening, is_right, reduction="none")
 
 

@@ -25,6 +25,7 @@ from ...step.sequences import Collator, Rows
 from ...step.states import LatentStates, Update
 from ...step.terms import LossTerm
 from .passes import collate_whole_chains, run_with_chunks
+from .prose import is_prose
 from .terms import ChunkTokens, EarlyChunks, HeadTokens, PrototypeMatching
 
 SAMPLED_ROWS, EXTREME_ROWS = 4000, 100
@@ -56,6 +57,7 @@ class Readable(Method):
             args.chunk_threshold = config.chunk_threshold
         # The chains' tokens, the most frequent first.
         self.tokens: list[int] = []
+        self.only_words_merge = False
         self.trained_count = config.num_latent_steps if config.is_readable else 0
         if request.examples is not None or not config.latent_training:
             config.latent_training, config.scales_states = self.name, False
@@ -95,6 +97,9 @@ class Readable(Method):
             notices.append(self._change_cue(encoder, chains, "cue" in request.unset_fields))
         counts = Counter(token for chain in chains for token in {*chain, *(config.cue_ids or ())})
         self.tokens = [token for token, _ in counts.most_common()]
+        self.only_words_merge = is_prose(chains)
+        if self.only_words_merge:
+            notices.append("the chains seldom repeat their patterns, so numbers and symbols keep a latent each")
         longest = max(map(len, chains)) if hasattr(request.examples, "__len__") else self.args.max_length
         longest = min(longest, self.args.max_length)
         if _has_count(request) and not self.trained_count:
@@ -146,7 +151,7 @@ class Readable(Method):
         return weights.difference(codec.hidden_matrices(), *(x.hidden_matrices() for x in _exit_heads(model).values()))
 
     def collate(self, rows: Rows, collator: Collator) -> dict[str, Tensor]:
-        return collate_whole_chains(rows, collator)
+        return collate_whole_chains(rows, collator, self.only_words_merge)
 
     def plan_update(self, update: Update) -> None:
         update.branches = ("answer",)

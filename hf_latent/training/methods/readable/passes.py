@@ -10,6 +10,7 @@ from ....model.readable.given import ChunkedBatch, GivenChains, describe_chains
 from ....model.tensor_ops import PRIME, pick, scrambled
 from ...step.sequences import IGNORED, Collator, Rows, row_seeds, run_sequence
 from ...step.states import LatentStates
+from .prose import joins_of_words
 
 # A model learns the cuts that it is trained on, so at each update each row draws one of these thresholds.
 THRESHOLDS = (0.5, 0.5, 0.7, 0.7, 0.7, 0.8, 0.9, 0.9, 0.97, 1.0)
@@ -26,7 +27,7 @@ def chain_of(row: dict[str, list[int]], opener: tuple[int, ...]) -> list[int]:
     return row["written_ids"][len(opener) :]
 
 
-def collate_whole_chains(rows: Rows, collator: Collator) -> dict[str, Tensor]:
+def collate_whole_chains(rows: Rows, collator: Collator, only_words_merge: bool) -> dict[str, Tensor]:
     """`reply_labels` are all that follows the prompt, and `answer_labels` the part of it after the cue."""
     opener = collator.encoder.layout.opener
     prompts, chains = [[*row["prompt_ids"], *opener] for row in rows], [chain_of(row, opener) for row in rows]
@@ -35,6 +36,8 @@ def collate_whole_chains(rows: Rows, collator: Collator) -> dict[str, Tensor]:
     labels = batch["answer_labels"]
     places = torch.arange(labels.shape[1]) - torch.tensor(list(map(len, prompts)))[:, None]
     in_chain = (places >= 0) & (places < lengths[:, None])
+    tokenizer = collator.encoder.tokenizer
+    joins = (joins_of_words(tokens, tokenizer) if only_words_merge else [True] * len(tokens) for tokens in chains)
     return {
         **batch,
         **describe_chains(prompts, chains),
@@ -43,6 +46,7 @@ def collate_whole_chains(rows: Rows, collator: Collator) -> dict[str, Tensor]:
         "in_chain": in_chain,
         "chain_places": places[in_chain],
         "chain_seeds": row_seeds(rows).repeat_interleave(lengths),
+        "chain_may_join": torch.tensor([*chain(*joins)]),
         "chain_goes_on": torch.tensor([*chain(*([True] * (len(tokens) - 1) + [False] for tokens in chains))]),
     }
 

@@ -50,7 +50,9 @@ class ChunkTokens(LossTerm[ReadableStates]):
 
     def forward(self, states: ReadableStates) -> Result:
         chunks, final = states.chunks, states.branches["answer"].final
-        losses = chunks.losses(chunks.decode(final.detach().lerp(final, BACKBONE_SHARE)))
+        losses = chunks.losses(
+            chunks.decode(final.detach().lerp(final, BACKBONE_SHARE)), states.batch["chain_may_join"]
+        )
         return (losses * states.batch["chain_goes_on"]).sum(), {"tokens_per_latent": len(losses) / len(chunks.latents)}
 
 
