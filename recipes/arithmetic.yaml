@@ -1,4 +1,4 @@
-# For `hf-latent compare`, on long calculations. Run on 1 CPU core; global batch 8.
+# For benchmarks/tasks.py, on long calculations. Run on 1 CPU core; global batch 8.
 model_name_or_path: HuggingFaceTB/SmolLM2-135M
 use_peft: true
 latent_training: readable
@@ -8,10 +8,10 @@ use_cpu: true
 attn_implementation: eager  # on a CPU, bf16 sdpa is slower
 
 dataset_name: task:arithmetic
-dataset_train_split: train[:6000]
+dataset_train_split: train[:10000]
 
 output_dir: outputs/arithmetic-readable
-max_steps: 600
+max_steps: 1100
 eval_strategy: "no"
 per_device_eval_batch_size: 50
 logging_steps: 50

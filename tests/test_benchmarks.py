@@ -12,12 +12,14 @@ from pathlib import Path
 
 import pytest
 import torch
+from safetensors.torch import load_file
 from transformers import AutoTokenizer
 
+from hf_latent.cli import main
 from hf_latent.data.tasks import generate_rows
 from hf_latent.evaluation import record_familiar
 
-from .helpers import latent_model, with_random_gates
+from .helpers import assert_close, latent_model, with_random_gates
 
 pytestmark = pytest.mark.slow
 ROOT = Path(__file__).parents[1]
@@ -68,13 +70,25 @@ def test_the_benchmark_of_rewards_gives_the_supervised_run_more_updates(tmp_path
     assert found["more updates"]["updates"] >= found["start"]["updates"] == 2 and found["with a cost"]["latents"]
 
 
-def test_long_answers_are_timed_with_and_without_drafts(tmp_path):
-    for name, model in (("latent", latent_model()), ("chain", latent_model(num_latent_steps=0))):
-        model.generation_config.max_new_tokens = 6
-        model.save_pretrained(tmp_path / name)
-    options = f"--model {tmp_path}/latent --chain {tmp_path}/chain --data task:chain --questions 2 --repeats 1"
-    found = results_of("long_answers.py", tmp_path, *options.split())
-    assert found["latent, with drafts"]["same tokens as without drafts"] and found["chain only"]["speed"]["median"] == 1
+def small_recipe(tmp_path):
+    rows = {"dataset_name": "task:chain3", "dataset_train_split": "train[:16]", "output_dir": str(tmp_path / "runs")}
+    short = {"latent_training": "readable", "use_peft": True, "max_steps": 2, "max_new_tokens": 2}
+    (path := tmp_path / "recipe.yaml").write_text(json.dumps({"model_name_or_path": "tiny"} | rows | short))
+    return path
+
+
+def test_a_tasks_baselines_are_those_of_compare_and_a_second_call_trains_only_what_is_new(tmp_path):
+    options = [recipe := small_recipe(tmp_path), "task:chain3", "--split", "test[:2]"]
+    first = results_of("tasks.py", tmp_path, *options)
+    compared = f"compare --config {recipe} --test_dataset_name task:chain3 --test_split test[:2] --timed_rows 1"
+    assert main([*compared.split(), "--output_dir", str(tmp_path / "compared")]) == 0
+    models = json.loads((tmp_path / "compared/comparison.json").read_text())["models"]
+    for kind, model in models.items():
+        ours, theirs = (load_file(tmp_path / folder / kind / "model.safetensors") for folder in ("runs", "compared"))
+        assert_close(ours, theirs, 0)
+        assert (first[kind]["accuracy"], first[kind]["passes"]) == (model["accuracy"], model["passes"])
+    again = results_of("tasks.py", tmp_path, *options, "--also", "teacher_forced")
+    assert again.pop("teacher_forced")["latents"] and again == first
 
 
 def test_a_teacher_forced_update_issues_at_most_twice_the_operations_of_stock_lora(tmp_path):

@@ -95,20 +95,12 @@ def test_a_public_test_sets_table_has_the_recorded_figures(name):
         assert row in (ROOT / "docs/results.md").read_text()
 
 
-def test_the_figures_in_sentences_are_the_recorded_ones():
-    def read(name):
-        return json.loads((ROOT / f"benchmarks/results/{name}.json").read_text())
-
-    forced = read("steps_teacher_forced")["results"]["a whole latent step"]
-    long = [
-        read(f"long_answers_{on}")["results"]["latent, with drafts"]["speed"]["median"] for on in ("pytorch", "f16")
+def test_the_cost_of_a_step_is_the_recorded_one():
+    step = json.loads((ROOT / "benchmarks/results/steps_teacher_forced.json").read_text())["results"][
+        "a whole latent step"
     ]
-    figures = [
-        f"{forced['/ no output']['median']:.2f}× a pass without output, and {forced['/ a token']['median']:.2f} of",
-        f"{long[0]:.1f}× as fast in PyTorch",
-        f"{long[1]:.1f}× on llama.cpp",
-    ]
-    assert [figure for figure in figures if figure not in (ROOT / "docs/results.md").read_text()] == []
+    figures = f"{step['/ no output']['median']:.2f}× a pass without output, and {step['/ a token']['median']:.2f} of"
+    assert figures in (ROOT / "docs/results.md").read_text()
 
 
 def test_the_pmps_table_has_the_recorded_figures():

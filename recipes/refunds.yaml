@@ -1,6 +1,7 @@
-# pythia-70m with LoRA and the defaults, on a reasoning model's log. Run on 1 CPU core; global batch 8.
+# For benchmarks/tasks.py, on a reasoning model's log. Run on 1 CPU core; global batch 8.
 model_name_or_path: EleutherAI/pythia-70m
 use_peft: true
+latent_training: readable
 
 dataset_name: task:refunds
 dataset_train_split: train[:3200]
