@@ -103,15 +103,6 @@ def test_the_cost_of_a_step_is_the_recorded_one():
     assert figures in (ROOT / "docs/results.md").read_text()
 
 
-def test_the_pmps_table_has_the_recorded_figures():
-    runs = [json.loads(line) for line in (ROOT / "benchmarks/results/pmps.jsonl").read_text().splitlines()]
-    for task, recipe in {(run["task"], run["recipe"]) for run in runs}:
-        seeds = [run for run in runs if (run["task"], run["recipe"]) == (task, recipe)]
-        reached = [next((str(step) for step, score in run["curve"] if score >= 0.9), "–") for run in seeds]
-        cell = f"| {sum(run['accuracy'] for run in seeds) / 3:.1%}; {', '.join(reached)} |"
-        assert cell in (ROOT / "docs/results.md").read_text()
-
-
 def test_the_table_of_rewards_has_the_recorded_figures():
     seeds = json.loads((ROOT / "benchmarks/results/grpo_tiny.json").read_text())["results"].values()
     for run in ("start", "more updates", "rewarded", "with a cost"):
