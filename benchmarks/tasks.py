@@ -56,8 +56,8 @@ def train(recipe: Path, folder: Path) -> None:
 
 def score(folder: Path, rows: Rows, batch_size: int) -> dict[str, Any]:
     """In PyTorch and float32. `right` has a digit for each row."""
-    questions = [row["prompt"] for row in rows]
-    key, kept = {"questions": questions, "run": (run := read_results(folder))}, folder.with_suffix(".json")
+    asked = [[row["prompt"], row["completion"]] for row in rows]
+    key, kept = {"rows": asked, "run": (run := read_results(folder))}, folder.with_suffix(".json")
     if kept.exists() and (found := json.loads(kept.read_text()))["key"] == key:
         return dict(found["scores"])
     engine = open_engine(str(folder), dtype="float32")

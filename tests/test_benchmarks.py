@@ -17,6 +17,7 @@ from transformers import AutoTokenizer
 
 from hf_latent.cli import main
 from hf_latent.data.tasks import generate_rows
+from hf_latent.engines.opening import open_engine
 from hf_latent.evaluation import record_familiar
 
 from .helpers import assert_close, latent_model, with_random_gates
@@ -89,6 +90,15 @@ def test_a_tasks_baselines_are_those_of_compare_and_a_second_call_trains_only_wh
         assert (first[kind]["accuracy"], first[kind]["passes"]) == (model["accuracy"], model["passes"])
     again = results_of("tasks.py", tmp_path, *options, "--also", "teacher_forced")
     assert again.pop("teacher_forced")["latents"] and again == first
+
+
+def test_a_task_is_scored_again_when_only_its_answers_change(tmp_path):
+    recipe, test = small_recipe(tmp_path), tmp_path / "test.jsonl"
+    test.write_text('{"question": "1 + 2 ?", "answer": "no answer of two tokens"}')
+    assert results_of("tasks.py", tmp_path, recipe, test)["answer_only"]["accuracy"] == 0
+    (found,) = open_engine(str(tmp_path / "runs/answer_only")).predict(["1 + 2 ?"])
+    test.write_text(json.dumps({"question": "1 + 2 ?", "answer": found.answer}))
+    assert results_of("tasks.py", tmp_path, recipe, test)["answer_only"]["accuracy"] == 1
 
 
 def test_a_teacher_forced_update_issues_at_most_twice_the_operations_of_stock_lora(tmp_path):

@@ -15,6 +15,7 @@ will serve the model. The first two also take a GGUF export.
 """
 
 from dataclasses import asdict, dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -24,10 +25,9 @@ from ..engines.exported import SUBFOLDER
 from ..engines.opening import gguf_quantization
 from ..engines.pytorch import TorchEngine
 from ..evaluation.auto_calibration import AutoCalibration, calibrate_auto
-from ..evaluation.calibration.errors import ErrorBound, bound_errors, check_error_rows, distinct_questions
+from ..evaluation.calibration.errors import ErrorBound, distinct_questions, measure_errors
 from ..evaluation.calibration.familiarity import FEWEST_ROWS, describe_prompts, record_familiar
 from ..evaluation.calibration.thresholds import MOST_EVALUATIONS, Calibration, calibrate, describe
-from ..evaluation.predicting import score_all
 from ..evaluation.scoring import load_scorer
 from ..hub.cards import store_calibration
 from ..model import LatentForCausalLM
@@ -115,11 +115,9 @@ def show_errors(bound: ErrorBound) -> None:
 
 def _bound_errors(engine: Engine, rows: list[Any], options: CalibrateOptions) -> tuple[ErrorBound, str]:
     assert options.max_error_rate is not None
-    check_error_rows(len(rows := distinct_questions(rows)), options.max_error_rate, options.confidence)
-    scorer, limit = load_scorer(options.scorer), options_set(options, "max_new_tokens")
-    found = engine.predict(rows, options.batch_size, progress="answering", do_sample=False, **limit)
-    confidences, scores = [prediction.confidence for prediction in found], score_all(scorer, found, rows)
-    show_errors(bound := bound_errors(confidences, scores, options.max_error_rate, options.confidence))
+    answer = partial(engine.predict, batch_size=options.batch_size, **options_set(options, "max_new_tokens"))
+    bound = measure_errors(answer, rows, options.max_error_rate, options.confidence, load_scorer(options.scorer))
+    show_errors(bound)
     if not bound.chosen.coverage:
         return bound, "no threshold keeps that promise, so every answer is unsure"
     return bound, f"answers are unsure below {bound.chosen.unsure_below:.7g} ({1 - bound.chosen.coverage:.0%} of these)"

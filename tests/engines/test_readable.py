@@ -1,5 +1,6 @@
 """Readable latents on llama.cpp and vLLM: the thoughts and tokens of `generate`, and the same through the servers."""
 
+import importlib
 from functools import partial
 from pathlib import Path
 
@@ -25,7 +26,7 @@ from ..helpers import (
 )
 from ..readable.models import ROWS, learnt, listed, random_model
 from . import test_llama_cpp, test_server, test_vllm
-from .models import CHATS, engine_backbone
+from .models import CHATS, LLAMA_CPP, engine_backbone
 
 pytestmark = pytest.mark.engines
 
@@ -146,3 +147,14 @@ def test_on_vllm_batching_chunks_a_cached_prefix_and_preemption_change_no_though
     first, again = found["unmerged"]["blocks"]["0"], found["batch"]["blocks"]["4"]
     assert first[:2] == again[:2] and first[2] != again[2]
     assert found["choice"]["outputs"][0]["text"] in ("ab", "cd") and found["preempted"]["preempted"] > 8
+
+
+def test_the_benchmark_of_tasks_gives_a_model_that_writes_less_a_higher_speed(tmp_path, monkeypatch):
+    monkeypatch.syspath_prepend(Path(__file__).parents[2] / "benchmarks")
+    folders = {tmp_path / "answer_only": 1, tmp_path / "chain": 60}
+    for folder, tokens in folders.items():
+        model = LatentForCausalLM.from_backbone(engine_backbone("llama"), tokenizer(), num_latent_steps=0)
+        model.generation_config.update(max_new_tokens=tokens, eos_token_id=None)
+        with_split_flags(model).save_pretrained(folder)
+    times = importlib.import_module("tasks").time_on_llama_cpp([*folders], ROWS, LLAMA_CPP)
+    assert times["chain"]["speed"] == 1 and times["answer_only"]["speed"] > 2

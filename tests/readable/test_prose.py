@@ -32,7 +32,7 @@ def test_numbers_merge_unless_the_chains_seldom_repeat_their_patterns(rows, expe
     trainer = readable_trainer(new_model(base={"max_position_embeddings": 1024}), rows=rows)
     may_join = trainer.data_collator([trainer.train_dataset[0]])["chain_may_join"]
     assert may_join.any() and may_join.all() != expected
-    assert ("numbers and symbols keep a latent each" in caplog.text) == expected
+    assert ("learns to merge only words" in caplog.text) == expected
 
 
 def test_a_word_joins_only_a_word():

@@ -10,11 +10,11 @@ from hf_latent import LossTerm
 from hf_latent.model.backbone.structure import decoder_layers
 from hf_latent.model.readable.given import GivenChains
 from hf_latent.training.methods.readable.passes import (
-    PROSE_THRESHOLDS,
+    HIGH_THRESHOLDS,
     RANDOM_CUTS,
     THRESHOLDS,
     draw_thresholds,
-    find_prose,
+    find_hard_chains,
 )
 
 from ..helpers import FAMILIES, UNUSUAL, assert_close, loss_and_gradients, states_of, uneven_rows, with_random_lora
@@ -40,7 +40,7 @@ def cut(model, prompt, written, thresholds):
     return chunks
 
 
-def is_prose(model, row):
+def is_hard(model, row):
     written = row["written_ids"]
     return len(written) < 2 * len(cut(model, row["prompt_ids"], written, [0.9] * (len(written) - 1) + [1]))
 
@@ -50,7 +50,7 @@ def row_by_row(trainer, step, bias, words=None):
     head, decoded, makers, chains, owners, tokens, lengths = [], [], [], [], [], 0, set()
     for row in rows:
         prompt, written, answer = row["prompt_ids"], row["written_ids"], [*row["answer_ids"], 1]
-        thresholds = draw_thresholds(trainer.data_collator([row]), step, torch.tensor(is_prose(model, row)))
+        thresholds = draw_thresholds(trainer.data_collator([row]), step, torch.tensor(is_hard(model, row)))
         chunks = cut(model, prompt, written, thresholds)
         logits, states = whole_pass(model, prompt, chunks, answer[:-1])
         head.append(F.cross_entropy(logits, torch.tensor([chunk[0] for chunk in chunks] + answer), reduction="sum"))
@@ -133,24 +133,24 @@ def test_accumulation_and_checkpointing_change_no_gradient(options):
 
 
 @pytest.mark.slow
-def test_a_chain_that_hardly_merges_counts_as_prose():
+def test_a_chain_that_hardly_merges_counts_as_hard():
     trainer, seen = stirred_trainer(rows=uneven_rows(8)), set()
     model, rows = trainer.model, list(trainer.train_dataset)
     batch = trainer.data_collator(rows)
     model.codec.gate.output.bias.data -= 4
     for _ in range(16):
         model.codec.gate.output.bias.data += 0.5
-        expected = [prose for row in rows for prose in [is_prose(model, row)] * len(row["written_ids"])]
-        assert find_prose(GivenChains(model.codec, model.runner, batch), batch).tolist() == expected
+        expected = [hard for row in rows for hard in [is_hard(model, row)] * len(row["written_ids"])]
+        assert find_hard_chains(GivenChains(model.codec, model.runner, batch), batch).tolist() == expected
         seen.add(frozenset(expected))
     assert {True, False} in seen
 
 
-@pytest.mark.parametrize("prose, thresholds", [(False, THRESHOLDS), (True, PROSE_THRESHOLDS)])
-def test_rows_draw_every_threshold_and_a_few_cuts_at_random(prose, thresholds):
+@pytest.mark.parametrize("hard, thresholds", [(False, THRESHOLDS), (True, HIGH_THRESHOLDS)])
+def test_rows_draw_every_threshold_and_a_few_cuts_at_random(hard, thresholds):
     trainer = readable_trainer(new_model())
     batch = trainer.data_collator([trainer.train_dataset[0]])
-    drawn = torch.stack([draw_thresholds(batch, step, torch.tensor(prose)) for step in range(2000)])
+    drawn = torch.stack([draw_thresholds(batch, step, torch.tensor(hard)) for step in range(2000)])
     own = drawn.amin(1)
     for threshold in set(thresholds):
         assert (own == threshold).float().mean() == pytest.approx(thresholds.count(threshold) / 10, abs=0.03)

@@ -3,10 +3,12 @@
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple
 
 from ...data.holdout import question_groups
 from ...model import LatentConfig, LatentForCausalLM
+from ..controls import Predict
 from ..predicting import predict, score_all
 from ..risk import learn_then_test, rows_needed
 from ..scoring import Scorer, is_correct
@@ -71,6 +73,14 @@ def distinct_questions(rows: Sequence[Mapping[str, Any]]) -> list[Mapping[str, A
     return [rows[group[0]] for group in question_groups(rows)]
 
 
+def measure_errors(
+    answer: Predict, rows: Sequence[Mapping[str, Any]], max_error_rate: float, confidence: float, scorer: Scorer
+) -> ErrorBound:
+    check_error_rows(len(rows := distinct_questions(rows)), max_error_rate, confidence)
+    found = answer(rows, progress="answering", do_sample=False)
+    return bound_errors([one.confidence for one in found], score_all(scorer, found, rows), max_error_rate, confidence)
+
+
 def calibrate_errors(
     model: LatentForCausalLM,
     rows: Sequence[Mapping[str, Any]],
@@ -95,7 +105,5 @@ def calibrate_errors(
         An `ErrorBound`, whose `apply(config)` stores the choice.
     """
     check_options(options)
-    check_error_rows(len(rows := distinct_questions(rows)), max_error_rate, confidence)
-    options |= {"do_sample": False}
-    found = predict(model, rows, batch_size, progress="answering", **options)
-    return bound_errors([one.confidence for one in found], score_all(scorer, found, rows), max_error_rate, confidence)
+    answer = partial(predict, model, batch_size=batch_size, **options)
+    return measure_errors(answer, rows, max_error_rate, confidence, scorer)

@@ -99,7 +99,7 @@ class Readable(Method):
         self.tokens = [token for token, _ in counts.most_common()]
         self.only_words_merge = is_prose(chains)
         if self.only_words_merge:
-            notices.append("the chains seldom repeat their patterns, so numbers and symbols keep a latent each")
+            notices.append("the chains seldom repeat their patterns, so the model learns to merge only words")
         longest = max(map(len, chains)) if hasattr(request.examples, "__len__") else self.args.max_length
         longest = min(longest, self.args.max_length)
         if _has_count(request) and not self.trained_count:

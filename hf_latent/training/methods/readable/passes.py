@@ -14,9 +14,10 @@ from .prose import joins_of_words
 
 # A model learns the cuts that it is trained on, so at each update each row draws one of these thresholds.
 THRESHOLDS = (0.5, 0.5, 0.7, 0.7, 0.7, 0.8, 0.9, 0.9, 0.97, 1.0)
-# Low ones would merge prose into more than a backbone can read, and spoil even its unmerged chains.
-PROSE_THRESHOLDS = (0.8, 0.9, 0.9, 0.9, 0.97, 0.97, 0.97, 1.0, 1.0, 1.0)
-# A chain counts as prose while this threshold gives it fewer than this many tokens a latent.
+# Those of a chain that is hard to foresee. Low ones would merge more than a backbone can read, and spoil even its
+# unmerged chains.
+HIGH_THRESHOLDS = (0.8, 0.9, 0.9, 0.9, 0.97, 0.97, 0.97, 1.0, 1.0, 1.0)
+# A chain counts as hard while this threshold gives it fewer than this many tokens a latent.
 SURE, TIDY_TOKENS = 0.9, 2
 # In answering, a chunk also ends where the decoder is unsure, which the gate cannot foresee.
 RANDOM_CUTS = 0.05
@@ -63,7 +64,7 @@ def run_with_chunks(states: LatentStates, for_users: bool) -> ReadableStates:
     model, batch = states.model, states.batch
     assert model.codec is not None
     chains = GivenChains(model.codec, model.runner, batch)
-    offsets = chains.cut(draw_thresholds(batch, states.update.step, find_prose(chains, batch)))
+    offsets = chains.cut(draw_thresholds(batch, states.update.step, find_hard_chains(chains, batch)))
     chunks = ChunkedBatch(chains, offsets, batch["answer_ids"], batch["answer_mask"], batch["in_chain"])
     fed = {name: chunks.shortened(batch[name], IGNORED) for name in ("reply_labels", "answer_labels")}
     padding = states.padding | {"answer": int((~chunks.mask).sum())}
@@ -78,18 +79,18 @@ def run_with_chunks(states: LatentStates, for_users: bool) -> ReadableStates:
     return ReadableStates(**vars(states), chunks=chunks)
 
 
-def find_prose(chains: GivenChains, batch: dict[str, Tensor]) -> Tensor:
-    """`[N]`: whether each token's chain counts as prose."""
+def find_hard_chains(chains: GivenChains, batch: dict[str, Tensor]) -> Tensor:
+    """`[N]`: whether each token's chain counts as hard."""
     in_chain = batch["in_chain"]
     offsets = chains.cut(torch.where(batch["chain_goes_on"], SURE, 1.0))
     starts = torch.zeros_like(in_chain).masked_scatter(in_chain, offsets == 0)
-    is_prose = in_chain.sum(1, keepdim=True) < TIDY_TOKENS * starts.sum(1, keepdim=True)
-    return is_prose.expand_as(in_chain)[in_chain]
+    is_hard = in_chain.sum(1, keepdim=True) < TIDY_TOKENS * starts.sum(1, keepdim=True)
+    return is_hard.expand_as(in_chain)[in_chain]
 
 
-def draw_thresholds(batch: dict[str, Tensor], step: int, is_prose: Tensor) -> Tensor:
+def draw_thresholds(batch: dict[str, Tensor], step: int, is_hard: Tensor) -> Tensor:
     """`[N]`: its row's threshold for each token, or 1 where its chunk must end."""
     seeds, places = batch["chain_seeds"], batch["chain_places"]
     drawn = scrambled(seeds, torch.zeros_like(places), step) * len(THRESHOLDS) // PRIME
     may_go_on = batch["chain_goes_on"] & (scrambled(seeds, places + 1, step) >= RANDOM_CUTS * PRIME)
-    return torch.tensor([THRESHOLDS, PROSE_THRESHOLDS], device=seeds.device)[is_prose.long(), drawn].where(may_go_on, 1)
+    return torch.tensor([THRESHOLDS, HIGH_THRESHOLDS], device=seeds.device)[is_hard.long(), drawn].where(may_go_on, 1)
