@@ -1,5 +1,6 @@
 """`generate`, `score` and `predict` with readable latents."""
 
+import math
 from collections import Counter
 from itertools import chain
 
@@ -9,6 +10,7 @@ from transformers import ByT5Tokenizer, DynamicCache, LlamaTokenizer
 
 from hf_latent.evaluation import predict, predict_controls
 from hf_latent.evaluation.timing import count_passes
+from hf_latent.model.backbone.decoder import IncrementalDecoder
 from hf_latent.model.readable.text import read_thoughts
 
 from ..helpers import (
@@ -265,6 +267,20 @@ def test_a_row_that_has_come_to_its_cue_takes_no_more_passes_while_others_think(
     reader.backbone.model.layers[0].mlp.register_forward_hook(lambda _, args, __: widths.append(len(args[0])))
     counts = generate(reader, PROMPTS, 1, chunk_threshold=1).latent_counts
     assert sum(widths[1:]) == counts.sum() < len(PROMPTS) * counts.max()
+
+
+def test_rows_that_end_at_many_lengths_rejoin_with_their_own_pasts_in_few_copies(monkeypatch):
+    model, copied, restore = random_model(), [], IncrementalDecoder.restore_rows
+    monkeypatch.setattr(IncrementalDecoder, "restore_rows", lambda *args: copied.append(len(args[2])) or restore(*args))
+    torch.manual_seed(0)
+    inputs, options = encode(model, QUESTIONS * 8), {"do_sample": True, "top_k": 0, "num_latent_steps": 150}
+    output = model.generate(**inputs, **options, max_new_tokens=1, return_dict_in_generate=True, output_logits=True)
+    parts = len(set(output.latent_counts.tolist()))
+    assert parts > 10 and sum(copied) <= 32 * math.ceil(math.log2(parts))
+    for question, chunks, logits in zip(QUESTIONS * 8, listed(output.thought_ids), logits_of(output), strict=True):
+        assert_close(
+            logits, whole_pass(model, model.tokenizer(question).input_ids, fed(model, chunks), [])[0][-1:], 1e-3
+        )
 
 
 def test_thoughts_count_in_the_confidence_by_their_least_likely_token(reader):

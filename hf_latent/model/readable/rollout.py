@@ -1,5 +1,6 @@
 """`ChunkRollout`: a batch's way from its prompts through readable latents to the answer, a chunk of each row a pass."""
 
+from collections import deque
 from collections.abc import Iterable
 
 import torch
@@ -23,6 +24,8 @@ from .exits import ChunkExit
 from .writing import Chain, Choose, ChunkWriter
 
 PADDING = -1
+# Some rows of the batch, and the decoder that holds them.
+Part = tuple[list[int], IncrementalDecoder]
 
 
 def sampler(
@@ -72,7 +75,7 @@ class ChunkRollout:
         threshold, self.exits = options.latent_exit_threshold, list[list[bool]]()
         self.exit = None if threshold is None else ChunkExit(model, threshold, prompts, mask)
         # The rows that the decoder still holds, and those that wait for the answer with their own part of it.
-        self.rows, self.waiting = list(range(len(prompts))), list[tuple[list[int], IncrementalDecoder]]()
+        self.rows, self.waiting = list(range(len(prompts))), list[Part]()
         while self._goes_on():
             self._set_aside_done_rows(decoder)
             rows = torch.tensor(self.rows, device=self.state.device)
@@ -122,16 +125,21 @@ class ChunkRollout:
             self.rows = going
 
     def _rejoin(self, decoder: IncrementalDecoder) -> None:
-        """The earliest first, so that the whole batch is copied at the longest chain's length only once."""
-        (rows, joined), *later = *self.waiting, (self.rows, decoder)
+        """In rounds of pairs, since joining one part at a time would copy the whole cache for each."""
+        parts = deque([*self.waiting, (self.rows, decoder)])
         self.waiting.clear()
-        while later:
-            own, part = later.pop(0)
-            both = sorted(rows + own)
-            part.keep_rows(self._places(both, own))
-            joined.keep_rows(self._places(both, rows))
-            part.restore_rows(joined, torch.tensor([row in rows for row in both]))
-            rows, joined = both, part
+        while (count := len(parts)) > 1:
+            parts.rotate(-(count % 2))
+            for _ in range(count // 2):
+                parts.append(self._joined(parts.popleft(), parts.popleft()))
+
+    def _joined(self, earlier: Part, later: Part) -> Part:
+        """The `later` decoder takes the rows of both."""
+        both = sorted(earlier[0] + later[0])
+        for rows, decoder in (earlier, later):
+            decoder.keep_rows(self._places(both, rows))
+        decoder.restore_rows(earlier[1], torch.tensor([row in earlier[0] for row in both]))
+        return both, decoder
 
     def _places(self, rows: Iterable[int], among: list[int]) -> Tensor:
         """The index of each of `rows` in `among`; 0 for one that is not there."""
