@@ -6,7 +6,7 @@ from itertools import chain
 
 import pytest
 import torch
-from transformers import ByT5Tokenizer, DynamicCache, LlamaTokenizer
+from transformers import ByT5Tokenizer, DynamicCache, EosTokenCriteria, LlamaTokenizer, StoppingCriteriaList
 
 from hf_latent.evaluation import predict, predict_controls
 from hf_latent.evaluation.timing import count_passes
@@ -267,6 +267,18 @@ def test_a_row_that_has_come_to_its_cue_takes_no_more_passes_while_others_think(
     reader.backbone.model.layers[0].mlp.register_forward_hook(lambda _, args, __: widths.append(len(args[0])))
     counts = generate(reader, PROMPTS, 1, chunk_threshold=1).latent_counts
     assert sum(widths[1:]) == counts.sum() < len(PROMPTS) * counts.max()
+
+
+@pytest.mark.parametrize("has_own_criterion", [False, True])
+def test_a_row_takes_no_more_passes_after_the_eos_that_ends_it_and_the_others_answer_as_before(has_own_criterion):
+    model, widths = random_model(), []
+    whole = generate(model).sequences[:, -6:]
+    eos = next(token for token in whole[:, 1].tolist() if token not in whole[-1])
+    criteria = StoppingCriteriaList([EosTokenCriteria(model.config.vocab_size)] * has_own_criterion)
+    model.backbone.model.layers[0].mlp.register_forward_hook(lambda _, args, __: widths.append(len(args[0])))
+    found = generate(model, eos_token_id=eos, stopping_criteria=criteria).sequences[:, -6:]
+    is_written = ((whole == eos).cumsum(1) - (whole == eos).long() == 0) | has_own_criterion
+    assert found[is_written].equal(whole[is_written]) and widths[-5:] == is_written[:, 1:].sum(0).tolist()
 
 
 def test_rows_that_end_at_many_lengths_rejoin_with_their_own_pasts_in_few_copies(monkeypatch):

@@ -199,7 +199,8 @@ def _generate_with_latents(
     layout, prompt_length = plan.layout, prompts.shape[1]
     given_cache, mask = kwargs.pop("cache", None), prompt_mask(prompts, kwargs.get("attention_mask"), generation)
     prefix = None if given_cache is None else read_prefix(model.runner, given_cache, prompts, mask)
-    decoding = Decoding(model, plan, generation, len(layout.closer), prefix)
+    ends_at_eos = generation.num_beams == 1 and not (kwargs.get("stopping_criteria") or kwargs.get("custom_generate"))
+    decoding = Decoding(model, plan, generation, len(layout.closer), prefix, ends_at_eos)
     ids = append_tags(prompts, [*layout.opener, *layout.closer], kwargs)
     if kwargs.get("streamer") is not None and (layout.opener or layout.closer):
         kwargs["streamer"] = TagStreamer(kwargs["streamer"], prompt_length)

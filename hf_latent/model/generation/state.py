@@ -19,13 +19,14 @@ from ..text.tokenizer import eos_ids
 from .limit import StopAtPositionLimit
 from .plan import DEFAULT_NEW_TOKENS, GenerationPlan
 from .static import StaticDecoder
+from .unfinished import UnfinishedRows
 
 
 class Decoding:
     """Carries out a `GenerationPlan`, one step of the stock loop at a time.
 
     The last `closer_length` ids of the loop's input are the cue, which is fed after the latents. `prefix` has read the
-    start of the prompts, from the caller's cache.
+    start of the prompts, from the caller's cache. `ends_at_eos` says that the loop is sure to end a row at its EOS.
     """
 
     decoder: IncrementalDecoder
@@ -37,13 +38,15 @@ class Decoding:
         generation: GenerationConfig,
         closer_length: int,
         prefix: IncrementalDecoder | None,
+        ends_at_eos: bool,
     ) -> None:
         self.model, self.plan, self.generation = model, plan, generation
-        self.closer_length, self.prefix = closer_length, prefix
+        self.closer_length, self.prefix, self.ends_at_eos = closer_length, prefix, ends_at_eos
         self.new_tokens, self.eos_ids = plan.max_new_tokens or DEFAULT_NEW_TOKENS, eos_ids(generation)
         self.depth = model.runner.depth
         self.skipper: Skipper | None = None
         self.verifier: Verifier | None = None
+        self.unfinished: UnfinishedRows | None = None
         self.limit: StopAtPositionLimit | None = None
         # The positions that readable latents have added to each row's `prompt_positions`.
         self.added_positions = [0]
@@ -62,6 +65,8 @@ class Decoding:
             depths = [self.depth if draft is None else draft.depth for draft in drafts]
         elif self.skipper is not None:
             logits, depths = self.skipper.step(input_ids)
+        elif self.unfinished is not None:
+            logits = self.unfinished.step(input_ids)
         else:
             logits = self.decoder.feed_token(input_ids)
         self.depths.append(depths)
@@ -102,6 +107,8 @@ class Decoding:
             self.skipper = Skipper(model, self.decoder, options.exit_threshold, options.skip_min_probability)
         elif self.plan.drafts:
             self.verifier = self._start_verifier(input_ids, input_mask)
+        elif self.ends_at_eos and self.plan.layout.is_readable:
+            self.unfinished = UnfinishedRows(self.decoder, self.eos_ids, len(input_ids))
         return model.readout(output)
 
     def _write_thoughts(self, prompts: Tensor, mask: Tensor | None) -> Tensor:
