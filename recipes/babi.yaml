@@ -2,16 +2,12 @@
 model_name_or_path: HuggingFaceTB/SmolLM2-135M
 use_peft: true
 latent_training: readable
-dtype: bfloat16
-bf16: true
-use_cpu: true
-attn_implementation: eager  # on a CPU, bf16 sdpa is slower
 
 dataset_name: qa19_train.jsonl
 
 output_dir: outputs/babi
-max_steps: 1000
+max_steps: 600
 eval_strategy: "no"
 per_device_eval_batch_size: 50
-logging_steps: 50
-save_steps: 250
+logging_steps: 25
+save_steps: 100

@@ -1,4 +1,4 @@
-# For benchmarks/tasks.py, on StepGame. Run on 1 CPU core; global batch 8.
+# For benchmarks/tasks.py, on StepGame. Run only at toy size, on 1 CPU core; global batch 8.
 model_name_or_path: HuggingFaceTB/SmolLM2-135M
 use_peft: true
 latent_training: readable

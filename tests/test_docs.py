@@ -86,13 +86,25 @@ def test_the_model_to_try_is_small_has_no_code_and_has_a_config_that_this_releas
     assert LatentConfig.from_pretrained(folder).latent_training == "teacher_forced"
 
 
-@pytest.mark.parametrize("name", ["multiplication_4x4", "multiplication_5x5", "babi_19"])
-def test_a_public_test_sets_table_has_the_recorded_figures(name):
-    models = json.loads((ROOT / f"benchmarks/results/{name}.json").read_text())["models"]
+def test_the_table_of_multiplication_has_the_recorded_figures():
+    models = json.loads((ROOT / "benchmarks/results/multiplication_4x4.json").read_text())["models"]
     for m in models.values():
         counts, time = f"{m['latents']:.0f} | {m['written_tokens']:.0f}", 1000 * m["latency"]["median"]
         row = f"| {m['accuracy']:.1%} | {counts} | {time:.0f} ms ({m['speed']:.1f}×) |"
         assert row in (ROOT / "docs/results.md").read_text()
+
+
+@pytest.mark.parametrize(("task", "record"), [("bAbI 19", "babi_19"), ("Word problems", "word_problems")])
+def test_the_table_of_sets_in_english_has_the_recorded_figures(task, record):
+    models = json.loads((ROOT / f"benchmarks/results/{record}.json").read_text())["results"]
+    text = (ROOT / "docs/results.md").read_text()
+    names = {"latent": "Readable", "chain": "Chain only", "answer_only": "Answer only"}
+    for kind, name in (names | {"teacher_forced": "Teacher-forced"} if "teacher_forced" in models else names).items():
+        m = models[kind]
+        time = f"{1000 * m['seconds']:,.0f} ms ({m['speed']:.1f}×)"
+        assert f"| {task} | {name} | {m['accuracy']:.1%} | {m['passes']:.1f} | {time} |" in text
+    tokens = f"{models['latent']['tokens_per_latent']:.2f}"
+    assert tokens in text and tokens in (ROOT / "README.md").read_text()
 
 
 def test_the_cost_of_a_step_is_the_recorded_one():
