@@ -6,11 +6,19 @@ from itertools import chain
 
 import pytest
 import torch
-from transformers import ByT5Tokenizer, DynamicCache, EosTokenCriteria, LlamaTokenizer, StoppingCriteriaList
+from transformers import (
+    ByT5Tokenizer,
+    DynamicCache,
+    EosTokenCriteria,
+    LlamaTokenizer,
+    MaxTimeCriteria,
+    StoppingCriteriaList,
+)
 
 from hf_latent.evaluation import predict, predict_controls
 from hf_latent.evaluation.timing import count_passes
 from hf_latent.model.backbone.decoder import IncrementalDecoder
+from hf_latent.model.backbone.structure import decoder_layers, has_only_attention
 from hf_latent.model.readable.text import read_thoughts
 
 from ..helpers import (
@@ -29,6 +37,7 @@ from ..helpers import (
 from .models import CODE, ROWS, decoder_after, fed, greedy_chunks, listed, new_model, random_model, whole_pass
 
 PROMPTS = [row["prompt"] for row in ROWS]
+OTHERS = sorted({*FAMILIES, *UNUSUAL, "falcon_h1"} - {"llama"})
 
 
 @pytest.mark.parametrize("family", [*FAMILIES, *UNUSUAL, "falcon_h1"])
@@ -154,6 +163,34 @@ def test_chains_are_sampled_as_often_as_score_says_and_a_seed_repeats_them():
     assert len({chunk[0] for chunk, _ in common}) < 6
 
 
+@pytest.mark.parametrize(
+    ("family", "checkpointing"),
+    [("llama", False), ("llama", True), *(pytest.param(name, False, marks=pytest.mark.slow) for name in OTHERS)],
+)
+def test_samples_of_one_prompt_read_it_once_and_get_their_own_logits_scores_and_gradients(family, checkpointing):
+    model = random_model(model=new_model(family, FAMILIES["llama"] | RECURRENT if family == "falcon_h1" else None))
+    if checkpointing:
+        model.train().activation_checkpointing_enable()
+    questions, rows = [QUESTIONS[index] for index in (2, 0, 2, 2, 0)], []
+    decoder_layers(model.backbone)[0].register_forward_hook(lambda _, args, __: rows.append(len(args[0])))
+    torch.manual_seed(0)
+    output, inputs = generate(model, questions, do_sample=True, top_k=0), encode(model, questions)
+    answers, read_by_generate = output.sequences[:, -6:], rows[0]
+    rows.clear()
+    found = model.score(inputs.input_ids, answers, inputs.attention_mask, thought_ids=output.thought_ids)
+    assert (read_by_generate, rows[0]) == (2, 2 if has_only_attention(model.config) else 5)
+    assert_close(found.logprobs, logits_of(output).log_softmax(-1).gather(2, answers[..., None])[..., 0], 1e-3)
+    alone = [
+        model.score(encode(model, [question]).input_ids, answer[None], thought_ids=ids[None])
+        for question, answer, ids in zip(questions, answers, output.thought_ids, strict=True)
+    ]
+    assert_close(found.thought_logprobs, torch.cat([one.thought_logprobs for one in alone]), 1e-3)
+    weights = [weight for weight in model.parameters() if weight.requires_grad]
+    totals = (sum(one.logprobs.sum() + one.thought_logprobs.sum() for one in ones) for ones in ([found], alone))
+    assert_close(*(torch.autograd.grad(total, weights, materialize_grads=True) for total in totals), 2e-3)
+    assert not answers[0].equal(answers[2])
+
+
 def test_without_thought_ids_score_thinks_as_generate_does(reader):
     inputs, output = encode(reader, PROMPTS), generate(reader, PROMPTS, 2, chunk_threshold=0.9)
     found = reader.score(inputs.input_ids, output.sequences[:, -2:], inputs.attention_mask, chunk_threshold=0.9)
@@ -269,15 +306,17 @@ def test_a_row_that_has_come_to_its_cue_takes_no_more_passes_while_others_think(
     assert sum(widths[1:]) == counts.sum() < len(PROMPTS) * counts.max()
 
 
-@pytest.mark.parametrize("has_own_criterion", [False, True])
-def test_a_row_takes_no_more_passes_after_the_eos_that_ends_it_and_the_others_answer_as_before(has_own_criterion):
+@pytest.mark.parametrize("has_own_eos", [False, True])
+def test_a_row_takes_no_more_passes_after_the_eos_that_ends_it_and_the_others_answer_as_before(has_own_eos):
     model, widths = random_model(), []
     whole = generate(model).sequences[:, -6:]
     eos = next(token for token in whole[:, 1].tolist() if token not in whole[-1])
-    criteria = StoppingCriteriaList([EosTokenCriteria(model.config.vocab_size)] * has_own_criterion)
+    criteria = StoppingCriteriaList(
+        [EosTokenCriteria(model.config.vocab_size) if has_own_eos else MaxTimeCriteria(600)]
+    )
     model.backbone.model.layers[0].mlp.register_forward_hook(lambda _, args, __: widths.append(len(args[0])))
     found = generate(model, eos_token_id=eos, stopping_criteria=criteria).sequences[:, -6:]
-    is_written = ((whole == eos).cumsum(1) - (whole == eos).long() == 0) | has_own_criterion
+    is_written = ((whole == eos).cumsum(1) - (whole == eos).long() == 0) | has_own_eos
     assert found[is_written].equal(whole[is_written]) and widths[-5:] == is_written[:, 1:].sum(0).tolist()
 
 

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers import Cache, GenerationConfig, GenerationMixin, StoppingCriteriaList
+from transformers import Cache, EosTokenCriteria, GenerationConfig, GenerationMixin, StoppingCriteriaList
 from transformers.utils import ModelOutput, logging
 
 from ..latents.options import REASONING_OPTIONS, options_in
@@ -199,7 +199,9 @@ def _generate_with_latents(
     layout, prompt_length = plan.layout, prompts.shape[1]
     given_cache, mask = kwargs.pop("cache", None), prompt_mask(prompts, kwargs.get("attention_mask"), generation)
     prefix = None if given_cache is None else read_prefix(model.runner, given_cache, prompts, mask)
-    ends_at_eos = generation.num_beams == 1 and not (kwargs.get("stopping_criteria") or kwargs.get("custom_generate"))
+    # A caller's own EOS criterion replaces the stock one.
+    has_own_eos = any(isinstance(one, EosTokenCriteria) for one in kwargs.get("stopping_criteria") or ())
+    ends_at_eos = generation.num_beams == 1 and not (has_own_eos or kwargs.get("custom_generate"))
     decoding = Decoding(model, plan, generation, len(layout.closer), prefix, ends_at_eos)
     ids = append_tags(prompts, [*layout.opener, *layout.closer], kwargs)
     if kwargs.get("streamer") is not None and (layout.opener or layout.closer):

@@ -21,6 +21,8 @@ class UnfinishedRows:
         if 0 < len(going) < len(self.rows):
             self.decoder.keep_rows(torch.tensor(going, device=device))
             self.rows = [self.rows[place] for place in going]
+        if len(self.rows) == len(tokens):
+            return self.decoder.feed_token(input_ids)
         rows = torch.tensor(self.rows, device=device)
         logits = self.decoder.feed_token(input_ids[rows])
         return logits.new_zeros(len(tokens), *logits.shape[1:]).index_copy(0, rows.to(logits.device), logits)

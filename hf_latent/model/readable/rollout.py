@@ -21,6 +21,7 @@ from ..latents.options import ReasoningOptions
 from ..modules import LatentModules
 from ..text.tokenizer import eos_ids
 from .exits import ChunkExit
+from .repeats import find_repeats
 from .writing import Chain, Choose, ChunkWriter
 
 PADDING = -1
@@ -68,10 +69,9 @@ class ChunkRollout:
         cuts = options.chunk_threshold, choose, options.cut_temperature
         writer = ChunkWriter(model.codec, lambda ids: model.embed(ids[None])[0], *cuts)
         self.chains = [self._new_chain(prompt, options.num_latent_steps) for prompt in unpadded(prompts, mask)]
-        embeds, layer_pass = model.embed(prompts[:, decoder.length :]), LayerPass()
-        states = decoder.feed(embeds, None if decoder.length else mask, layer_pass)
-        self.state, self.output = states[:, -1], layer_pass.output[:, -1:]
-        self.latents, self.states = [embeds[:, :0]], [states[:, :0]]
+        embeds = model.embed(prompts[:, decoder.length :])
+        self.state, self.output = _read_prompts(decoder, embeds, prompts, mask)
+        self.latents, self.states = [embeds[:, :0]], [self.state[:, None][:, :0]]
         threshold, self.exits = options.latent_exit_threshold, list[list[bool]]()
         self.exit = None if threshold is None else ChunkExit(model, threshold, prompts, mask)
         # The rows that the decoder still holds, and those that wait for the answer with their own part of it.
@@ -185,6 +185,19 @@ class ChunkRollout:
             "latent_counts": is_used.sum(1),
             "latent_depths": is_used * depths,
         }
+
+
+def _read_prompts(
+    decoder: IncrementalDecoder, embeds: Tensor, prompts: Tensor, mask: Tensor | None
+) -> tuple[Tensor, Tensor]:
+    """The state `[B, D]` and the raw output `[B, 1, D]` at the last of `embeds`, the unread part of `prompts`."""
+    last = LayerPass()
+    if decoder.length or (repeats := find_repeats(unpadded(prompts, mask), prompts.device)) is None:
+        return decoder.feed(embeds, None if decoder.length else mask, last)[:, -1], last.output[:, -1:]
+    firsts, sources = repeats
+    states = decoder.feed(embeds[firsts.to(embeds.device)], None if mask is None else mask[firsts], last)
+    decoder.keep_rows(sources)
+    return states[sources.to(states.device), -1], last.output[sources.to(last.output.device), -1:]
 
 
 def unpadded(ids: Tensor, mask: Tensor | None) -> list[list[int]]:

@@ -7,13 +7,17 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 from torch.nn.utils.rnn import pad_sequence
+from transformers import DynamicCache
 
+from ..backbone.decoder import IncrementalDecoder
 from ..backbone.layer_pass import LayerPass
+from ..backbone.structure import has_only_attention
 from ..latents.options import ReasoningOptions
 from ..modules import LatentModules
 from ..text.tokenizer import eos_ids
 from .codec import LONGEST_CHUNK, Choices
 from .given import ChunkedBatch, GivenChains, describe_chains, offsets_of
+from .repeats import find_repeats
 from .rollout import PADDING, chunks_of
 
 
@@ -76,12 +80,7 @@ def score_thoughts(
 
     latents = by_latent(batch.embeds)
     latents = options.hooked(latents, 0) * is_used[..., None] if is_used.any() else latents
-    layer_pass = LayerPass(checkpoint=model.checkpoints_layers and torch.is_grad_enabled())
-    embeds = batch.embeds.masked_scatter(is_latent[..., None], latents[is_used])
-    states, outputs = (
-        model.runner.run(embeds, {"use_cache": False}, layer_pass).to(device),
-        layer_pass.output.to(device),
-    )
+    states, outputs = _run(model, batch.embeds.masked_scatter(is_latent[..., None], latents[is_used]), prompts)
 
     choices = batch.decode(states)
     logprobs = F.pad((choices.logits / temperature).log_softmax(1), (0, 1), value=-torch.inf)
@@ -92,6 +91,21 @@ def score_thoughts(
     before_completions = outputs[span(ends, list(map(len, completions)), width)]
     cuts = _score_cuts(model, options, batch, choices, thought_ids, chains)
     return ScoredThoughts(before_completions, outputs[is_latent.roll(-1, 1)], decoded, latents, by_latent(states), cuts)
+
+
+def _run(model: LatentModules, embeds: Tensor, prompts: list[list[int]]) -> tuple[Tensor, Tensor]:
+    """The states and raw outputs `[B, P, D]`. Those before a prompt's last token may be 0."""
+    last = LayerPass(checkpoint=model.checkpoints_layers and torch.is_grad_enabled())
+    shared = min(map(len, prompts)) - 1
+    # A recurrent layer overwrites its cache in place, and a sharded model's ranks must take equally many passes.
+    can_share = shared and has_only_attention(model.config) and not model.is_sharded
+    if not can_share or (repeats := find_repeats(prompts, embeds.device)) is None:
+        return model.runner.run(embeds, {"use_cache": False}, last).to(model.device), last.output.to(model.device)
+    decoder = IncrementalDecoder(model.runner, DynamicCache(config=model.config))
+    decoder.feed(embeds[repeats.firsts, :shared], layer_pass=LayerPass(checkpoint=last.checkpoint))
+    decoder.keep_rows(repeats.sources)
+    states = decoder.feed(embeds[:, shared:], layer_pass=last)
+    return F.pad(states, (0, 0, shared, 0)).to(model.device), F.pad(last.output, (0, 0, shared, 0)).to(model.device)
 
 
 def _score_cuts(
