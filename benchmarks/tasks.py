@@ -38,16 +38,18 @@ FLAGS = {
     "teacher_forced": "--latent_training teacher_forced",
     "terse_chain": f"{BASELINE} --dataset_name task:arithmetic_terse",
 }
+PLAIN = " without lookup"
 Rows = list[dict[str, Any]]
 
 
-def train(recipe: Path, folder: Path) -> None:
+def train(recipe: Path, folder: Path, chain_updates: int | None = None) -> None:
     if (folder / RESULTS).exists():
         return
     flags = FLAGS[folder.name].split()
     if BASELINE in FLAGS[folder.name]:
         settings = read_results(folder.with_name("latent"))["settings"]
-        flags += ["--learning_rate", str(settings["learning_rate"]), "--max_steps", str(settings["updates"])]
+        updates = chain_updates if chain_updates and folder.name.endswith("chain") else settings["updates"]
+        flags += ["--learning_rate", str(settings["learning_rate"]), "--max_steps", str(updates)]
     if last_checkpoint(folder):
         flags += ["--resume_from_checkpoint", "last"]
     if status := cli.main(["train", "--config", str(recipe), "--output_dir", str(folder), *flags]):
@@ -86,11 +88,19 @@ def time_on_llama_cpp(folders: list[Path], rows: Rows, llama_cpp: Path) -> dict[
             engine = open_engine(str(target))
             lookups[folder.name] = fastest_lookup(engine.predict, spread(rows, LOOKUP_ROWS))
             answers[folder.name] = partial(engine.predict, **lookups[folder.name])
+            if lookups[folder.name]:
+                answers[folder.name + PLAIN] = engine.predict
         timed = predict_in_turns(answers, rows)
     seconds = {name: median(one.seconds for one in found) for name, found in timed.items()}
     return {
-        name: {"seconds": own, "speed": seconds["chain"] / own, "timed_with": lookups[name], "engine": engine.runs_on}
-        for name, own in seconds.items()
+        name: {
+            "seconds": seconds[name],
+            "seconds_without_lookup": seconds.get(name + PLAIN, seconds[name]),
+            "speed": seconds["chain"] / seconds[name],
+            "timed_with": lookup,
+            "engine": engine.runs_on,
+        }
+        for name, lookup in lookups.items()
     }
 
 
@@ -100,6 +110,7 @@ def main() -> None:
     parser.add_argument("test", help="A file, or task:NAME.")
     parser.add_argument("--split", help="By default the test split, or the whole of a file.")
     parser.add_argument("--also", nargs="+", default=[], choices=[*FLAGS][3:])
+    parser.add_argument("--chain_updates", type=int, help="Fewer for the chains. Fair only if more could gain nothing.")
     parser.add_argument("--llama_cpp", type=Path, help="The folder of its converter. Without it nothing is timed.")
     parser.add_argument("--timed_rows", type=int, default=20)
     parser.add_argument("--batch_size", type=int, default=200)
@@ -108,7 +119,7 @@ def main() -> None:
     rows = list(held_out(load_examples, args.test, args.split, "test"))
     folders = [Path(read_recipe(args.recipe)["output_dir"], name) for name in [*FLAGS][:3] + args.also]
     for folder in folders:
-        train(args.recipe, folder)
+        train(args.recipe, folder, args.chain_updates)
     models = {folder.name: score(folder, rows, args.batch_size) for folder in folders}
     chain = list(map(float, models["chain"]["right"]))
     for model in models.values():

@@ -2,10 +2,6 @@
 model_name_or_path: HuggingFaceTB/SmolLM2-135M
 use_peft: true
 latent_training: readable
-dtype: bfloat16
-bf16: true
-use_cpu: true
-attn_implementation: eager  # on a CPU, bf16 sdpa is slower
 
 dataset_name: task:arithmetic
 dataset_train_split: train[:10000]
@@ -15,4 +11,4 @@ max_steps: 1100
 eval_strategy: "no"
 per_device_eval_batch_size: 50
 logging_steps: 50
-save_steps: 200
+save_steps: 100

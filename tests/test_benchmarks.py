@@ -92,6 +92,12 @@ def test_a_tasks_baselines_are_those_of_compare_and_a_second_call_trains_only_wh
     assert again.pop("teacher_forced")["latents"] and again == first
 
 
+def test_only_a_tasks_chains_take_the_fewer_updates_that_are_asked_for(tmp_path):
+    options = [small_recipe(tmp_path), "task:chain3", "--split", "test[:1]", "--chain_updates", "1"]
+    found = results_of("tasks.py", tmp_path, *options)
+    assert [found[kind]["training"]["updates"] for kind in ("latent", "chain", "answer_only")] == [2, 1, 2]
+
+
 def test_a_task_is_scored_again_when_only_its_answers_change(tmp_path):
     recipe, test = small_recipe(tmp_path), tmp_path / "test.jsonl"
     test.write_text('{"question": "1 + 2 ?", "answer": "no answer of two tokens"}')

@@ -1,6 +1,7 @@
 """Readable latents on llama.cpp and vLLM: the thoughts and tokens of `generate`, and the same through the servers."""
 
 import importlib
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -11,6 +12,7 @@ import torch
 from hf_latent import LatentForCausalLM
 from hf_latent.data import mix_examples
 from hf_latent.evaluation import predict
+from hf_latent.evaluation.timing import predict_in_turns
 
 from ..data.test_chat_formats import TEMPLATES, chat_model
 from ..helpers import (
@@ -156,5 +158,18 @@ def test_the_benchmark_of_tasks_gives_a_model_that_writes_less_a_higher_speed(tm
         model = LatentForCausalLM.from_backbone(engine_backbone("llama"), tokenizer(), num_latent_steps=0)
         model.generation_config.update(max_new_tokens=tokens, eos_token_id=None)
         with_split_flags(model).save_pretrained(folder)
-    times = importlib.import_module("tasks").time_on_llama_cpp([*folders], ROWS, LLAMA_CPP)
-    assert times["chain"]["speed"] == 1 and times["answer_only"]["speed"] > 2
+    tasks = importlib.import_module("tasks")
+
+    def with_a_second_for_each_token(answers, rows):
+        timed = predict_in_turns(answers, rows)
+        for name, found in timed.items():
+            drafted = 1 + bool(getattr(answers[name], "keywords", None))
+            timed[name] = [replace(one, seconds=len(one.token_ids) / drafted) for one in found]
+        return timed
+
+    lookups = iter([{}, {"prompt_lookup_num_tokens": 2}])
+    monkeypatch.setattr(tasks, "predict_in_turns", with_a_second_for_each_token)
+    monkeypatch.setattr(tasks, "fastest_lookup", lambda *_: next(lookups))
+    times = tasks.time_on_llama_cpp([*folders], ROWS, LLAMA_CPP)
+    found = [[model[key] for key in ("seconds", "seconds_without_lookup", "speed")] for model in times.values()]
+    assert found == [[1, 1, 30], [30, 60, 1]]
