@@ -4,9 +4,14 @@
   python benchmarks/grpo.py --model EleutherAI/pythia-70m --data qa19_train.jsonl --test qa19_test.jsonl --chains 1000
 
 A pretrained model trains through LoRA. A last run starts from the rewarded model, with a cost for each latent.
+With --output_dir, a second call skips the runs that have ended, so empty it if their options change.
 """
 
+import json
 import tempfile
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
 from statistics import fmean
 from typing import Any
 
@@ -15,6 +20,7 @@ from support.common import make_parser, report
 
 from hf_latent import LatentGRPOConfig, LatentGRPOTrainer, LatentTrainer, LatentTrainingArguments, load_examples
 from hf_latent.evaluation import is_correct, predict
+from hf_latent.evaluation.predicting import score_all
 
 # A random model needs the demo's optimizer.
 FROM_SCRATCH = {"use_muon": True, "learning_rate": 5e-3, "warmup_steps": 0.05, "adam_beta2": 0.98}
@@ -28,20 +34,23 @@ def measure(args: Any, seed: int, folder: str) -> dict[str, Any]:
     shared = {"seed": seed, "save_strategy": "no", "logging_steps": 0.1, "disable_tqdm": True}
     shared |= {"per_device_eval_batch_size": args.replies, "use_cpu": args.device == "cpu"}
 
-    def finish(name: str, trainer: Any) -> float:
+    def finish(name: str, make_trainer: Callable[[], Any]) -> float:
         """Returns the seconds of the updates."""
-        seconds = trainer.train().metrics["train_runtime"]
-        trainer.save_model()
-        found = predict(trainer.model, test, args.replies)
-        results[name] = {
-            "accuracy": fmean(is_correct(one.answer, row["completion"]) for one, row in zip(found, test, strict=True)),
-            "latents": fmean(one.latents for one in found),
-            "chunk_threshold": trainer.model.config.chunk_threshold,
-            "updates": trainer.state.global_step,
-            "seconds": seconds,
-        }
+        if not (kept := Path(folder, f"{name}.json")).exists():
+            seconds = (trainer := make_trainer()).train().metrics["train_runtime"]
+            trainer.save_model()
+            found = predict(trainer.model, test, args.replies)
+            result = {
+                "accuracy": fmean(score_all(is_correct, found, test)),
+                "latents": fmean(one.latents for one in found),
+                "chunk_threshold": trainer.model.config.chunk_threshold,
+                "updates": trainer.state.global_step,
+                "seconds": seconds,
+            }
+            kept.write_text(json.dumps(result))
+        results[name] = json.loads(kept.read_text())
         print(name, results[name], flush=True)
-        return seconds
+        return float(results[name]["seconds"])
 
     def supervised(name: str, updates: int) -> float:
         own = FROM_SCRATCH | {"per_device_train_batch_size": 32} if args.model == "tiny" else {}
@@ -49,16 +58,17 @@ def measure(args: Any, seed: int, folder: str) -> dict[str, Any]:
             f"{folder}/{name}", latent_training="readable", max_steps=updates, eval_strategy="no", **shared, **own
         )
         lora = None if own else LoraConfig(r=32, lora_alpha=32, target_modules="all-linear")
-        return finish(name, LatentTrainer(args.model, settings, None, chains, held, peft_config=lora))
+        return finish(name, partial(LatentTrainer, args.model, settings, None, chains, held, peft_config=lora))
 
     def rewarded(name: str, start: str, updates: int, **own: Any) -> float:
         own |= {"per_device_train_batch_size": args.replies, "learning_rate": args.learning_rate}
         settings = LatentGRPOConfig(f"{folder}/{name}", max_steps=updates, **shared, **own)
-        return finish(name, LatentGRPOTrainer(f"{folder}/{start}", None, settings, questions, held))
+        return finish(name, partial(LatentGRPOTrainer, f"{folder}/{start}", None, settings, questions, held))
 
     first = supervised("start", args.updates)
     second = rewarded("rewarded", "start", args.rewarded_updates)
-    rewarded("with a cost", "rewarded", args.cost_updates, latent_cost=args.latent_cost)
+    if args.cost_updates:
+        rewarded("with a cost", "rewarded", args.cost_updates, latent_cost=args.latent_cost)
     supervised("more updates", round(args.updates * (1 + second / first)))
     return results
 
@@ -75,8 +85,10 @@ def main() -> None:
     parser.add_argument("--learning_rate", type=float, default=2e-4, help="That of the rewarded runs.")
     parser.add_argument("--latent_cost", type=float, default=0.02)
     parser.add_argument("--seeds", type=int, nargs="+", default=[0])
+    parser.add_argument("--output_dir", help="Where the models stay. By default they are deleted.")
     args = parser.parse_args()
-    with tempfile.TemporaryDirectory() as folder:
+    with tempfile.TemporaryDirectory() as scratch:
+        folder = vars(args).pop("output_dir") or scratch
         report(args, {f"seed {seed}": measure(args, seed, f"{folder}/{seed}") for seed in args.seeds})
 
 

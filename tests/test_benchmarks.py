@@ -65,10 +65,13 @@ def results_of(script, tmp_path, *options):
     return json.loads((tmp_path / "out.json").read_text())["results"]
 
 
-def test_the_benchmark_of_rewards_gives_the_supervised_run_more_updates(tmp_path):
+def test_the_benchmark_of_rewards_gives_the_supervised_run_more_updates_and_keeps_the_runs_that_ended(tmp_path):
     options = "--chains 20 --questions 216 --updates 2 --rewarded_updates 1 --replies 8 --test_rows 4 --held_out_rows 4"
-    found = results_of("grpo.py", tmp_path, *options.split())["seed 0"]
-    assert found["more updates"]["updates"] >= found["start"]["updates"] == 2 and found["with a cost"]["latents"]
+    options = [*options.split(), "--output_dir", tmp_path / "runs"]
+    first = results_of("grpo.py", tmp_path, *options, "--cost_updates", "0")["seed 0"]
+    found = results_of("grpo.py", tmp_path, *options, "--cost_updates", "1")["seed 0"]
+    assert found["more updates"]["updates"] >= found["start"]["updates"] == 2
+    assert found.pop("with a cost")["latents"] and found == first
 
 
 def small_recipe(tmp_path):
