@@ -1,4 +1,4 @@
-# For benchmarks/tasks.py, on StepGame. Run only at toy size, on 1 CPU core; global batch 8.
+# For benchmarks/tasks.py, on StepGame. Run on 1 CPU core with bf16 instructions; global batch 8.
 model_name_or_path: HuggingFaceTB/SmolLM2-135M
 use_peft: true
 latent_training: readable
@@ -10,7 +10,7 @@ attn_implementation: eager  # on a CPU, bf16 sdpa is slower
 dataset_name: stepgame/train.jsonl
 
 output_dir: outputs/stepgame
-max_steps: 1500
+max_steps: 2100
 eval_strategy: "no"
 per_device_eval_batch_size: 50
 logging_steps: 50
