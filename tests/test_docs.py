@@ -105,6 +105,9 @@ def test_the_table_of_sets_in_english_has_the_recorded_figures(task, record):
         assert f"| {task} | {name} | {m['accuracy']:.1%} | {m['passes']:.1f} | {time} |" in text
     tokens = f"{models['latent']['tokens_per_latent']:.2f}"
     assert tokens in text and tokens in (ROOT / "README.md").read_text()
+    gap, low, high = (f"{100 * value:+.1f}".replace("-", "−") for value in models["latent"]["minus_chain"].values())
+    assert f"{gap} points ({low} to {high}), at {tokens} tokens a latent" in text
+    assert models["commonest answer"] < models["answer_only"]["accuracy"] or f"{models['commonest answer']:.1%}" in text
 
 
 def test_the_cost_of_a_step_is_the_recorded_one():
