@@ -20,6 +20,7 @@ from .latents.rollout import latent_outputs, read_prompt
 from .modules import LatentModules
 from .readable.rollout import PADDING, ChunkRollout, chunks_of, unpadded
 from .readable.scoring import check_thought_ids, score_thoughts, with_cue
+from .tensor_ops import log_softmax
 
 CHUNK_LOGITS = 2**26
 
@@ -198,7 +199,7 @@ def _score_tokens(model: LatentModules, outputs: Tensor, targets: Tensor, temper
 
     def score_chunk(outputs: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
         logits = model.readout(outputs).to(targets.device)
-        logprobs = (logits if temperature == 1 else logits.float() / temperature).log_softmax(-1, dtype=torch.float32)
+        logprobs = log_softmax(logits if temperature == 1 else logits.float() / temperature)
         logprobs = logprobs.gather(1, targets[:, None])[:, 0]
         return logprobs, logits.argmax(-1) == targets
 

@@ -4,6 +4,9 @@ import torch
 from torch import Tensor, nn
 
 PRIME = 2_147_483_647
+# Gradients treat less likely tokens as this likely, or as impossible. The probabilities of a sure model are otherwise
+# subnormal numbers, with which an Intel CPU multiplies some forty times more slowly.
+LEAST_LOGPROB = -50.0
 
 
 def join(like: Tensor, *pieces: Tensor) -> Tensor:
@@ -14,6 +17,12 @@ def join(like: Tensor, *pieces: Tensor) -> Tensor:
     width = max(piece.shape[-1] for piece in pieces)
     filled = (x if x.shape[-1] == width else nn.functional.pad(x, (0, width - x.shape[-1])) for x in pieces)
     return torch.cat([torch.atleast_2d(piece).to(like).expand(len(like), -1, -1) for piece in filled], dim=1)
+
+
+def log_softmax(logits: Tensor) -> Tensor:
+    """In float32, over the last axis, for a backward pass: its gradient has no subnormal numbers."""
+    shifted = logits.float() - logits.detach().amax(-1, keepdim=True)
+    return shifted - shifted.clamp(min=LEAST_LOGPROB).logsumexp(-1, keepdim=True)
 
 
 def first_true(flags: Tensor, count: int) -> Tensor:

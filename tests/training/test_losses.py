@@ -278,3 +278,25 @@ def test_a_row_that_its_latents_get_wrong_is_never_ready(target):
         trainer = unrolled_trainer(model, rows=batch, halt_target=target, halt_weight=3)
         pushes.append(loss_and_gradients(trainer)[1]["halt_head.ready.bias"].item())
     assert pushes == pytest.approx([0.5, 1.5 if target == "correct" else 0.5])
+
+
+@pytest.mark.parametrize("way", ["training", "score"])
+def test_a_sure_model_sends_no_subnormal_numbers_back_through_its_head(way):
+    model, sizes = latent_model(), []
+    bias = torch.linspace(0, -200, model.config.vocab_size)
+
+    def watch(_, __, logits):
+        logits = logits + bias
+        if logits.requires_grad:
+            plain = logits.detach().softmax(-1).flatten()
+            logits.register_hook(lambda gradient: sizes.append(torch.stack([plain, gradient.flatten().abs()])))
+        return logits
+
+    model.backbone.lm_head.register_forward_hook(watch)
+    if way == "training":
+        loss_and_gradients(unrolled_trainer(model, exit_weight=1))
+    else:
+        model.score(torch.tensor([[5, 6, 7]]), torch.tensor([[8, 9, 10]])).logprobs.sum().backward()
+    found = torch.cat(sizes, dim=1)
+    plain, ours = ((found > 0) & (found < torch.finfo().tiny)).sum(1)
+    assert plain > 0 and ours == 0

@@ -9,6 +9,7 @@ from torch.nn.utils.rnn import pad_sequence
 
 from ...model import LatentForCausalLM
 from ...model.exits.attention import draft_logit, exit_states
+from ...model.tensor_ops import log_softmax
 
 # Below 1, since a draft is kept only if it is the very token that is chosen.
 TARGET_TEMPERATURE = 0.5
@@ -59,7 +60,7 @@ class DraftObjective:
         losses = []
         for layer, states in exit_states(model.runner, model.config.exit_layers or [], batch["input_ids"]).items():
             mapped = model.exit_maps[str(layer)](states).flatten(0, 1)[batch["positions"]]
-            log_probs = self.head(mapped).log_softmax(-1, dtype=torch.float32)
+            log_probs = log_softmax(self.head(mapped))
             draft_cross_entropy = -(log_probs.gather(1, columns.clamp(min=0)) * targets).sum(1)
             top, choice = log_probs.detach().max(-1)
             is_right = (choice == columns[:, 0]).float()

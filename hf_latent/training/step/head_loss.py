@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from ...model.backbone.runner import BackboneRunner
 from ...model.backbone.structure import decoder_layers
-from ...model.tensor_ops import first_true, pick
+from ...model.tensor_ops import LEAST_LOGPROB, first_true, pick
 from .sequences import IGNORED
 from .states import LatentStates
 
@@ -90,7 +90,8 @@ def cross_entropy(runner: BackboneRunner, states: Tensor, ids: Tensor, shares: T
 
     def loss(log_probs: Tensor, part: slice) -> tuple[Tensor, Tensor]:
         value = -(log_probs.gather(1, ids[part]) * shares[part]).sum()
-        return value, log_probs.exp_().mul_(shares[part].sum(1, keepdim=True)).scatter_add_(1, ids[part], -shares[part])
+        probs = log_probs.clamp_(min=LEAST_LOGPROB).exp_()
+        return value, probs.mul_(shares[part].sum(1, keepdim=True)).scatter_add_(1, ids[part], -shares[part])
 
     weights = list(dict.fromkeys(_head_parameters(runner.backbone, decoder_layers(runner.backbone))))
     weights = weights if torch.is_grad_enabled() else []

@@ -9,7 +9,7 @@ from torch.nn import functional as F
 from ....model import LatentConfig, LatentForCausalLM
 from ....model.backbone.layer_pass import EarlyExit
 from ....model.exits.gates import rms_norm
-from ....model.tensor_ops import PRIME, first_true, pick, scrambled
+from ....model.tensor_ops import LEAST_LOGPROB, PRIME, first_true, pick, scrambled
 from ...step.head_loss import chunked_loss, with_gradients
 from ...step.sequences import IGNORED
 from ...step.states import Branch, LatentStates, Update
@@ -61,10 +61,10 @@ def _divergences(model: LatentForCausalLM, states: Tensor, final: Tensor) -> tup
     def loss(log_probs: Tensor, part: slice) -> tuple[Tensor, Tensor]:
         full_depth = model.readout(final[part]).log_softmax(-1, dtype=torch.float32)[:, None]
         agrees[part] = (head.best(log_probs) == full_depth.argmax(-1)).float()
-        target = head.select(full_depth)
+        target = head.select(full_depth).clamp(min=LEAST_LOGPROB)
         probs, inside = target.exp(), target.logsumexp(-1, keepdim=True)
         values[part] = (probs * (target - inside - log_probs)).sum(-1)
-        return values[part].sum(), log_probs.add_(inside).exp_().sub_(probs)
+        return values[part].sum(), log_probs.add_(inside).clamp_(min=LEAST_LOGPROB).exp_().sub_(probs)
 
     # No gradient for the head, so that the gate term cannot move the backbone.
     _, (gradient,) = chunked_loss(model.runner, states, loss, [], head)
