@@ -110,7 +110,7 @@ def main() -> None:
     parser.add_argument("test", help="A file, or task:NAME.")
     parser.add_argument("--split", help="By default the test split, or the whole of a file.")
     parser.add_argument("--also", nargs="+", default=[], choices=[*FLAGS][3:])
-    parser.add_argument("--chain_updates", type=int, help="Fewer for the chains. Fair only if more could gain nothing.")
+    parser.add_argument("--chain_updates", type=int, help="Fewer for the chains, which can flatter the latents.")
     parser.add_argument("--llama_cpp", type=Path, help="The folder of its converter. Without it nothing is timed.")
     parser.add_argument("--timed_rows", type=int, default=20)
     parser.add_argument("--batch_size", type=int, default=200)
