@@ -68,15 +68,13 @@ def test_the_manual_stays_short():
     assert sum(len(page.read_text().split()) for page in PAGES) <= 16_500
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/results.md"])
-def test_the_headline_table_has_the_recorded_figures(page):
-    files = [ROOT / f"benchmarks/results/arithmetic_{engine}.json" for engine in ("pytorch", "q8_0")]
-    for kind, name in {"latent": "Latent", "chain": "Chain only", "answer_only": "Answer only"}.items():
-        models = [json.loads(file.read_text())["models"][kind] for file in files]
-        cells = [f"{m['accuracy']:.1%} | {1000 * m['latency']['median']:,.0f} ms ({m['speed']:.1f}×)" for m in models]
-        assert f"| {name} | {' | '.join(cells)} |" in (ROOT / page).read_text()
-    speed = json.loads((ROOT / "benchmarks/results/thinking.json").read_text())["results"]["both"]["speed"]["median"]
-    assert f"{speed:.2f}×" in (ROOT / page).read_text()
+@pytest.mark.parametrize("record", ["thinking", "thinking_readable"])
+def test_the_gains_of_latent_exits_are_the_recorded_ones(record):
+    results = json.loads((ROOT / f"benchmarks/results/{record}.json").read_text())["results"]
+    full, exits = results["halting"], results["both"]
+    speed = f"{exits['speed']['median']:.2f}×"
+    row = f"| {full['accuracy']:.1%} | {exits['accuracy']:.1%} | {exits['latent_depth']:.2f} | {speed} |"
+    assert row in (ROOT / "docs/results.md").read_text() and speed in (ROOT / "README.md").read_text()
 
 
 def test_the_model_to_try_is_small_has_no_code_and_has_a_config_that_this_release_reads():
@@ -94,17 +92,24 @@ def test_the_table_of_multiplication_has_the_recorded_figures():
         assert row in (ROOT / "docs/results.md").read_text()
 
 
-@pytest.mark.parametrize(("task", "record"), [("bAbI 19", "babi_19"), ("Word problems", "word_problems")])
-def test_the_table_of_sets_in_english_has_the_recorded_figures(task, record):
+@pytest.mark.parametrize(
+    ("task", "record"), [("bAbI 19", "babi_19"), ("Word problems", "word_problems"), ("Arithmetic", "arithmetic")]
+)
+def test_the_tables_of_tasks_have_the_recorded_figures(task, record):
     models = json.loads((ROOT / f"benchmarks/results/{record}.json").read_text())["results"]
-    text = (ROOT / "docs/results.md").read_text()
+    text, readme = (ROOT / "docs/results.md").read_text(), (ROOT / "README.md").read_text()
     names = {"latent": "Readable", "chain": "Chain only", "answer_only": "Answer only"}
-    for kind, name in (names | {"teacher_forced": "Teacher-forced"} if "teacher_forced" in models else names).items():
+    others, cells = {"teacher_forced": "Teacher-forced", "terse_chain": "Terse chain"}, {}
+    for kind in models.keys() - {"commonest answer"}:
         m = models[kind]
-        time = f"{1000 * m['seconds']:,.0f} ms ({m['speed']:.1f}×)"
-        assert f"| {task} | {name} | {m['accuracy']:.1%} | {m['passes']:.1f} | {time} |" in text
+        figures = f"{m['accuracy']:.1%}", f"{m['passes']:.1f}", f"{1000 * m['seconds']:,.0f} ms"
+        assert f"| {task} | {(names | others)[kind]} | {' | '.join(figures)} ({m['speed']:.1f}×) |" in text
+        cells[kind] = ", ".join(figures)
+    assert f"| {task} | {' | '.join(cells[kind] for kind in names)} |" in readme
+    assert "terse_chain" not in cells or f"terse chain | | {cells['terse_chain']} |" in readme
+    assert record != "arithmetic" or f"take {1000 * models['teacher_forced']['seconds']:.0f} ms" in readme
     tokens = f"{models['latent']['tokens_per_latent']:.2f}"
-    assert tokens in text and tokens in (ROOT / "README.md").read_text()
+    assert tokens in text and tokens in readme
     gap, low, high = (f"{100 * value:+.1f}".replace("-", "−") for value in models["latent"]["minus_chain"].values())
     assert f"{gap} points ({low} to {high}), at {tokens} tokens a latent" in text
     assert models["commonest answer"] < models["answer_only"]["accuracy"] or f"{models['commonest answer']:.1%}" in text
