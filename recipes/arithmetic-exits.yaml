@@ -4,8 +4,13 @@ latent_training: readable
 latent_exits: true
 # The first layer whose output holds the next operation. After layer 0, hardly any latent exits.
 exit_layers: [3]
-chunk_threshold: 0.8
+chunk_threshold: 0.9
+# Only the exit learns, so the full rate can spoil nothing.
+answer_weight: 0
+chunk_weight: 0
+pmps_weight: 0
 gate_weight: 0
+learning_rate: 4.7e-4
 
 dataset_name: task:arithmetic
 dataset_train_split: train[32000:38100]

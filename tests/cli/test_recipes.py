@@ -12,6 +12,7 @@ from hf_latent.cli.train import build_trainer, parse
 from hf_latent.training.arguments import WEIGHTS
 
 from ..helpers import latent_model, unrolled_trainer
+from ..readable.models import new_model, readable_trainer
 
 RECIPES = Path(__file__).parents[2] / "recipes"
 TRAINING = sorted(path for path in RECIPES.rglob("*.yaml") if path.parent.name not in ("accelerate", "eval", "frozen"))
@@ -38,6 +39,10 @@ def test_a_training_recipe_runs_two_steps(path, tmp_path):
     }
     local |= dict.fromkeys(("dataset_config", "dataset_train_split", "dataset_test_split", "exit_layers"))
     local["eval_dataset_name"] = None
+    if path.stem == "arithmetic-exits":
+        local["model_name_or_path"] = str(tmp_path / "start")
+        (start := readable_trainer(new_model(), tmp_path / "start", max_steps=1, chunk_threshold=0.9)).train()
+        start.save_model()
     local |= {"exit_vocab_size": 8} if "exit_vocab_size" in recipe else {}
     (tmp_path / "recipe.yaml").write_text(
         json.dumps(recipe | local | {"max_steps": 2, "max_new_tokens": 2, "use_cpu": True})

@@ -165,3 +165,31 @@ def test_a_trained_model_learns_an_exit_that_is_saved_calibrated_and_keeps_its_t
     trials = calibrate(model, ROWS[:3] * 4, tolerance=0.5, confidence=0.5).trials
     assert any(trial.holds and trial.setting.latent_exit_threshold for trial in trials)
     assert all(trial.setting.halt_threshold is None for trial in trials)
+
+
+ONLY_THE_EXIT = {"answer_weight": 0, "chunk_weight": 0, "pmps_weight": 0, "gate_weight": 0, "chunk_threshold": 0.7}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("use_muon", [False, True])
+def test_an_exit_that_learns_alone_changes_no_other_weight(checkpoint, tmp_path, use_muon):
+    model = AutoModel.from_pretrained(checkpoint, latent_exits=True, exit_layers=[0])
+    before = {name: value.clone() for name, value in model.state_dict().items()}
+    rows = [row | {"steps": ["a b c d"]} for row in ROWS[:3]]
+    trainer = trainer_for(model, tmp_path, rows, max_steps=3, learning_rate=1e-2, use_muon=use_muon, **ONLY_THE_EXIT)
+    # DDP needs a gradient for each weight that trains.
+    assert loss_and_gradients(trainer)[1].keys() == {name for name, x in model.named_parameters() if x.requires_grad}
+    trainer.train()
+    after = model.state_dict()
+    assert {name.split(".")[0] for name in before if not before[name].equal(after[name])} == {"latent_exits"}
+
+
+@pytest.mark.slow
+def test_an_exit_learns_alone_only_on_a_trained_model_and_without_decay(checkpoint, tmp_path):
+    for way in (None, "readable"):
+        with pytest.raises(ValueError, match="answer_weight is 0"):
+            model = new_model(latent_exits=True, exit_layers=[0], latent_training=way)
+            readable_trainer(model, tmp_path, max_steps=1, **ONLY_THE_EXIT).train()
+    model = AutoModel.from_pretrained(checkpoint, latent_exits=True, exit_layers=[0])
+    with pytest.raises(ValueError, match="weight_decay would shrink"):
+        trainer_for(model, tmp_path, ROWS[:3], weight_decay=0.1, **ONLY_THE_EXIT)

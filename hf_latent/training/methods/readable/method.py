@@ -49,7 +49,11 @@ class Readable(Method):
         self, config: LatentConfig, args: LatentTrainingArguments, request: RunRequest, terms: Mapping[str, LossTerm]
     ) -> None:
         super().__init__(config, args, request, terms)
-        if lacking := [name for name in ("answer", "chunk") if name not in terms]:
+        # A trained model's exit can learn alone, which leaves its answers at full depth as they are.
+        self.trains_only_exit = config.is_readable and terms.keys() == {"latent_exit"}
+        if self.trains_only_exit and args.weight_decay:
+            raise ValueError("weight_decay would shrink the backbone while only its exit learns; set it to 0")
+        if not self.trains_only_exit and (lacking := [name for name in ("answer", "chunk") if name not in terms]):
             raise ValueError(
                 f"{lacking[0]}_weight is 0, but must be more: readable latents cannot do without that term"
             )
@@ -96,7 +100,7 @@ class Readable(Method):
         if _holds(chains, encoder.cue_ids):
             notices.append(self._change_cue(encoder, chains, "cue" in request.unset_fields))
         counts = Counter(token for chain in chains for token in {*chain, *(config.cue_ids or ())})
-        self.tokens = [token for token, _ in counts.most_common()]
+        self.tokens = [] if self.trains_only_exit else [token for token, _ in counts.most_common()]
         self.only_words_merge = is_prose(chains)
         if self.only_words_merge:
             notices.append("the chains seldom repeat their patterns, so the model learns to merge only words")
@@ -128,6 +132,8 @@ class Readable(Method):
         assert codec is not None
         if rows is None or model.is_sharded:
             return
+        if self.trains_only_exit and not codec.count_tokens():
+            raise ValueError("answer_weight is 0, but an exit can learn alone only after the latents were trained")
         used, known = codec.count_tokens(), set(codec.vocabulary.tolist())
         # In the order of their ids, so that a checkpoint does not tell how often each occurs.
         new = sorted([token for token in self.tokens if token not in known][: len(codec.vocabulary) - used])
@@ -163,6 +169,8 @@ class Readable(Method):
         states = run_with_chunks(states, self.has_extra_terms)
         if len(states.update.terms) < len(self.active):
             keep_in_graph(states, [states.model.exit_gates, states.model.exit_maps])
+        if self.trains_only_exit:
+            keep_in_graph(states, [states.model.backbone])
         return states
 
     def right_steps(self, validation: Validation, rows: Rows, predictions: list[Prediction]) -> list[bool]:

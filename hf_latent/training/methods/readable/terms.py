@@ -62,7 +62,7 @@ class EarlyChunks(LossTerm[ReadableStates]):
     Its gate learns whether full depth accepts that token, and whether the decoder loses no token by that state.
     """
 
-    passes, trains, moves_backbone = ("student",), ("latent_exits", "codec"), False
+    passes, trains, moves_backbone = ("student",), ("latent_exits",), False
 
     @classmethod
     def applies_to(cls, config: LatentConfig) -> bool:
