@@ -132,9 +132,9 @@ class Readable(Method):
         assert codec is not None
         if rows is None or model.is_sharded:
             return
-        if self.trains_only_exit and not codec.count_tokens():
-            raise ValueError("answer_weight is 0, but an exit can learn alone only after the latents were trained")
         used, known = codec.count_tokens(), set(codec.vocabulary.tolist())
+        if self.trains_only_exit and not used:
+            raise ValueError("answer_weight is 0, but an exit can learn alone only after the latents were trained")
         # In the order of their ids, so that a checkpoint does not tell how often each occurs.
         new = sorted([token for token in self.tokens if token not in known][: len(codec.vocabulary) - used])
         ids = torch.tensor(new, dtype=torch.long, device=model.device)
