@@ -32,7 +32,7 @@ def measure(args: Any, seed: int, folder: str) -> dict[str, Any]:
     chains, questions = rows.take(args.chains), rows.skip(args.chains).remove_columns("steps")
     held, questions = questions.take(args.held_out_rows), questions.skip(args.held_out_rows)
     shared = {"seed": seed, "save_strategy": "no", "logging_steps": 0.1, "disable_tqdm": True}
-    shared |= {"per_device_eval_batch_size": args.replies, "use_cpu": args.device == "cpu"}
+    shared |= {"per_device_eval_batch_size": args.replies, "use_cpu": args.device == "cpu", "tf32": args.tf32}
 
     def finish(name: str, make_trainer: Callable[[], Any]) -> float:
         """Returns the seconds of the updates."""
@@ -84,6 +84,7 @@ def main() -> None:
         parser.add_argument(f"--{name}", type=int, default=default)
     parser.add_argument("--learning_rate", type=float, default=2e-4, help="That of the rewarded runs.")
     parser.add_argument("--latent_cost", type=float, default=0.02)
+    parser.add_argument("--tf32", action="store_true", default=None, help="Faster on a recent GPU.")
     parser.add_argument("--seeds", type=int, nargs="+", default=[0])
     parser.add_argument("--output_dir", help="Where the models stay. By default they are deleted.")
     args = parser.parse_args()

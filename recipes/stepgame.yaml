@@ -1,17 +1,15 @@
-# For benchmarks/tasks.py, on StepGame. Run on 1 CPU core with bf16 instructions; global batch 8.
+# For benchmarks/tasks.py, on StepGame. Run on 1 H100; global batch 32.
 model_name_or_path: HuggingFaceTB/SmolLM2-135M
 use_peft: true
 latent_training: readable
-dtype: bfloat16
-bf16: true
-use_cpu: true
-attn_implementation: eager  # on a CPU, bf16 sdpa is slower
+tf32: true  # needs a recent GPU
 
 dataset_name: stepgame/train.jsonl
 
 output_dir: outputs/stepgame
-max_steps: 2100
+max_steps: 2400
+per_device_train_batch_size: 32
 eval_strategy: "no"
-per_device_eval_batch_size: 50
-logging_steps: 50
-save_steps: 250
+per_device_eval_batch_size: 250
+logging_steps: 100
+save_steps: 1000
