@@ -27,7 +27,7 @@ from typing import Any
 
 HERE = Path(__file__).resolve().parent
 SHAPES = ("gpt2-shape", "llama-3.2-1b-shape", "qwen3-0.6b-shape")
-EAGER = ("readable", "teacher-forced", "stock LoRA", "GRPO", "ours, default", "CODI's schedule")
+FIRST, UNROLLED = ("readable", "teacher-forced", "stock LoRA", "GRPO"), ("ours, default", "CODI's schedule")
 # The share of the time that one job may take.
 LONGEST_JOB = 0.25
 Job = tuple[str, list[str]]
@@ -41,10 +41,11 @@ def jobs(is_toy: bool) -> Iterator[Job]:
     def training(shape: str, rows: int, name: str) -> Job:
         return f"training/{shape}/batch {rows}/{name}", ["train_step", shape, "--rows", str(rows), "--run", name]
 
-    yield from (training(*step, name) for step in steps for name in EAGER)
+    yield from (training(*step, name) for step in steps for name in FIRST)
     for shape in shapes:
         yield f"answers/{shape}", ["latency", shape, "--questions", "1" if is_toy else "2", "--repeats", "1"]
         yield f"exits/{shape}", ["exit_costs", shape, "--passes", "2"]
+    yield from (training(*step, name) for step in steps for name in UNROLLED)
     load = ["--concurrency", "2", "--only", "latents, batched"] if is_toy else ["--concurrency", "1", "32"]
     serving = [(f"serving/{shape}", ["serve", shape, "--rounds", "1", *load]) for shape in shapes]
     # Compiling takes minutes on a CPU, and the tests cover it there.
@@ -92,7 +93,8 @@ def run_job(words: list[str], shared: list[str], seconds: float) -> dict[str, An
 
 
 def run_tests(file: str, workers: int, seconds: float) -> dict[str, Any]:
-    command = [sys.executable, "-m", "pytest", "-q", "--tb=line", "-n", str(workers), HERE.parent / "tests" / file]
+    brief = ["-q", "--tb=line", "--show-capture=no", "--disable-warnings"]
+    command = [sys.executable, "-m", "pytest", *brief, "-n", str(workers), HERE.parent / "tests" / file]
     try:
         done = subprocess.run(command, capture_output=True, text=True, timeout=seconds, cwd=HERE.parent)
     except subprocess.TimeoutExpired:

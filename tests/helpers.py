@@ -236,6 +236,7 @@ def loss_and_gradients(trainer, batches=1, step=0, total_steps=1):
     rows, model, logs = list(trainer.train_dataset), trainer.model.train(), Counter()
     size = len(rows) // batches
     collated = [trainer.data_collator(rows[start : start + size]) for start in range(0, len(rows), size)]
+    collated = list(map(trainer._prepare_input, collated))
     update = trainer.objective.plan_update(collated, step, total_steps)
     model.zero_grad()
     for batch in collated:

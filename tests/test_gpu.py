@@ -116,8 +116,9 @@ def test_rewards_move_the_weights_and_the_cuts(tmp_path):
         return [-len("".join(one)) for one in thoughts]
 
     options = {"per_device_train_batch_size": 32, "max_steps": 2, "latent_cost": 0.1, "beta": 0.1}
-    args = LatentGRPOConfig(tmp_path, save_strategy="no", **options)
     before = copy.deepcopy((model := AutoModel.from_pretrained(learnt(new_model(), tmp_path / "start"))).state_dict())
+    # Accelerate's device is global, and that of the latest arguments.
+    args = LatentGRPOConfig(tmp_path, save_strategy="no", **options)
     LatentGRPOTrainer(model, shortness, args, ROWS).train()
     moved = {name for name, weight in model.state_dict().items() if not torch.equal(weight.cpu(), before[name])}
     assert model.device.type == "cuda" and all(weight.isfinite().all() for weight in model.parameters())
@@ -138,7 +139,8 @@ def test_a_static_cache_and_continuous_batching_give_the_tokens_of_generate():
 def test_a_latent_step_that_cuda_graphs_replay_trains_as_an_eager_one():
     def losses(**options):
         model = latent_model(base={"num_hidden_layers": 2})
-        (trainer := gpu_trainer(model, peft_config=lora(), max_steps=6, optim="sgd", **options)).train()
+        options |= {"latent_training": "unrolled", "max_steps": 6, "optim": "sgd"}
+        (trainer := gpu_trainer(model, peft_config=lora(), **options)).train()
         return [entry["loss"] for entry in trainer.state.log_history[:6]]
 
     assert losses(torch_compile_mode="reduce-overhead") == pytest.approx(losses(), rel=2e-3)
@@ -163,7 +165,7 @@ def test_a_resumed_run_ends_where_a_whole_one_does_and_loads_on_the_cpu(tmp_path
         trainer = gpu_trainer(latent_model(), tmp_path / name, eval_rows=uneven_rows(), **options)
         trainer.train(checkpoint)
         trainer.save_model()
-    assert trainer.evaluate()["eval_generated_rows"] == 8
+    assert trainer.evaluate()["eval_generated_rows"] == len(uneven_rows())
     whole, resumed = (AutoModel.from_pretrained(tmp_path / name) for name in ("whole", "resumed"))
     assert_close(resumed.state_dict(), whole.state_dict(), 1e-3)
     assert_close(logits_of(generate(resumed)), logits_of(generate(trainer.model)).cpu(), 2e-3)
