@@ -7,9 +7,9 @@ tf32: true  # needs a recent GPU
 dataset_name: stepgame/train.jsonl
 
 output_dir: outputs/stepgame
-max_steps: 2400
+max_steps: 1200
 per_device_train_batch_size: 32
 eval_strategy: "no"
 per_device_eval_batch_size: 250
 logging_steps: 100
-save_steps: 1000
+save_steps: 200

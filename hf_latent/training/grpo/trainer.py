@@ -104,7 +104,7 @@ class LatentGRPOTrainer(BaseTrainer):
             model.add_adapters(peft_config)
         _choose_weights(model)
         trained = {name: weight for name, weight in model.named_parameters() if weight.requires_grad and args.beta}
-        self.reference = {name: weight.detach().clone() for name, weight in trained.items()}
+        self.reference = {name: weight.detach().to(args.device, copy=True) for name, weight in trained.items()}
         self._start, self._notes = copy.copy(model.config), list[str]()
         items = range(len(self.rows) * args.num_generations)
         super().__init__(model, args, torch.tensor, items, self.held or None, **kwargs)
