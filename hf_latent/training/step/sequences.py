@@ -80,11 +80,12 @@ def anchor_graph(states: LatentStates, outputs: Tensor) -> None:
 
 def run_sequence(states: LatentStates, name: str, embeds: Tensor) -> Branch:
     """Run `embeds` `[B, T, D]`, the batch's whole sequences `name`, and add them as that branch."""
+    held = states.for_rerun()
 
     def run(exits: EarlyExit | None = None) -> tuple[Tensor, LayerPass]:
-        layer_pass = new_pass(states, states.batch[f"{name}_mask"], states.padding[name], exits)
+        layer_pass = new_pass(held, held.batch[f"{name}_mask"], held.padding[name], exits)
         # A copy, since CTRL scales its input in place.
-        return states.model.runner.run(embeds.clone(), {"use_cache": False}, layer_pass), layer_pass
+        return held.model.runner.run(embeds.clone(), {"use_cache": False}, layer_pass), layer_pass
 
     final, layer_pass = run()
     anchor_graph(states, final)

@@ -60,10 +60,11 @@ def early_count(latents: int, seed: int, step: int) -> int:
 
 def run_teacher(states: UnrolledStates) -> None:
     embeds, valid = states.model.embed(states.batch["teacher_ids"]), states.batch["teacher_mask"]
+    held = states.for_rerun()
 
     def run(exits: EarlyExit | None = None) -> tuple[Tensor, LayerPass]:
-        layer_pass = new_pass(states, valid, states.padding["teacher"], exits)
-        return states.prompt.fork().feed(embeds.clone(), valid, layer_pass), layer_pass
+        layer_pass = new_pass(held, valid, held.padding["teacher"], exits)
+        return held.prompt.fork().feed(embeds.clone(), valid, layer_pass), layer_pass
 
     final, layer_pass = run()
     labels = states.batch["teacher_labels"]
@@ -75,7 +76,7 @@ def run_student(states: UnrolledStates, passes: set[str], seed: int) -> None:
     """Add the branch "answer" and the latents' fields. Every row takes every pass, on every rank."""
     model, batch, latents = states.model, states.batch, states.model.config.num_latent_steps
     rollout, early_forks = _rollout(states, latents, "latent"), list[IncrementalDecoder]()
-    early = early_count(latents, seed, states.update.step) if "early" in passes else 0
+    early, held = early_count(latents, seed, states.update.step) if "early" in passes else 0, states.for_rerun()
     if "latent_exits" in passes:
         states.latent_exits = random_exits(batch, model.config, states.update.step)
 
@@ -89,7 +90,7 @@ def run_student(states: UnrolledStates, passes: set[str], seed: int) -> None:
             early_forks.append(rollout.decoder.fork())
 
     def close(rollout: LatentRollout, exits: EarlyExit | None = None) -> tuple[Tensor, LayerPass]:
-        layer_pass = new_pass(states, rollout.closing_mask(batch["answer_mask"]), states.padding["answer"], exits)
+        layer_pass = new_pass(held, rollout.closing_mask(batch["answer_mask"]), held.padding["answer"], exits)
         return rollout.close(batch["answer_ids"], batch["answer_mask"], layer_pass), layer_pass
 
     rollout.think(_opening(states), None, latent_pass, fork_early)
