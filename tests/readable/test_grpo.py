@@ -73,6 +73,26 @@ def test_replies_are_sampled_as_often_as_they_are_scored(reader):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize(
+    ("values", "latent_cost", "expected"),
+    [
+        ([1, 1, 1, 0, 0, 0, 1, 1], 0.01, [0.15, 0, 0, 0.15]),
+        ([2, 2, 1, 1, 1, 2, 0, 0], 1, [0.3, 0, 0, 0]),
+        ([1] * 8, 0, [0] * 4),
+        ([0] * 8, 0.01, [0] * 4),
+    ],
+)
+def test_chunks_grow_only_on_questions_whose_replies_all_get_the_best_reward(
+    checkpoint, tmp_path, values, latent_cost, expected
+):
+    trainer = LatentGRPOTrainer(
+        checkpoint, by_ids, config(tmp_path, num_generations=2, latent_cost=latent_cost), QUESTIONS
+    )
+    trainer._rewards = lambda *_: values
+    (batch,), _ = trainer.get_batch_samples(iter(trainer.get_train_dataloader()), 1, "cpu")
+    assert [one.growth for one in batch["rollouts"]] == pytest.approx([value for value in expected for _ in range(2)])
+
+
 @pytest.mark.parametrize(("beta", "latent_cost"), [(0, 0), (0.3, 0.01)])
 def test_the_loss_and_its_gradients_equal_a_plain_reference(checkpoint, tmp_path, beta, latent_cost):
     args = config(tmp_path, beta=beta, latent_cost=latent_cost, gradient_accumulation_steps=2, num_generations=8)
@@ -84,6 +104,8 @@ def test_the_loss_and_its_gradients_equal_a_plain_reference(checkpoint, tmp_path
             weight.add_(0.003 * torch.randn_like(weight))
     batches, tokens = trainer.get_batch_samples(iter(trainer.get_train_dataloader()), 2, "cpu")
     trainer.current_gradient_accumulation_steps = 2
+    for one in batches[0]["rollouts"]:
+        one.growth = 15 * latent_cost
     loss = sum(trainer.training_step(model, batch, tokens) for batch in batches)
     gradients = {name: weight.grad for name, weight in model.named_parameters() if weight.grad is not None}
     model.zero_grad()
@@ -98,7 +120,7 @@ def test_the_loss_and_its_gradients_equal_a_plain_reference(checkpoint, tmp_path
         (own, chunk_loss), (theirs, _) = (one_by_one(policy, one, 1.5) for policy in (model, start))
         gap = theirs.detach() - own
         expected += (-advantage * own + beta * (gap.exp() - gap - 1)).sum()
-        expected += 100 * latent_cost * max(advantage, 0) * chunk_loss
+        expected += one.growth * chunk_loss
     (expected := expected / sum(one.reply.thought_tokens + len(one.reply.token_ids) for one in rollouts)).backward()
     assert rewards.std() > 0 and loss.item() == pytest.approx(expected.item(), abs=1e-4)
     assert gradients["codec.gate.output.weight"].any() and gradients["codec.head.weight"].any()

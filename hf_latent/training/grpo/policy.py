@@ -26,6 +26,7 @@ class Rollout:
     prompt: list[int]
     reply: Prediction
     advantage: float = 0.0
+    growth: float = 0.0  # weighs its chunk loss. The advantage would run away, since longer chunks make more errors
 
 
 def _settings(args: LatentGRPOConfig) -> dict[str, Any]:

@@ -8,9 +8,8 @@ from ...evaluation import calibrate, calibrate_auto, calibrate_errors, predict, 
 from ...evaluation.calibration.familiarity import FEWEST_ROWS
 from ...evaluation.chunk_thresholds import MEASURED_ROWS, choose_threshold
 from ...model import LatentConfig, LatentForCausalLM
+from ..setup.familiar import SAMPLED_ROWS
 from .rewards import Row, has_answers
-
-FAMILIAR_ROWS = 4000
 
 
 def measure_again(model: LatentForCausalLM, start: LatentConfig, trained: list[Row], held: list[Row]) -> Iterator[str]:
@@ -26,7 +25,7 @@ def measure_again(model: LatentForCausalLM, start: LatentConfig, trained: list[R
     else:
         yield "There are no held-out answers to measure chunk_threshold on, so it stays as it was, untested."
     if len({str(row["prompt"]) for row in trained}) >= FEWEST_ROWS:
-        record_familiar(model, spread(trained, FAMILIAR_ROWS))
+        record_familiar(model, spread(trained, SAMPLED_ROWS))
     for name, asked, find, limit in (
         ("calibration", speed, calibrate_auto if start.reasoning == "auto" else calibrate, "tolerance"),
         ("bound on errors", errors, calibrate_errors, "max_error_rate"),

@@ -33,8 +33,8 @@ from .policy import Rollout, sample, score, with_weights
 from .remeasuring import measure_again
 from .rewards import RewardFunc, Row, accuracy_reward, advantages, read_rows, reward
 
-# A cost alone cannot teach the decoder a token that it never tries, so with one it also learns from the better replies.
-GROWTH_PER_COST, MOST_GROWTH = 100, 2
+# A cost cannot teach the decoder tokens that it never tries, so it imitates the replies to mastered questions.
+GROWTH_PER_COST, MOST_GROWTH = 15, 0.3
 REFERENCE = "reference.safetensors"
 SETTINGS = ("learning_rate", "num_generations", "temperature", "beta", "scale_rewards", "latent_cost", "seed")
 
@@ -151,7 +151,7 @@ class LatentGRPOTrainer(BaseTrainer):
 
     def get_batch_samples(self, epoch_iterator: Iterator[Tensor], num_batches: int, device: Any) -> tuple[Any, Any]:
         """Each micro-batch's rollouts, and the update's tokens for each rank. A group may span batches and ranks."""
-        args, batches, outcomes = self.args, [], []
+        args, batches, outcomes, rate = self.args, [], [], min(MOST_GROWTH, GROWTH_PER_COST * self.args.latent_cost)
         for items in (batch.tolist() for batch in islice(epoch_iterator, num_batches)):
             rows = [self.rows[item // args.num_generations] for item in items]
             prompts, seed = self.encoder.prompt_ids(rows), hash((args.seed, self.state.global_step, items[0]))
@@ -164,10 +164,11 @@ class LatentGRPOTrainer(BaseTrainer):
             return [], None
         table = torch.tensor(outcomes := sorted(gather_object(outcomes)), dtype=torch.float64)
         _, values, latents, cut, tokens = table.view(-1, args.num_generations, 5).unbind(-1)
-        gains = advantages(values, latents, cut.bool(), args).flatten().tolist()
-        gain_of = {outcome[0]: gain for outcome, gain in zip(outcomes, gains, strict=True)}
+        is_mastered = (values.amin(1, keepdim=True) == values.max()) & (values > 0)
+        pairs = torch.stack([advantages(values, latents, cut.bool(), args), is_mastered * rate], -1)
+        weights = {outcome[0]: pair for outcome, pair in zip(outcomes, pairs.flatten(0, 1).tolist(), strict=True)}
         self.update_log.add({"reward": values.mean(), "latents": latents.mean(), "cut_off": cut.mean()})
-        inputs = [{"rollouts": [Rollout(ids, one, gain_of[item]) for item, ids, one in batch]} for batch in batches]
+        inputs = [{"rollouts": [Rollout(ids, one, *weights[item]) for item, ids, one in batch]} for batch in batches]
         return inputs, float(tokens.sum()) / args.world_size
 
     def _rewards(self, rows: list[Row], replies: list[Prediction]) -> list[float]:
@@ -177,14 +178,13 @@ class LatentGRPOTrainer(BaseTrainer):
         self, model: nn.Module, inputs: dict[str, Any], return_outputs: bool = False, num_items_in_batch: Any = None
     ) -> Tensor:
         args, rollouts = self.args, inputs["rollouts"]
-        # A reply without an advantage has no gradient. One is scored anyway, since every rank must take part.
-        rollouts = [one for one in rollouts if one.advantage or args.beta] or rollouts[:1]
+        # A reply without any weight has no gradient. One is scored anyway, since every rank must take part.
+        rollouts = [one for one in rollouts if one.advantage or one.growth or args.beta] or rollouts[:1]
         if args.beta:
             with torch.no_grad(), with_weights(self.model, self.reference), self.accelerator.autocast():
                 reference, _ = score(self.model, rollouts, args)
         own, chunk_losses = model(objective=lambda *_: score(self.model, rollouts, args))
-        gains = own.new_tensor([one.advantage for one in rollouts])
-        growth = min(MOST_GROWTH, GROWTH_PER_COST * args.latent_cost) * gains.relu()
+        gains, growth = own.new_tensor([[one.advantage, one.growth] for one in rollouts]).T
         terms = {"policy": -(gains[:, None] * own).sum(), "chunk": (growth * chunk_losses).sum()}
         if args.beta:
             terms["kl"] = args.beta * ((reference - own).exp() - (reference - own) - 1).sum()
