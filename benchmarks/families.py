@@ -170,7 +170,7 @@ def check(family: str) -> dict[str, Any]:
         with tempfile.TemporaryDirectory() as folder:
             stage = "the unrolled loss and gradients equal a plain pass"
             unrolled = check_loss(copy.deepcopy(model), folder, latent_training="unrolled", distill_weight=0)
-            stage = "the default loss and gradients equal a plain pass"
+            stage = "the teacher-forced loss and gradients equal a plain pass"
             # Halting gives each row a latent for each step, and its faint weight adds nothing to the loss.
             model.config.num_latent_steps = max(len(row["steps"]) for row in ROWS)
             check_loss(copy.deepcopy(model), folder, latent_noise=0, commitment_weight=0, halt_weight=1e-12)

@@ -1,6 +1,5 @@
 # Gives arithmetic.yaml's readable model exits in its latents. Run on 1 CPU core; global batch 8.
 model_name_or_path: outputs/arithmetic-readable/latent
-latent_training: readable
 latent_exits: true
 # The first layer whose output holds the next operation. After layer 0, hardly any latent exits.
 exit_layers: [3]

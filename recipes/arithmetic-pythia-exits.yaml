@@ -1,5 +1,6 @@
 # Gives arithmetic-pythia.yaml's model exits in its latent steps. Run on 1 CPU core; global batch 16.
 model_name_or_path: model_cards/arithmetic-pythia
+latent_training: teacher_forced
 latent_exits: true
 exit_layers: [0]
 teacher_weight: 0

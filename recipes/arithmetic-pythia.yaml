@@ -1,6 +1,7 @@
-# pythia-70m with LoRA and the defaults, on long calculations. Run on 1 CPU core; global batch 16.
+# pythia-70m with LoRA and teacher forcing, on long calculations. Run on 1 CPU core; global batch 16.
 model_name_or_path: EleutherAI/pythia-70m
 use_peft: true
+latent_training: teacher_forced
 
 dataset_name: task:arithmetic
 dataset_train_split: train[:32000]

@@ -1,7 +1,6 @@
 # For benchmarks/tasks.py, on bAbI task 19. Run on 1 CPU core; global batch 8.
 model_name_or_path: HuggingFaceTB/SmolLM2-135M
 use_peft: true
-latent_training: readable
 
 dataset_name: qa19_train.jsonl
 

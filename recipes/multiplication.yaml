@@ -2,6 +2,7 @@
 model_name_or_path: outputs/4x4/base
 cue: "=>"
 pmps_options: {hidden_mlp: 128}
+latent_training: teacher_forced
 tokens_per_latent: 2
 
 dataset_name: outputs/4x4/train.txt

@@ -1,7 +1,6 @@
 # For benchmarks/tasks.py, on StepGame. Run on 1 H100; global batch 32.
 model_name_or_path: HuggingFaceTB/SmolLM2-135M
 use_peft: true
-latent_training: readable
 tf32: true  # needs a recent GPU
 
 dataset_name: stepgame/train.jsonl

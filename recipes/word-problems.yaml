@@ -1,7 +1,6 @@
 # For benchmarks/tasks.py, on word problems with chains in prose. Run on 1 CPU core; global batch 8.
 model_name_or_path: HuggingFaceTB/SmolLM2-135M
 use_peft: true
-latent_training: readable
 
 dataset_name: word_problems/train.jsonl
 eval_dataset_name: word_problems/validation.jsonl

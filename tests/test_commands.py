@@ -23,8 +23,9 @@ from hf_latent.evaluation.calibration import thresholds
 from hf_latent_command import VERBS
 
 from .engines.models import LLAMA_CPP
-from .helpers import backbone, free_port, latent_model, listening, serving, tokenizer, trainer_for
+from .helpers import backbone, free_port, listening, serving, tokenizer, trainer_for
 from .hub.test_export import Codi
+from .readable.models import new_model
 from .test_docs import PAGES, ROOT
 from .tracing.stand_in import Endpoint
 
@@ -63,7 +64,7 @@ def stand_ins(tmp_path_factory):
         backbone("gpt2").save_pretrained(folder / name)
         tokenizer().save_pretrained(folder / name)
     torch.save(Codi(backbone("gpt2")).state_dict(), folder / "pytorch_model.bin")
-    trainer = trainer_for(latent_model(), folder / "out", ROWS, max_steps=120, written_chain_interval=2)
+    trainer = trainer_for(new_model(), folder / "out", ROWS, max_steps=120)
     trainer.train()
     trainer.save_model()
     shutil.copytree(folder / "out", folder / "HuggingFaceTB/SmolLM2-135M-Instruct")
@@ -83,8 +84,6 @@ def stand_ins(tmp_path_factory):
             write_rows(folder / entry["dataset_name"] / entry.get("dataset_config", "") / f"{split}.jsonl", [row])
     for name in ("fast", "model_cards/arithmetic-pythia"):
         shutil.copytree(folder / "out", folder / name)
-    readable = trainer_for(latent_model(), folder / "thinker", ROWS, latent_training="readable")
-    readable.save_model()
     (folder / "questions.txt").write_text("3 + 5 ?\n4 - 1 ?\n")
     recipe = {"model_name_or_path": "tiny", "dataset_name": "train.csv", "max_steps": 1, "use_cpu": True}
     (folder / "recipe.yaml").write_text(json.dumps(recipe))
@@ -111,7 +110,6 @@ def run_verb(words, monkeypatch):
         # The stand-ins have few positions, tokens and rows.
         words += ["--max_new_tokens", "4", "--exit_vocab_size", "8", "--max_steps", "1", "--overwrite_output_dir"]
     if words[0] == "grpo":
-        words[words.index("readable")] = "thinker"
         words += ["--max_steps", "1", "--per_device_train_batch_size", "8", "--overwrite_output_dir"]
     if "<" in words:
         monkeypatch.setattr(sys, "stdin", io.StringIO(Path(words.pop()).read_text()))

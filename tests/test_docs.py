@@ -93,7 +93,13 @@ def test_the_table_of_multiplication_has_the_recorded_figures():
 
 
 @pytest.mark.parametrize(
-    ("task", "record"), [("bAbI 19", "babi_19"), ("Word problems", "word_problems"), ("Arithmetic", "arithmetic")]
+    ("task", "record"),
+    [
+        ("bAbI 19", "babi_19"),
+        ("StepGame", "stepgame"),
+        ("Word problems", "word_problems"),
+        ("Arithmetic", "arithmetic"),
+    ],
 )
 def test_the_tables_of_tasks_have_the_recorded_figures(task, record):
     models = json.loads((ROOT / f"benchmarks/results/{record}.json").read_text())["results"]
@@ -115,11 +121,13 @@ def test_the_tables_of_tasks_have_the_recorded_figures(task, record):
     assert models["commonest answer"] < models["answer_only"]["accuracy"] or f"{models['commonest answer']:.1%}" in text
 
 
-def test_the_cost_of_a_step_is_the_recorded_one():
-    step = json.loads((ROOT / "benchmarks/results/steps_teacher_forced.json").read_text())["results"][
-        "a whole latent step"
-    ]
-    figures = f"{step['/ no output']['median']:.2f}× a pass without output, and {step['/ a token']['median']:.2f} of"
+def test_the_times_on_a_gpu_are_the_recorded_ones():
+    jobs = json.loads((ROOT / "benchmarks/results/gpu_report.json").read_text())
+    stock, readable, forced = (
+        1000 * jobs[f"training/gpt2-shape/batch 128/{name}"]["results"]["seconds"]["median"]
+        for name in ("stock LoRA", "readable", "teacher-forced")
+    )
+    figures = f"{readable:.0f} ms with readable latents, {forced:.0f} teacher-forced, and {stock:.0f} with stock LoRA"
     assert figures in (ROOT / "docs/results.md").read_text()
 
 

@@ -81,7 +81,10 @@ def run(argv: list[str]) -> None:
     encoder, method = Encoder(plan.tokenizer, plan.config), plan.objective.method
     summary = describe_examples(rows, encoder, test)
     lengths = summary.pop("lengths")
-    if (suggested := summary["suggested_num_latent_steps"]) and options.num_latent_steps is None:
+    if (suggested := summary["suggested_num_latent_steps"]) and plan.config.is_readable:
+        # A chain is one text there, and a count would select teacher forcing.
+        del summary["suggested_num_latent_steps"], lengths["steps"]
+    elif suggested and options.num_latent_steps is None:
         summary["suggested_num_latent_steps"] = max(suggested, encoder.layout.num_latents or 0)
     show_table(
         given_args.source,
@@ -103,8 +106,9 @@ def run(argv: list[str]) -> None:
             rows[index], encoder, method.drops_last_step, method.latent_targets
         ).items():
             say(f"  {part:<9}{text!r}")
-    if summary["suggested_num_latent_steps"]:
-        say(f"\nTraining will use {plan.config.num_latent_steps} latents. {method.note}".rstrip())
+    if suggested:
+        most = "at most " * plan.config.is_readable
+        say(f"\nTraining will use {most}{plan.config.num_latent_steps} latents. {method.note}".rstrip())
         if too_few := few_rows_notice(len(rows)):
             say(too_few)
     elif not encoder.layout.has_latents:

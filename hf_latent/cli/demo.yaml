@@ -1,6 +1,7 @@
 # The demo's latent model: a tiny Llama, from random weights, on long calculations. Run on 1 CPU core; global batch 32.
 model_name_or_path: tiny
 cue: "=>"
+latent_training: teacher_forced  # readable latents take longer to learn this than a demo has
 
 dataset_name: task:arithmetic
 dataset_train_split: train[:32000]

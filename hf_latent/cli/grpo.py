@@ -1,7 +1,7 @@
 """Teach a model with readable latents from rewards. The rows need only questions and answers.
 
-  hf-latent grpo --model_name_or_path readable --dataset_name train.csv --output_dir rewarded
-  hf-latent grpo --model_name_or_path readable --dataset_name train.csv --output_dir terse --latent_cost 0.01
+  hf-latent grpo --model_name_or_path out --dataset_name train.csv --output_dir rewarded
+  hf-latent grpo --model_name_or_path out --dataset_name train.csv --output_dir terse --latent_cost 0.01
 
 It also takes the options of transformers.TrainingArguments; --help-all lists them.
 """

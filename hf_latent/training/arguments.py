@@ -205,7 +205,7 @@ class LatentTrainingArguments(BaseArguments):
     latent_training: str = option(
         None,
         "`readable` latents each encode a few tokens of the chain; `teacher_forced` ones each stand for a step; "
-        "`unrolled` makes each from the one before. A checkpoint keeps its own. A new model is teacher-forced, unless "
+        "`unrolled` makes each from the one before. A checkpoint keeps its own. A new model's are readable, unless "
         "the run says why not.",
         choices=CHOICES["latent_training"],
     )

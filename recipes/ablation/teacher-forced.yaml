@@ -1,5 +1,6 @@
-# The library's defaults. One arm of benchmarks/ablation.py. Run on 1 CPU core; global batch 64.
+# Teacher forcing's defaults. One arm of benchmarks/ablation.py. Run on 1 CPU core; global batch 64.
 model_name_or_path: tiny
+latent_training: teacher_forced
 num_latent_steps: 6
 cue: "=>"
 dataset_name: task:chain

@@ -38,7 +38,7 @@ def test_a_training_recipe_runs_two_steps(path, tmp_path):
         "output_dir": str(tmp_path / "out"),
     }
     local |= dict.fromkeys(("dataset_config", "dataset_train_split", "dataset_test_split", "exit_layers"))
-    local["eval_dataset_name"] = None
+    local |= dict.fromkeys(("eval_dataset_name", "tf32"))
     if path.stem == "arithmetic-exits":
         local["model_name_or_path"] = str(tmp_path / "start")
         (start := readable_trainer(new_model(), tmp_path / "start", max_steps=1, chunk_threshold=0.9)).train()
@@ -47,11 +47,11 @@ def test_a_training_recipe_runs_two_steps(path, tmp_path):
     (tmp_path / "recipe.yaml").write_text(
         json.dumps(recipe | local | {"max_steps": 2, "max_new_tokens": 2, "use_cpu": True})
     )
-    parse(["--config", str(path), "--use_cpu"])
+    parse(["--config", str(path), "--use_cpu", "--tf32", "false"])
     trainer = build_trainer(["--config", str(tmp_path / "recipe.yaml")])
     assert trainer.train().global_step == 2
     if trainer.model.config.num_latent_steps:
-        assert trainer.args.latent_training == recipe.get("latent_training", "teacher_forced")
+        assert trainer.args.latent_training == recipe.get("latent_training", "readable")
     if path.parent.name == "published":
         assert (
             not trainer.args.use_muon

@@ -40,10 +40,10 @@ def done(tmp_path_factory):
 def test_three_kinds_of_model_get_equal_updates_and_none_that_has_learnt_nothing_is_recommended(done):
     report = json.loads((done / "comparison.json").read_text())
     configs = [LatentForCausalLM.from_pretrained(done / kind).config for kind in KINDS]
-    assert [(config.num_latent_steps, config.reasoning) for config in configs] == [
-        (3, "latent"),
-        (0, "explicit"),
-        (0, "latent"),
+    assert [(config.num_latent_steps > 0, config.is_readable, config.reasoning) for config in configs] == [
+        (True, True, "latent"),
+        (False, False, "explicit"),
+        (False, False, "latent"),
     ]
     assert [report["models"][kind]["training"]["updates"] for kind in KINDS] == [4, 4, 4]
     assert (report["recommendation"], report["rows_needed"]) == ("undecided", None)
@@ -219,12 +219,11 @@ def test_the_users_own_fine_tunes_are_scored_as_they_answer(done, tmp_path):
 def test_one_of_our_checkpoints_can_be_the_base(start, done, tmp_path):
     report = run(tmp_path, done / start, test=TRAIN[:3] + TEST, args={"max_steps": 1})
     configs = [LatentForCausalLM.from_pretrained(tmp_path / kind).config for kind in KINDS]
-    assert [(config.num_latent_steps, config.reasoning) for config in configs] == [
-        (3, "latent"),
-        (0, "explicit"),
-        (0, "latent"),
+    assert [(config.num_latent_steps > 0, config.is_readable, config.reasoning) for config in configs] == [
+        (True, True, "latent"),
+        (False, False, "explicit"),
+        (False, False, "latent"),
     ]
-    assert configs[0].latent_training == "teacher_forced"
     assert report["rows"] == 4 and any("3 of the 7 test rows are also training" in note for note in report["notes"])
 
 
@@ -259,7 +258,7 @@ def test_the_page_shows_users_text_as_text_and_puts_a_slower_model_further_right
     report = json.loads((done / "comparison.json").read_text())
     for seconds, model in zip((0.1, 1.0, 0.01), report["models"].values(), strict=True):
         model |= {"checkpoint": "<script>x", "latency": {"median": seconds, "p95": 2 * seconds}}
-    page = render_comparison(report)
+    page = render_comparison({name: value for name, value in report.items() if name != "dial"})
     latent, chain, answer = (float(part.split('"')[0]) for part in page.split('<circle cx="')[1:])
     assert "<script" not in page and "&lt;script&gt;x" in page
     assert chain - latent == pytest.approx(latent - answer, abs=0.2) and chain > latent

@@ -60,7 +60,7 @@ def test_an_export_gets_its_own_card_unless_the_card_was_edited(tmp_path):
     assert "need `peft`" in (tmp_path / "run/README.md").read_text()
     export(str(tmp_path / "run"), tmp_path / "whole")
     card = (tmp_path / "whole/README.md").read_text()
-    assert 'repo = "whole"' in card and "loss/gate" in card and "need `peft`" not in card
+    assert 'repo = "whole"' in card and "loss/chunk" in card and "need `peft`" not in card
     (tmp_path / "run/README.md").write_text("Mine")
     export(str(tmp_path / "run"), tmp_path / "again")
     assert (tmp_path / "again/README.md").read_text() == "Mine"

@@ -184,7 +184,7 @@ def test_another_methods_argument_is_refused_by_name(options):
 def test_a_readable_checkpoint_cannot_change_its_method_and_a_teacher_forced_one_can_become_readable(reader, caplog):
     with pytest.raises(ValueError, match="readable latents cannot go with latent_training='teacher_forced'"):
         trainer_for(reader, latent_training="teacher_forced")
-    trainer_for(model := new_model()).train()
+    trainer_for(model := new_model(), latent_training="teacher_forced").train()
     readable_trainer(model).train()
     assert "trained with latent_training='teacher_forced', and go on with 'readable'" in caplog.text
     assert predict(model, ["3"])[0].thoughts and model.thinker is None

@@ -103,7 +103,20 @@ def test_a_run_that_was_refused_leaves_the_count_of_latents_to_the_next():
     model = LatentForCausalLM.from_backbone(backbone(), tokenizer())
     with pytest.raises(ValueError, match="no latent_training fits"):
         trainer_for(model, rows=ROWS, distill_weight=1, latent_noise=0.1)
-    assert trainer_for(model, rows=ROWS).model.config.num_latent_steps == max(len(row["steps"]) for row in ROWS) != 6
+    config = trainer_for(model, rows=ROWS, latent_noise=0.1).model.config
+    assert config.num_latent_steps == max(len(row["steps"]) for row in ROWS) != 6
+
+
+@pytest.mark.parametrize("options", [{}, {"peft_config": lora()}, {"pmps_weight": 0}], ids=["full", "LoRA", "no PMPS"])
+def test_rows_with_steps_get_readable_latents_without_a_word(options, caplog):
+    trainer = trainer_for(LatentForCausalLM.from_backbone(backbone(), tokenizer()), rows=ROWS, **options)
+    assert trainer.args.latent_training == "readable" and trainer.model.config.is_readable
+    assert "latent_training" not in caplog.text
+
+
+def test_a_count_of_latents_selects_teacher_forcing_aloud(caplog):
+    assert trainer_for(latent_model(), rows=ROWS).args.latent_training == "teacher_forced"
+    assert "latent_training='teacher_forced', and not 'readable', because of num_latent_steps" in caplog.text
 
 
 def test_new_latent_exits_select_nothing():

@@ -24,16 +24,20 @@ def new_model():
     return LatentForCausalLM.from_backbone(backbone(), tokenizer())
 
 
-def test_rows_with_steps_are_teacher_forced_with_a_latent_for_each_step_of_the_longest():
+def forced_trainer(model, *args, **options):
+    return trainer_for(model, *args, latent_training="teacher_forced", **options)
+
+
+def test_there_is_a_latent_for_each_step_of_the_longest_chain():
     rows = [*generate_rows("chain3", size=60), {"prompt": "1 ?", "steps": ["1"] * 30, "completion": "1"}]
-    trainer = trainer_for(new_model(), rows=rows)
+    trainer = forced_trainer(new_model(), rows=rows)
     config = trainer.model.config
     assert (config.latent_training, config.num_latent_steps, config.halt_threshold) == ("teacher_forced", 30, 0.5)
     assert {"pmps", "teacher", "halt", "gate"} <= trainer.objective.weights.keys()
 
 
 def test_a_chain_without_step_boundaries_gets_several_latents():
-    trainer = trainer_for(new_model(), rows=[{"prompt": "1 ?", "steps": ["1 + 2 = 3 " * 8], "completion": "1"}])
+    trainer = forced_trainer(new_model(), rows=[{"prompt": "1 ?", "steps": ["1 + 2 = 3 " * 8], "completion": "1"}])
     (step,) = trainer.train_dataset[0]["step_ids"]
     assert (trainer.args.tokens_per_latent, trainer.model.config.num_latent_steps) == (8, -(-len(step) // 8))
 
@@ -94,7 +98,7 @@ def test_a_4_bit_base_is_teacher_forced(tmp_path):
     backbone(hidden_size=64, intermediate_size=128).save_pretrained(tmp_path)
     quantization = BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4")
     model = LatentForCausalLM.from_backbone(tmp_path, tokenizer(), quantization_config=quantization, device_map="cpu")
-    trainer = trainer_for(model, rows=ROWS[:4], peft_config=lora(), max_steps=8)
+    trainer = forced_trainer(model, rows=ROWS[:4], peft_config=lora(), max_steps=8)
     trainer.train()
     first, last = trainer.state.log_history[0], trainer.state.log_history[7]
     assert all(last[name] < first[name] for name in ("loss/answer", "loss/next_latent", "loss/step_target"))

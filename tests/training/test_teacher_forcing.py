@@ -287,7 +287,8 @@ def test_without_halting_every_row_takes_every_latent():
     assert trainer.model.config.halt_threshold is None
 
 
-def test_a_default_update_enters_at_most_25_files():
+@pytest.mark.parametrize("method", ["readable", "teacher_forced"])
+def test_an_update_enters_at_most_25_files(method):
     """From one update's end to the next one's: collating, the pass, the optimizer, the callbacks and the log."""
     entered, package = set(), Path(hf_latent.__file__).parent
 
@@ -295,7 +296,8 @@ def test_a_default_update_enters_at_most_25_files():
         def on_step_end(self, args, state, control, **kwargs):
             sys.setprofile((lambda frame, *_: entered.add(frame.f_code.co_filename)) if state.global_step < 3 else None)
 
-    trainer = trainer_for(latent_model(), peft_config=lora(), max_steps=3, per_device_train_batch_size=2)
+    options = {"latent_training": method, "max_steps": 3, "per_device_train_batch_size": 2}
+    trainer = trainer_for(latent_model(), peft_config=lora(), **options)
     trainer.add_callback(Trace())
     trainer.train()
     ours = sorted(str(path.relative_to(package)) for path in map(Path, entered) if path.is_relative_to(package))

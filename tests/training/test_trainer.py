@@ -254,7 +254,8 @@ def test_a_named_model_and_its_checkpoint_can_be_trained(tmp_path):
     second.train()
     before, after = first.model.state_dict(), second.model.state_dict()
     changed = {name for name in before if not torch.equal(before[name], after[name])}
-    assert {"lora_" in name for name in changed if name.startswith("backbone")} == {True} and "thinker.start" in changed
+    assert {"lora_" in name for name in changed if name.startswith("backbone")} == {True}
+    assert "codec.head.weight" in changed
     with pytest.raises(ValueError, match="already has adapters"):
         trainer_for(str(tmp_path / "first"), peft_config=lora(r=2))
 

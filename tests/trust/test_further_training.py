@@ -80,7 +80,8 @@ def test_a_long_run_or_another_kind_of_model_gets_the_usual_rate(learnt):
         ).args.learning_rate
 
     assert rate(2000) == pytest.approx(usual_rate(learnt))
-    assert trainer_for(new_model(), peft_config=lora(), learning_rate=None).args.learning_rate == 1.5e-3
+    new = trainer_for(new_model(), peft_config=lora(), learning_rate=None, latent_training="teacher_forced")
+    assert new.args.learning_rate == 1.5e-3
     has_latents = LatentForCausalLM.from_pretrained(learnt[0]).config.num_latent_steps
     assert rate(8, num_latent_steps=0 if has_latents else 2) == 1.5e-3
 

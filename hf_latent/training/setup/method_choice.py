@@ -11,7 +11,7 @@ from ..methods.unrolled.method import Unrolled
 from ..step.method import Method, RunRequest, lacks_steps
 
 # By their `latent_training`. A new model gets the first that suits its run.
-METHODS: dict[str, type[Method]] = {method.name: method for method in (TeacherForcing, Readable, Unrolled)}
+METHODS: dict[str, type[Method]] = {method.name: method for method in (Readable, TeacherForcing, Unrolled)}
 BESIDE_EVERY_METHOD = (TokenExits,)
 
 

@@ -5,8 +5,8 @@ Causal attention already hides padding on the right, so such a pass needs no mas
 
 import zlib
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from typing import Any, Literal
+from dataclasses import dataclass, replace
+from typing import Any, Literal, TypeVar
 
 import numpy as np
 import torch
@@ -20,6 +20,7 @@ from .states import Branch, LatentStates
 
 IGNORED = -100
 Rows = list[dict[str, Any]]
+States = TypeVar("States", bound=LatentStates)
 
 
 @dataclass
@@ -78,9 +79,14 @@ def anchor_graph(states: LatentStates, outputs: Tensor) -> None:
     states.graph_anchor = 0 * outputs[:, -1].float().sum() if states.model.is_sharded else 0.0
 
 
+def for_rerun(states: States) -> States:
+    """A copy for a `Branch.rerun` to hold. A cycle would keep the activations until Python next collects garbage."""
+    return replace(states, branches={})
+
+
 def run_sequence(states: LatentStates, name: str, embeds: Tensor) -> Branch:
     """Run `embeds` `[B, T, D]`, the batch's whole sequences `name`, and add them as that branch."""
-    held = states.for_rerun()
+    held = for_rerun(states)
 
     def run(exits: EarlyExit | None = None) -> tuple[Tensor, LayerPass]:
         layer_pass = new_pass(held, held.batch[f"{name}_mask"], held.padding[name], exits)

@@ -1,8 +1,8 @@
 """What a method's pass gives the loss terms to read."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field, replace
-from typing import Any, Self
+from dataclasses import dataclass, field
+from typing import Any
 
 from torch import Tensor
 
@@ -72,7 +72,3 @@ class LatentStates:
     branches: dict[str, Branch] = field(default_factory=dict)
     graph_anchor: Tensor | float = 0.0  # a zero that the objective adds to the loss
     shared: dict[str, Tensor] = field(default_factory=dict)  # sums that one term has computed for others
-
-    def for_rerun(self) -> Self:
-        """A copy for a `Branch.rerun` to hold. A cycle would keep the activations until Python next collects them."""
-        return replace(self, branches={})

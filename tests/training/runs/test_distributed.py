@@ -68,7 +68,7 @@ def test_two_ranks_learn_from_rewards_like_one_process(tmp_path):
     launch("ddp", "tests.training.runs.rewarded_ranks", start, tmp_path / "two")
     rewarded_ranks.run(start, tmp_path / "one", 1)
     two, one = (json.loads((tmp_path / name / "results.json").read_text())["metrics"] for name in ("two", "one"))
-    assert two == pytest.approx(one, abs=1e-4) and one["loss/kl"] > 0 and "eval_reward" in one
+    assert two == pytest.approx(one, abs=1e-4) and one["loss/kl"] > 0 < one["loss/chunk"] and "eval_reward" in one
     assert_close(weights(tmp_path / "two"), weights(tmp_path / "one"), 1e-5)
 
 

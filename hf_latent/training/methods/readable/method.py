@@ -43,7 +43,7 @@ class Readable(Method):
     name, thinks = "readable", True
     terms = {"answer": HeadTokens, "chunk": ChunkTokens, "pmps": PrototypeMatching, "latent_exit": EarlyChunks}
     arguments = (*(f"{term}_weight" for term in terms), "teacher_weight", "chunk_threshold")
-    note = "They are readable: a chain takes as many as it needs, and that count only ends an endless one."
+    note = "They are readable, so a chain takes only as many as it needs."
 
     def __init__(
         self, config: LatentConfig, args: LatentTrainingArguments, request: RunRequest, terms: Mapping[str, LossTerm]

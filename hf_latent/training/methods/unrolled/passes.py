@@ -14,7 +14,7 @@ from ....model.latents.options import ReasoningOptions
 from ....model.latents.rollout import LatentRollout
 from ....model.tensor_ops import scrambled
 from ...step.chains import at_positions, read_chains
-from ...step.sequences import IGNORED, anchor_graph, new_pass
+from ...step.sequences import IGNORED, anchor_graph, for_rerun, new_pass
 from ...step.states import Branch, LatentStates
 
 
@@ -60,7 +60,7 @@ def early_count(latents: int, seed: int, step: int) -> int:
 
 def run_teacher(states: UnrolledStates) -> None:
     embeds, valid = states.model.embed(states.batch["teacher_ids"]), states.batch["teacher_mask"]
-    held = states.for_rerun()
+    held = for_rerun(states)
 
     def run(exits: EarlyExit | None = None) -> tuple[Tensor, LayerPass]:
         layer_pass = new_pass(held, valid, held.padding["teacher"], exits)
@@ -76,7 +76,7 @@ def run_student(states: UnrolledStates, passes: set[str], seed: int) -> None:
     """Add the branch "answer" and the latents' fields. Every row takes every pass, on every rank."""
     model, batch, latents = states.model, states.batch, states.model.config.num_latent_steps
     rollout, early_forks = _rollout(states, latents, "latent"), list[IncrementalDecoder]()
-    early, held = early_count(latents, seed, states.update.step) if "early" in passes else 0, states.for_rerun()
+    early, held = early_count(latents, seed, states.update.step) if "early" in passes else 0, for_rerun(states)
     if "latent_exits" in passes:
         states.latent_exits = random_exits(batch, model.config, states.update.step)
 
