@@ -7,7 +7,7 @@
 Both train LoRA of rank 32 on every linear layer, without dropout, on the same rows. Ours has the default terms. Each
 figure covers eight updates, of which teacher forcing gives one to the written chain. Readable latents are new, so they
 merge nothing, which is their dearest case. Time includes each one's default optimizer, and operations leave it out.
-Memory is how far a fresh process grows, on a small Llama, on Linux.
+Memory is how far a fresh process grows, on a small Llama, on Linux. Most of what ours saves is the full logits.
 """
 
 import argparse

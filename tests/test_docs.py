@@ -84,12 +84,21 @@ def test_the_model_to_try_is_small_has_no_code_and_has_a_config_that_this_releas
     assert LatentConfig.from_pretrained(folder).latent_training == "teacher_forced"
 
 
-def test_the_table_of_multiplication_has_the_recorded_figures():
-    models = json.loads((ROOT / "benchmarks/results/multiplication_4x4.json").read_text())["models"]
-    for m in models.values():
-        counts, time = f"{m['latents']:.0f} | {m['written_tokens']:.0f}", 1000 * m["latency"]["median"]
-        row = f"| {m['accuracy']:.1%} | {counts} | {time:.0f} ms ({m['speed']:.1f}×) |"
-        assert row in (ROOT / "docs/results.md").read_text()
+def test_the_figures_of_multiplication_are_the_recorded_ones():
+    latent, chain, answer = json.loads((ROOT / "benchmarks/results/multiplication_4x4.json").read_text())[
+        "models"
+    ].values()
+    figures = f"{latent['accuracy']:.1%} in {latent['latents']:.0f} latents, at {latent['speed']:.1f}× the speed"
+    figures += f" of the chain-only one, which scores {chain['accuracy']:.1%}."
+    assert f"{figures} The answer-only one scores {answer['accuracy']:.1%}" in (ROOT / "docs/results.md").read_text()
+
+
+def test_the_figures_of_the_demo_are_the_recorded_ones():
+    demo = json.loads((ROOT / "benchmarks/results/demo.json").read_text())
+    text = (ROOT / "docs/results.md").read_text().partition("## The demo")[2].partition("\n## ")[0]
+    stated = [float(figure) / 100 for figure in re.findall(r"([\d.]+)%", text)]
+    assert stated == pytest.approx(list(demo["overall_accuracy"].values()), abs=5e-4)
+    assert f"{demo['seconds_per_answer']['chain_only'] / demo['seconds_per_answer']['latent']:.1f}×" in text
 
 
 @pytest.mark.parametrize(

@@ -46,7 +46,7 @@ class ModelOptions:
     attn_implementation: str | None = option(None, "Such as sdpa or eager.")
     load_in_4bit: bool = option(False, "Quantize the base with bitsandbytes (QLoRA).")
     num_latent_steps: int | None = option(
-        None, "The most latents. By default fitted to the chains. 0 gives a plain LM."
+        None, "The most latents, by default fitted to the chains. A count selects teacher forcing, and 0 a plain LM."
     )
     latent_iterations: int | None = option(None, "Refine all latents together this many times, not one by one.")
     latent_projection: bool | None = option(None, "If false, a latent is the last hidden state itself, as in Coconut.")

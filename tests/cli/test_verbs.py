@@ -125,6 +125,15 @@ def test_inspect_and_data_print_escapes_and_markup_as_text(folder, tmp_path, cap
     assert all("\x1b" not in text and r"\x1b[2J[red]4[/red]" in text for text in (shown, summary))
 
 
+def test_data_suggests_no_count_for_readable_latents_since_one_would_select_teacher_forcing(capsys):
+    readable, forced = (
+        run(capsys, "data", "task:chain", "--split", "train[:20]", *flags)
+        for flags in ([], ["--latent_training", "teacher_forced"])
+    )
+    assert "will use at most" in readable and "suggested" not in readable
+    assert "will use 5 latents" in forced and "suggested" in forced
+
+
 @pytest.mark.parametrize("verb", VERBS)
 def test_each_verb_has_help(verb, capsys):
     with pytest.raises(SystemExit) as stopped:
