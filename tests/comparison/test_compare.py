@@ -40,10 +40,10 @@ def done(tmp_path_factory):
 def test_three_kinds_of_model_get_equal_updates_and_none_that_has_learnt_nothing_is_recommended(done):
     report = json.loads((done / "comparison.json").read_text())
     configs = [LatentForCausalLM.from_pretrained(done / kind).config for kind in KINDS]
-    assert [(config.num_latent_steps > 0, config.is_readable, config.reasoning) for config in configs] == [
-        (True, True, "latent"),
-        (False, False, "explicit"),
-        (False, False, "latent"),
+    assert [(config.num_latent_steps, config.is_readable, config.reasoning) for config in configs] == [
+        (68, True, "latent"),
+        (0, False, "explicit"),
+        (0, False, "latent"),
     ]
     assert [report["models"][kind]["training"]["updates"] for kind in KINDS] == [4, 4, 4]
     assert (report["recommendation"], report["rows_needed"]) == ("undecided", None)
@@ -219,10 +219,10 @@ def test_the_users_own_fine_tunes_are_scored_as_they_answer(done, tmp_path):
 def test_one_of_our_checkpoints_can_be_the_base(start, done, tmp_path):
     report = run(tmp_path, done / start, test=TRAIN[:3] + TEST, args={"max_steps": 1})
     configs = [LatentForCausalLM.from_pretrained(tmp_path / kind).config for kind in KINDS]
-    assert [(config.num_latent_steps > 0, config.is_readable, config.reasoning) for config in configs] == [
-        (True, True, "latent"),
-        (False, False, "explicit"),
-        (False, False, "latent"),
+    assert [(config.num_latent_steps, config.is_readable, config.reasoning) for config in configs] == [
+        (68, True, "latent"),
+        (0, False, "explicit"),
+        (0, False, "latent"),
     ]
     assert report["rows"] == 4 and any("3 of the 7 test rows are also training" in note for note in report["notes"])
 

@@ -93,6 +93,7 @@ def test_chunks_grow_only_on_questions_whose_replies_all_get_the_best_reward(
     assert [one.growth for one in batch["rollouts"]] == pytest.approx([value for value in expected for _ in range(2)])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("beta", "latent_cost"), [(0, 0), (0.3, 0.01)])
 def test_the_loss_and_its_gradients_equal_a_plain_reference(checkpoint, tmp_path, beta, latent_cost):
     args = config(tmp_path, beta=beta, latent_cost=latent_cost, gradient_accumulation_steps=2, num_generations=8)

@@ -150,7 +150,7 @@ def test_planning_a_run_changes_nothing_that_it_is_given():
     )
     plan = plan_run(model.config, model.generation_config, model.tokenizer, args, request)
     assert [part.to_dict() for part in given] == before
-    assert plan.config.is_readable and plan.config.num_latent_steps > 9 and plan.args.use_muon
+    assert (plan.config.is_readable, plan.config.num_latent_steps, plan.args.use_muon) == (True, 68, True)
 
 
 class FlattenPrototypes(TrainerCallback):

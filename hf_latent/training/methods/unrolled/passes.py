@@ -76,7 +76,8 @@ def run_student(states: UnrolledStates, passes: set[str], seed: int) -> None:
     """Add the branch "answer" and the latents' fields. Every row takes every pass, on every rank."""
     model, batch, latents = states.model, states.batch, states.model.config.num_latent_steps
     rollout, early_forks = _rollout(states, latents, "latent"), list[IncrementalDecoder]()
-    early, held = early_count(latents, seed, states.update.step) if "early" in passes else 0, for_rerun(states)
+    early = early_count(latents, seed, states.update.step) if "early" in passes else 0
+    held = for_rerun(states)
     if "latent_exits" in passes:
         states.latent_exits = random_exits(batch, model.config, states.update.step)
 
