@@ -1,7 +1,6 @@
 # A starting point for a thinking model, on chats whose reasoning is in <think> tags or reasoning_content.
-# Global batch 32, meant for one 80 GB GPU. It has not been run here.
-# The longest chain on which latents were shown to work here has 16 steps, about 160 tokens. Real traces are far
-# longer, so check the result with `hf-latent eval --controls` before you rely on it.
+# Global batch 32, meant for one 80 GB GPU. Run only at toy size.
+# Real traces are far longer than any in docs/results.md, so check it with `hf-latent compare` before you rely on it.
 model_name_or_path: Qwen/Qwen3-0.6B
 dtype: bfloat16
 use_peft: true
@@ -11,9 +10,6 @@ lora_alpha: 32
 dataset_name: chats.jsonl  # yours
 validation_size: 200
 max_length: 4096
-
-latent_training: teacher_forced
-tokens_per_latent: 8
 
 output_dir: outputs/chat-think
 num_train_epochs: 3

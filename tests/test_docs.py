@@ -65,7 +65,7 @@ def test_every_section_that_a_page_links_to_exists(page):
 
 
 def test_the_manual_stays_short():
-    assert sum(len(page.read_text().split()) for page in PAGES) <= 16_500
+    assert sum(len(page.read_text().split()) for page in PAGES) <= 16_000
 
 
 @pytest.mark.parametrize("record", ["thinking", "thinking_readable"])

@@ -1,7 +1,7 @@
 """Train a model on rows of question, steps and answer.
 
   hf-latent train --model_name_or_path distilbert/distilgpt2 --dataset_name train.jsonl --use_peft --output_dir out
-  hf-latent train --config recipes/gsm8k-distilgpt2.yaml --max_steps 20
+  hf-latent train --config recipes/demo.yaml --max_steps 20
   accelerate launch --config_file recipes/accelerate/ddp.yaml -m hf_latent train --config recipe.yaml
 
 The baselines are settings:

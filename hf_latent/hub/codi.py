@@ -1,4 +1,4 @@
-"""Importing the checkpoints that CODI and SIM-CoT released. docs/checkpoints.md gives the layout that is expected."""
+"""Importing the checkpoints that CODI and SIM-CoT released. docs/experimental.md gives the expected layout."""
 
 import pickle
 from pathlib import Path

@@ -139,7 +139,9 @@ class LatentTrainingArguments(BaseArguments):
         None, "Ties latents to chain tokens through prototypes. By default 0.1, 3 with teacher forcing, 0.5 unrolled."
     )
     step_target_weight: float = option(
-        None, "Ties latent i to the tokens of step i. By default 3 with teacher forcing, and 1 when unrolled."
+        None,
+        "Ties latent i to the tokens of step i. By default 3 with teacher forcing, and 1 when unrolled. "
+        "Raise it if the controls score as well as the latents.",
     )
     gate_weight: float = option(0.1, "Trains the exit gates and maps, without moving the backbone.")
     decisiveness_weight: float = option(None, "Pushes the gates' confidence away from 0.5. By default 0.")
@@ -214,11 +216,15 @@ class LatentTrainingArguments(BaseArguments):
         None, "Readable latents: the threshold to answer at. By default it is measured on held-out rows at the end."
     )
     tokens_per_latent: int = option(
-        None, "Teacher forcing: a step with more tokens gets several latents. By default 16, or 8 if steps are long."
+        None,
+        "Teacher forcing: a step with more tokens gets several latents. By default 16, or 8 if steps are long. "
+        "Lower it if loss/step_target stays flat.",
     )
     next_latent_weight: float = option(None, "Teacher forcing: the state before a latent predicts it. By default 1.")
     commitment_weight: float = option(
-        None, "Teacher forcing: the step encoder drops what cannot be predicted. By default 0.5."
+        None,
+        "Teacher forcing: the step encoder drops what cannot be predicted. By default 0.5. If loss/next_latent is "
+        "near 0 and loss/answer high, it has dropped what the steps say: lower this, or train for longer.",
     )
     latent_noise: float = option(
         None, "Teacher forcing: noise on the given latents, as a share of their spread. By default 0.3."

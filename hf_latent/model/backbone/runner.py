@@ -1,4 +1,9 @@
-"""`BackboneRunner`: the one owner of the hooks on a backbone, and the way to run all or part of it."""
+"""`BackboneRunner`: the one owner of the hooks on a backbone, and the way to run all or part of it.
+
+No family's layer loop is rewritten. The runner hooks each decoder layer's `forward`, and a caller describes its pass
+with a `LayerPass`, which is kept per thread. `readout` gets logits the same way, so the final norm, scaling and caps
+are the family's own.
+"""
 
 import copy
 import inspect

@@ -20,7 +20,7 @@ from .drafts import Draft, ExitDrafter, PromptLookup, likelier
 
 # Each further draft delays the verified tokens before it.
 MAX_DRAFTS = 6
-# As shares of a full pass over one token: an exit's map and head, and each further token in a pass.
+# As shares of a full pass over one token, by benchmarks/exit_costs.py: an exit's map and head, and each further token.
 HEAD_COST, TOKEN_COST = 0.05, 0.075
 # Drafting is turned off in a batch where `extra_token_cost` is above this.
 MAX_VERIFY_OVERHEAD = 0.28
