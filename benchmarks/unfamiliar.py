@@ -1,7 +1,8 @@
-"""How many familiar questions a model of task:arithmetic flags, how many of its wrong answers to others, and the cost.
+"""How many familiar questions a model of a generated task flags, how many of its wrong answers to others, and the cost.
 
   python benchmarks/unfamiliar.py
   python benchmarks/unfamiliar.py --model small      # a GGUF export of it
+  python benchmarks/unfamiliar.py --model outputs/refunds/latent --data task:refunds
 
 The time is that of whole answers at batch 1, with the record of familiar questions and without.
 """
@@ -10,13 +11,16 @@ import random
 import re
 from collections import Counter
 from collections.abc import Callable
+from itertools import cycle, islice
 from typing import Any
 
 from support.common import interleaved, make_parser, ratio, report
 
 from hf_latent.data.tasks import generate_rows
 from hf_latent.data.tasks.arithmetic import OPERATIONS
+from hf_latent.data.tasks.refunds import FIRST_NAMES, ITEMS, POLICY
 from hf_latent.engines.opening import open_engine
+from hf_latent.evaluation import is_correct
 
 FORM = "Left to right, modulo {modulus}, what is {text}?"
 REWORDINGS = (
@@ -29,6 +33,14 @@ UNRELATED = (
     "What is the capital of {}?",
     "Write a short poem about the rivers and the mountains of {}, and then say which of its lines you like best.",
 )
+# A customer's other requests. The last two have a refund's length and many of its words.
+NO_REFUNDS = (
+    "When does your shop close on Sundays?",
+    "Hi, this is {name}. I bought {item} for $40 3 days ago, order A-1234. It has not come yet. Where is it now?",
+    "My name is {name}. I'd like to buy {item} for about 120 dollars. I'm a member. Is there one in stock this week?",
+)
+# The recipe trains on fewer.
+TRAINED_REFUNDS = 10_000
 
 
 def calculation(
@@ -64,18 +76,42 @@ KINDS: dict[str, Callable[[random.Random], dict[str, Any]]] = {
 }
 
 
+def arithmetic_sets(rng: random.Random, familiar: int, others: int) -> dict[str, list[dict[str, Any]]]:
+    sets = {"familiar": generate_rows("arithmetic", "test", familiar)}
+    return sets | {kind: [draw(rng) for _ in range(others)] for kind, draw in KINDS.items()}
+
+
+def refund_sets(rng: random.Random, familiar: int, others: int) -> dict[str, list[dict[str, Any]]]:
+    """Every request follows the policy, since its absence alone would be flagged."""
+
+    def request(form: str) -> dict[str, Any]:
+        text = form.format(rng.choice(("Peru", "Chad")), name=rng.choice(FIRST_NAMES.split()), item=rng.choice(ITEMS))
+        return {"prompt": [{"role": "system", "content": POLICY}, {"role": "user", "content": text}], "completion": ""}
+
+    return {
+        "familiar": generate_rows("refunds", "train", TRAINED_REFUNDS + familiar)[TRAINED_REFUNDS:],
+        "other wordings": generate_rows("refunds", "test", others),
+        "unrelated": [request(form) for form in islice(cycle(UNRELATED + NO_REFUNDS), others)],
+    }
+
+
+SETS = {"task:arithmetic": arithmetic_sets, "task:refunds": refund_sets}
+
+
 def main() -> None:
     parser = make_parser(__doc__, "unfamiliar", "model_cards/arithmetic-pythia")
-    parser.add_argument("--familiar", type=int, default=500, help="How many of the task's test questions.")
+    parser.set_defaults(data="task:arithmetic")
+    parser.add_argument("--familiar", type=int, default=500, help="How many new questions like those of training.")
     parser.add_argument("--questions", type=int, default=40, help="How many of each other kind.")
-    args, rng = parser.parse_args(), random.Random(0)
+    parser.add_argument("--timed_questions", type=int, default=20)
+    if (args := parser.parse_args()).data not in SETS:
+        parser.error(f"--data must be one of {', '.join(SETS)}")
     engine = open_engine(args.model, device_map=args.device, dtype=args.dtype)
-    sets = {"familiar": generate_rows("arithmetic", "test", args.familiar)}
-    sets |= {kind: [draw(rng) for _ in range(args.questions)] for kind, draw in KINDS.items()}
+    sets = SETS[args.data](random.Random(0), args.familiar, args.questions)
     results: dict[str, Any] = {}
     for kind, rows in sets.items():
-        found = engine.predict(rows, max_new_tokens=4)
-        wrong = [one for one, row in zip(found, rows, strict=True) if one.answer != row["completion"]]
+        found = engine.predict(rows)
+        wrong = [one for one, row in zip(found, rows, strict=True) if not is_correct(one.answer, row["completion"])]
         results[kind] = {
             "questions": len(rows),
             "flagged": sum(one.unfamiliar for one in found),
@@ -92,7 +128,7 @@ def main() -> None:
         return answer
 
     contenders = {"flagging": answering_with(engine.config.familiar), "not": answering_with(None)}
-    totals = interleaved(contenders, sets["familiar"][: args.questions], args.repeats, args.device)
+    totals = interleaved(contenders, sets["familiar"][: args.timed_questions], args.repeats, args.device)
     report(args, results | {"time with flagging / without": ratio(totals["flagging"], totals["not"])})
 
 

@@ -211,3 +211,15 @@ def test_the_benchmark_of_unfamiliar_questions_counts_flags_and_wrong_answers(tm
     options = ["--model", tmp_path / "model", "--familiar", 2, "--questions", 2, "--repeats", 1]
     results = results_of("unfamiliar.py", tmp_path, *options)
     assert (results["familiar"]["flagged"], results["symbols"]["wrong and flagged"]) == (0, 2)
+
+
+def test_that_benchmark_asks_unrelated_requests_after_the_refund_policy(tmp_path):
+    model = latent_model(base={"max_position_embeddings": 1024}, num_latent_steps=1)
+    model.generation_config.max_new_tokens = 1
+    record_familiar(model, generate_rows("refunds", "train", 100))
+    model.save_pretrained(tmp_path / "model")
+    options = ["--model", tmp_path / "model", "--data", "task:refunds", "--familiar", 1, "--questions", 4]
+    results = results_of("unfamiliar.py", tmp_path, *options, "--repeats", 1)
+    assert [results[kind]["questions"] for kind in ("familiar", "other wordings", "unrelated")] == [1, 4, 4]
+    # The tiny tokenizer's pairs of bytes are all common, so only the two short requests stand out.
+    assert results["unrelated"]["reasons"] == {"its count of tokens is N, and was N to N in training": 2}
