@@ -1,10 +1,9 @@
 """What rewards add to a readable model that had too few chains, beside more supervised updates of equal cost.
 
   python benchmarks/grpo.py --seeds 0 1 2
-  python benchmarks/grpo.py --model EleutherAI/pythia-70m --data qa19_train.jsonl --test qa19_test.jsonl --chains 1000
 
-A pretrained model trains through LoRA. A last run starts from the rewarded model, with a cost for each latent.
-With --output_dir, a second call skips the runs that have ended, so empty it if their options change.
+A pretrained --model trains through LoRA, as in docs/results.md. A last run starts from the rewarded model, with a cost
+for each latent. With --output_dir, a second call skips the runs that have ended, so empty it if their options change.
 """
 
 import json

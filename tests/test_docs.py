@@ -141,9 +141,12 @@ def test_the_times_on_a_gpu_are_the_recorded_ones():
 
 
 def test_the_table_of_rewards_has_the_recorded_figures():
-    seeds = json.loads((ROOT / "benchmarks/results/grpo_tiny.json").read_text())["results"].values()
+    records = (ROOT / f"benchmarks/results/grpo_{name}.json" for name in ("tiny", "babi_19"))
+    seeds = [seed for record in records for seed in json.loads(record.read_text())["results"].values()]
     for run in ("start", "more updates", "rewarded", "with a cost"):
-        cells = " | ".join(f"{seed[run]['accuracy']:.1%} in {seed[run]['latents']:.1f}" for seed in seeds)
+        cells = " | ".join(
+            f"{seed[run]['accuracy']:.1%} in {seed[run]['latents']:.1f}" if run in seed else "Not run" for seed in seeds
+        )
         assert f"| {cells} |" in (ROOT / "docs/results.md").read_text()
 
 
