@@ -16,6 +16,7 @@ from typing import Any
 
 from support.common import interleaved, make_parser, ratio, report
 
+from hf_latent.cli.options import with_system
 from hf_latent.data.tasks import generate_rows
 from hf_latent.data.tasks.arithmetic import OPERATIONS
 from hf_latent.data.tasks.refunds import FIRST_NAMES, ITEMS, POLICY
@@ -86,7 +87,7 @@ def refund_sets(rng: random.Random, familiar: int, others: int) -> dict[str, lis
 
     def request(form: str) -> dict[str, Any]:
         text = form.format(rng.choice(("Peru", "Chad")), name=rng.choice(FIRST_NAMES.split()), item=rng.choice(ITEMS))
-        return {"prompt": [{"role": "system", "content": POLICY}, {"role": "user", "content": text}], "completion": ""}
+        return with_system({"prompt": text, "completion": ""}, POLICY)
 
     return {
         "familiar": generate_rows("refunds", "train", TRAINED_REFUNDS + familiar)[TRAINED_REFUNDS:],
@@ -102,8 +103,7 @@ def main() -> None:
     parser = make_parser(__doc__, "unfamiliar", "model_cards/arithmetic-pythia")
     parser.set_defaults(data="task:arithmetic")
     parser.add_argument("--familiar", type=int, default=500, help="How many new questions like those of training.")
-    parser.add_argument("--questions", type=int, default=40, help="How many of each other kind.")
-    parser.add_argument("--timed_questions", type=int, default=20)
+    parser.add_argument("--questions", type=int, default=40, help="How many of each other kind, and to time.")
     if (args := parser.parse_args()).data not in SETS:
         parser.error(f"--data must be one of {', '.join(SETS)}")
     engine = open_engine(args.model, device_map=args.device, dtype=args.dtype)
@@ -128,7 +128,7 @@ def main() -> None:
         return answer
 
     contenders = {"flagging": answering_with(engine.config.familiar), "not": answering_with(None)}
-    totals = interleaved(contenders, sets["familiar"][: args.timed_questions], args.repeats, args.device)
+    totals = interleaved(contenders, sets["familiar"][: args.questions], args.repeats, args.device)
     report(args, results | {"time with flagging / without": ratio(totals["flagging"], totals["not"])})
 
 
