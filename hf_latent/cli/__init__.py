@@ -18,8 +18,8 @@ def main(argv: list[str] | None = None) -> int:
     try:
         logging.basicConfig(format="%(message)s")
         import_module(f".{verb.replace('-', '_')}", __name__).run(options)
-    except KeyboardInterrupt:
-        print("hf-latent: interrupted", file=sys.stderr)
+    except KeyboardInterrupt as interrupt:
+        print(as_plain_text("; ".join(["hf-latent: interrupted", *interrupt.args])), file=sys.stderr)
         return 130
     except Exception as error:
         if os.environ.get("HF_LATENT_DEBUG"):

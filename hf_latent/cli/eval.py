@@ -269,7 +269,8 @@ def _show_coverage(reports: list[dict[str, Any]]) -> None:
             report["checkpoint"] if len(reports) > 1 else "",
             Path(name).name if Path(name).exists() else name,
             *(f"{point['accuracy']:.1%}" for point in result["by_coverage"]),
-            *(f"{result[flag] / result['rows']:.1%}" for flag in ("unsure", "unfamiliar")),
+            "not calibrated" if result["unsure"] is None else f"{result['unsure'] / result['rows']:.1%}",
+            f"{result['unfamiliar'] / result['rows']:.1%}",
         ]
         for report in reports
         for name, (result, *_) in ((name, modes.values()) for name, modes in report["sets"].items())

@@ -56,7 +56,7 @@ def run(argv: list[str]) -> None:
 
 
 def _doubts(prediction: Prediction) -> str:
-    lines = [f"confidence: {prediction.confidence:.3g}" + ", unsure" * prediction.unsure]
+    lines = [f"confidence: {prediction.confidence:.3g}" + ", unsure" * bool(prediction.unsure)]
     if prediction.unfamiliar:
         lines.append(f"unfamiliar, so do not trust this answer: {prediction.unfamiliar_reason}")
     if prediction.cut_off:

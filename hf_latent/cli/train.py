@@ -29,7 +29,8 @@ from ..model import LatentConfig
 from ..option import option
 from ..terminal import say
 from ..training import LatentTrainer, LatentTrainingArguments
-from ..training.runtime.checkpoint_folders import checkpoint_to_resume
+from ..training.base_trainer import BaseTrainer
+from ..training.runtime.checkpoint_folders import checkpoint_to_resume, last_checkpoint
 from ..training.setup.defaults import LORA_ALPHA, LORA_RANK
 from ..training.setup.model import open_model
 from .options import DTYPES, ReadOptions, as_entry, describe_sources, held_out, options_set
@@ -179,6 +180,17 @@ def build_trainer(argv: list[str]) -> LatentTrainer:
     return trainer
 
 
+def train_or_exit(trainer: BaseTrainer) -> None:
+    try:
+        trainer.train()
+    except KeyboardInterrupt:
+        saved = last_checkpoint(trainer.args.output_dir)
+        remedy = f"add --resume_from_checkpoint last to go on from {saved}" if saved else "no checkpoint was saved yet"
+        raise KeyboardInterrupt(remedy) from None
+    if trainer.was_preempted:
+        raise SystemExit(128 + signal.SIGTERM)
+
+
 def run(argv: list[str]) -> None:
     trainer = build_trainer(argv)
     if trainer.is_world_process_zero():
@@ -189,9 +201,7 @@ def run(argv: list[str]) -> None:
         say(f"Training on {source} with {latents_used}. Loss terms: {', '.join(trainer.objective.weights)}")
         if latents and (notice := few_rows_notice(rows)):
             say(notice)
-    trainer.train()
-    if trainer.was_preempted:
-        raise SystemExit(128 + signal.SIGTERM)
+    train_or_exit(trainer)
     if trainer.eval_dataset is not None:
         # Saved first, so that a failed evaluation loses nothing, and again for the results on the card.
         trainer.save_model(_internal_call=True)

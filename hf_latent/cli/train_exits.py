@@ -7,7 +7,6 @@ The rows need only a prompt, like those that the model will get. It also takes t
 transformers.TrainingArguments; --help-all lists them.
 """
 
-import signal
 from dataclasses import dataclass
 
 from ..data import load_prompts
@@ -17,6 +16,7 @@ from ..training.base_trainer import BaseTrainer
 from ..training.exit_trainer import ExitTrainer, ExitTrainingArguments, open_frozen
 from .options import DTYPES, ReadOptions, describe_sources, options_set
 from .parser import Parser, Sources, hide_rare_options, read_resume
+from .train import train_or_exit
 
 OWN_DEFAULTS = "learning_rate warmup_steps weight_decay num_train_epochs logging_steps"
 
@@ -44,9 +44,7 @@ def build_trainer(argv: list[str]) -> ExitTrainer:
 
 
 def train_and_save(trainer: BaseTrainer, next_step: str) -> None:
-    trainer.train()
-    if trainer.was_preempted:
-        raise SystemExit(128 + signal.SIGTERM)
+    train_or_exit(trainer)
     trainer.save_model()
     if trainer.is_world_process_zero():
         say(f"Saved to {trainer.args.output_dir}. {next_step}")

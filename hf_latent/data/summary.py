@@ -16,7 +16,7 @@ from .sentences import training_steps
 from .tasks import generate_rows
 
 Row = TypeVar("Row")
-FEW_ROWS = 3000
+FEW_ROWS = 2000
 PERCENTILES = {"min": 0, "median": 50, "95%": 95, "max": 100}
 # Unrolled training takes one pass per latent, and no published run that worked used more.
 MOST_SUGGESTED_LATENTS = 24
@@ -134,6 +134,4 @@ def few_rows_notice(rows: int | None) -> str | None:
     """For a run that trains latents. A stream's rows are not counted."""
     if rows is None or rows >= FEW_ROWS:
         return None
-    return (
-        f"{rows:,} rows may be too few to learn from: the fewest that latents have learnt a task from is {FEW_ROWS:,}."
-    )
+    return f"{rows:,} rows may be too few to learn from: most tasks need thousands."

@@ -1,5 +1,6 @@
 """From a folder or a Hub id to the `Engine` that runs it."""
 
+import os
 from pathlib import Path
 from typing import Any
 
@@ -18,11 +19,17 @@ from .pytorch import PlainEngine, TorchEngine, load_merged, load_plain
 MARKS_OF_A_MODEL = (CONFIG_NAME, ADAPTER_CONFIG_NAME, f"{SUBFOLDER}/{RECORD}")
 
 
-def check_exists(checkpoint: str) -> None:
+def check_exists(checkpoint: str, subfolder: str | None = None) -> None:
     """A missing folder would otherwise be asked of the Hub, and reported as a network error."""
     could_be_on_hub = checkpoint.count("/") == 1 and not checkpoint.startswith((".", "/"))
     if not could_be_on_hub and not Path(checkpoint).is_dir():
         raise FileNotFoundError(f"there is no folder {checkpoint}; a Hub id would look like owner/name")
+    saved = list(Path(checkpoint).glob(f"checkpoint-*/{CONFIG_NAME}"))
+    if saved and not subfolder and not holds_a_model(checkpoint):
+        raise ValueError(
+            f"{checkpoint} holds an unfinished run; finish it with --resume_from_checkpoint last, or name a checkpoint "
+            f"of it, such as {max(saved, key=os.path.getmtime).parent}"
+        )
 
 
 def holds_a_model(path: str) -> bool:
@@ -36,7 +43,7 @@ def best_device() -> str:
 
 
 def check_is_no_export(checkpoint: str, **options: Any) -> None:
-    check_exists(checkpoint)
+    check_exists(checkpoint, options.get("subfolder"))
     if record := read_record(checkpoint, hub_options(options)):
         raise ValueError(
             f"{checkpoint} is a {record['form']} export, but this needs the checkpoint that it was made from"
@@ -45,7 +52,7 @@ def check_is_no_export(checkpoint: str, **options: Any) -> None:
 
 def gguf_quantization(checkpoint: str, **options: Any) -> str | None:
     """That of a GGUF export; None for anything else."""
-    check_exists(checkpoint)
+    check_exists(checkpoint, options.get("subfolder"))
     return (read_record(checkpoint, hub_options(options)) or {}).get("quantize")
 
 

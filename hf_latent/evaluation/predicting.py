@@ -44,7 +44,7 @@ class Prediction:
         latent_depths: The layers that each of its latents ran.
         thoughts: A string for each readable latent. Joined, they are the chain. One that holds only the cue is empty.
         thought_ids, thought_tokens: The tokens of each of those latents, and how many they are, with the cue's.
-        unsure: Whether the confidence is below the threshold that `calibrate_errors` has stored.
+        unsure: Whether the confidence is below the threshold that `calibrate_errors` has stored; None without one.
         unfamiliar, unfamiliar_reason: Whether and how the question is unlike those of training.
     """
 
@@ -60,7 +60,7 @@ class Prediction:
     latent_depths: list[int] = field(default_factory=list)
     thoughts: list[str] = field(default_factory=list)
     thought_tokens: int = 0
-    unsure: bool = False
+    unsure: bool | None = None
     unfamiliar: bool = False
     unfamiliar_reason: str = ""
     discarded_tokens: int = 0
@@ -201,10 +201,10 @@ def _write(
         options = options | {"max_new_tokens": max(limits)}
     output = generate_from(model, tokenizer, prompts, **options)
     columns = [output.sequences[:, width:], output.exit_depths, output.latent_counts, output.latent_depths]
-    flags = (column.tolist() for column in (output.confidence, output.unsure, output.unfamiliar))
+    unsure = [None] * len(prompts) if output.unsure is None else output.unsure.tolist()
     parts = [
         *(column.tolist() for column in (*columns, output.ran_out)),
-        map(Assessment, *flags, output.unfamiliar_reasons),
+        map(Assessment, output.confidence.tolist(), unsure, output.unfamiliar.tolist(), output.unfamiliar_reasons),
     ]
     parts += [] if output.used_chain is None else [output.used_chain.tolist(), output.discarded_tokens.tolist()]
     rows = [Written(*row) for row in zip(*parts, strict=True)]

@@ -59,7 +59,8 @@ def summarize(predictions: Sequence[Prediction], scores: Sequence[float]) -> dic
         "accuracy": accuracy,
         "interval": interval(accuracy, len(scores)),
         **costs(predictions),
-        **{name: sum(getattr(one, name) for one in predictions) for name in ("cut_off", "unsure", "unfamiliar")},
+        **{name: sum(getattr(one, name) for one in predictions) for name in ("cut_off", "unfamiliar")},
+        "unsure": None if predictions[0].unsure is None else sum(bool(one.unsure) for one in predictions),
         "by_coverage": by_coverage(predictions, scores),
         **(
             {}

@@ -123,6 +123,9 @@ class LatentTrainingArguments(BaseArguments):
         "The peak rate. By default 1.5e-3 for LoRA with Muon, 3e-4 to 2e-3 for readable latents, and 5e-5 without "
         "LoRA; less on a wide model, or in a short run on a trained one.",
     )
+    per_device_eval_batch_size: int = option(
+        None, "Held-out rows to answer at once. By default four times the training batch, from 8 to 32."
+    )
     warmup_steps: float = option(None, "Updates of warm-up, or their share. By default 0.03 with LoRA, else 0.")
     adam_beta2: float = option(None, "AdamW's second beta. By default 0.98 with LoRA, else 0.999.")
 
@@ -234,6 +237,9 @@ class LatentTrainingArguments(BaseArguments):
     )
 
     def __post_init__(self) -> None:
+        if self.per_device_eval_batch_size is None:
+            # Answering keeps no activations, and a small batch makes it as slow as the training.
+            self.per_device_eval_batch_size = min(max(4 * self.per_device_train_batch_size, 8), 32)
         # The stock checks need values.
         stand_ins = {
             name: value for name, value in (("eval_strategy", "no"), ("warmup_steps", 0)) if getattr(self, name) is None

@@ -375,3 +375,30 @@ def test_data_and_train_say_when_the_rows_are_few(enough, tmp_path, capsys, monk
     flags = f"--model_name_or_path tiny --dataset_name task:chain3 --max_steps 1 --use_cpu --output_dir {tmp_path}"
     assert main(["train", *flags.split(), "--dataset_train_split", "train[:8]"]) == 0
     assert capsys.readouterr().out.count("8 rows may be too few") == (2 if enough > 8 else 0)
+
+
+def test_a_run_that_is_interrupted_while_it_measures_says_how_to_go_on(tmp_path, capsys, monkeypatch):
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    out, last = tmp_path / "out", tmp_path / "out/checkpoint-2"
+    train = "train --model_name_or_path tiny --dataset_name task:chain3 --dataset_train_split train[:100] --use_cpu"
+    train = [*train.split(), "--max_steps", "2", "--validation_size", "4", "--output_dir", str(out)]
+    with monkeypatch.context() as patch:
+        patch.setattr("hf_latent.training.methods.readable.method.choose_threshold", interrupt)
+        assert main(train) == 130
+    assert f"interrupted; add --resume_from_checkpoint last to go on from {last}\n" in capsys.readouterr().err
+    for verb in (f"export {out} {tmp_path}/whole", f"generate {out} 4", f"serve {out}", f"eval {out} task:chain3"):
+        assert main(verb.split()) == 1
+        assert f"or name a checkpoint of it, such as {last}\n" in capsys.readouterr().err
+    run(capsys, "generate", out, "4", "--subfolder", last.name)
+    assert main([*train, "--resume_from_checkpoint", "last"]) == 0
+    said = capsys.readouterr()
+    assert "each chunk_threshold's accuracy" in said.out and "chunk_threshold 0.97:   0%" in said.err
+    run(capsys, "export", out, tmp_path / "whole")
+
+
+@pytest.mark.parametrize(("trained", "asked", "answered"), [(1, None, 8), (4, None, 16), (64, None, 32), (8, 8, 8)])
+def test_held_out_rows_are_answered_in_larger_batches_unless_a_size_is_given(trained, asked, answered):
+    sizes = {"per_device_train_batch_size": trained} | ({"per_device_eval_batch_size": asked} if asked else {})
+    assert LatentTrainingArguments("out", **sizes).per_device_eval_batch_size == answered

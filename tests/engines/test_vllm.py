@@ -62,7 +62,8 @@ def assert_as_generate(model, found):
         assert_close(torch.tensor(output["logprobs"]), logits_of(expected)[0].log_softmax(-1).amax(-1), 2e-3)
         confidence, *flags = output["assessment"]
         assert confidence == pytest.approx(float(expected.confidence), rel=0.01, abs=1e-30)
-        assert flags == [bool(expected.unsure), bool(expected.unfamiliar), *expected.unfamiliar_reasons]
+        unsure = None if expected.unsure is None else bool(expected.unsure)
+        assert flags == [unsure, bool(expected.unfamiliar), *expected.unfamiliar_reasons]
     assert found["outputs"] and found["kept"] == 0
 
 

@@ -168,6 +168,8 @@ def test_the_command_stores_a_threshold_below_which_answers_are_unsure(tmp_path,
     model.save_pretrained(folder / "model")
     found, weights = predict(model, rows), (folder / "model/model.safetensors").stat().st_mtime_ns
     (folder / "rows.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+    # False would read as sure.
+    assert {one.unsure for one in found} == {None}
     # The more confident half is right.
     median = np.median([one.confidence for one in found])
     scores = iter([one.confidence > median for one in found])

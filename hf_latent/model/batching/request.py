@@ -35,7 +35,7 @@ class LatentBatchOutput(GenerationOutput):
     discarded_tokens: int = 0
     ran_out: bool = False
     confidence: float | None = None
-    unsure: bool = False
+    unsure: bool | None = None
     unfamiliar: bool = False
     unfamiliar_reason: str = ""
     # If this is set, the output is not delivered, and that request writes the chain in its place.

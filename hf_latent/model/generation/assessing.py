@@ -98,7 +98,7 @@ def assess_rows(
 def assessed_fields(found: list[Assessment], rows: list[Evidence], device: torch.device) -> dict[str, Any]:
     confidence, unsure, unfamiliar, reasons = zip(*found, strict=True)
     flags = {"unsure": unsure, "unfamiliar": unfamiliar, "ran_out": [row.ran_out for row in rows]}
-    fields = {name: torch.tensor(values, device=device) for name, values in flags.items()}
+    fields = {name: torch.tensor(values, device=device) for name, values in flags.items() if None not in values}
     return fields | {"confidence": torch.tensor(confidence, device=device), "unfamiliar_reasons": list(reasons)}
 
 

@@ -38,7 +38,7 @@ class Assessment(NamedTuple):
     """The fields of that name in `Prediction`."""
 
     confidence: float = 0.0
-    unsure: bool = False
+    unsure: bool | None = None
     unfamiliar: bool = False
     unfamiliar_reason: str = ""
 
@@ -56,7 +56,7 @@ def assess(
             is_as_measured = familiar.chunk_threshold in (None, options.chunk_threshold)
             distances = evidence.distances[: evidence.latents - 1] if is_as_measured else []
             reason = familiar.why_not_thinking(evidence.thought_tokens or evidence.latents, distances)
-    unsure = config.error_bound is not None and confidence < config.error_bound["unsure_below"]
+    unsure = None if config.error_bound is None else confidence < config.error_bound["unsure_below"]
     return Assessment(confidence, unsure, bool(reason), reason)
 
 

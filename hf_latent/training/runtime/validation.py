@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 import torch
 from accelerate import Accelerator
 from accelerate.utils import gather_object
+from tqdm.auto import tqdm
 from transformers import EvalPrediction
 
 from ...data.encoding import Encoder
@@ -54,7 +55,9 @@ class Validation:
         return metrics
 
     def loss(self, rows: Rows) -> float:
-        losses = self.over_ranks(rows, self._loss_and_tokens)
+        # This has logits for every position, as training does.
+        size = min(self.args.per_device_eval_batch_size, self.args.per_device_train_batch_size)
+        losses = self.over_ranks(rows, self._loss_and_tokens, size)
         return sum(loss for loss, _ in losses) / max(1, sum(count for _, count in losses))
 
     @property
@@ -62,10 +65,9 @@ class Validation:
         halting = self.model.config.trained_halt_threshold
         return {"early_exit": "off", "synced_gpus": self.model.is_sharded, "halt_threshold": halting}
 
-    def answers(self, rows: Rows, donors: Rows | None = None, **options: Any) -> list[Prediction]:
+    def answers(self, rows: Rows, donors: Rows | None = None, progress: str = "", **options: Any) -> list[Prediction]:
         """A prediction for each row's `prompt_ids`, in their order, with no exits, and halting only as trained."""
         model = self.model
-        options.pop("progress", None)
         options |= self._as_trained
         # The engine's thread would run outside the trainer's autocast.
         options["continuous_batching"] = False
@@ -78,7 +80,7 @@ class Validation:
                 zip(indices, predict_ids(model, self.encoder.tokenizer, prompts, given, **options), strict=True)
             )
 
-        found = dict(self.over_ranks(range(len(rows)), answer))
+        found = dict(self.over_ranks(range(len(rows)), answer, label=progress))
         return [found[index] for index in range(len(rows))]
 
     def answer_metrics(self, rows: Rows, predictions: list[Prediction]) -> dict[str, float]:
@@ -124,11 +126,14 @@ class Validation:
         return (self.encoder.plain_replies and [row for row in rows if row["step_ids"]]) or rows
 
     @torch.no_grad()
-    def over_ranks(self, items: Sequence[object], work: Callable[[Any], list[Result]]) -> list[Result]:
-        """A sharded rank that has run out must still take part."""
-        size, rank, results = self.args.per_device_eval_batch_size, self.args.process_index, list[Result]()
+    def over_ranks(
+        self, items: Sequence[object], work: Callable[[Any], list[Result]], size: int = 0, label: str = ""
+    ) -> list[Result]:
+        """With a `label` it shows a progress bar. A sharded rank that has run out must still take part."""
+        size, rank, results = size or self.args.per_device_eval_batch_size, self.args.process_index, list[Result]()
         self.model.eval()
-        for start in range(rank * size, len(items) + rank * size, size * self.args.world_size):
+        starts = range(rank * size, len(items) + rank * size, size * self.args.world_size)
+        for start in tqdm(starts, label, leave=False, disable=bool(not label or rank or self.args.disable_tqdm)):
             if (batch := items[start : start + size]) or self.model.is_sharded:
                 with self.accelerator.autocast():
                     result = self.model(objective=lambda *_, batch=batch or items[:1]: work(batch))

@@ -10,7 +10,7 @@ from torch.nn import functional as F
 
 from ....data.encoding import Encoder
 from ....data.summary import extreme_rows, sample_rows, share_with_steps, spread
-from ....evaluation.chunk_thresholds import MEASURED_ROWS, choose_threshold
+from ....evaluation.chunk_thresholds import MEASURED_ROWS, THRESHOLDS, choose_threshold
 from ....evaluation.predicting import Prediction
 from ....model import LatentConfig, LatentForCausalLM
 from ....model.configuration_latent import MOST_LATENTS
@@ -183,7 +183,8 @@ class Readable(Method):
         count = MEASURED_ROWS if asked is None else min(asked, MEASURED_ROWS)
         if rows := spread(validation.questions(held_out(MEASURED_ROWS)), count):
             if self.args.should_log:
-                print(f"Measuring chunk_threshold on {len(rows)} held-out rows", flush=True)
+                times = f"{len(THRESHOLDS)} times over; a run that is given a chunk_threshold skips this"
+                print(f"Measuring chunk_threshold on {len(rows)} held-out rows, {times}", flush=True)
             found = choose_threshold(validation.with_short_answers(rows), rows)
         else:
             kept = ReasoningOptions.resolve(model.config, {}).chunk_threshold
