@@ -377,6 +377,7 @@ def test_data_and_train_say_when_the_rows_are_few(enough, tmp_path, capsys, monk
     assert capsys.readouterr().out.count("8 rows may be too few") == (2 if enough > 8 else 0)
 
 
+@pytest.mark.slow
 def test_a_run_that_is_interrupted_while_it_measures_says_how_to_go_on(tmp_path, capsys, monkeypatch):
     def interrupt(*_):
         raise KeyboardInterrupt
