@@ -1,6 +1,6 @@
 """What the exits of a calibrated checkpoint with latents save beside full depth, and what they cost in accuracy.
 
-  python benchmarks/thinking.py --model outputs/arithmetic-exits --data task:arithmetic
+  python benchmarks/thinking.py --model outputs/arithmetic-readable/exits --data task:arithmetic
 
 Accuracy is on all the test rows. Time is that of whole answers, at batch 1, on the first of them.
 """
@@ -17,7 +17,7 @@ from hf_latent.evaluation.predicting import score_all
 
 
 def main() -> None:
-    parser = make_parser(__doc__, "thinking", "outputs/arithmetic-exits")
+    parser = make_parser(__doc__, "thinking", "outputs/arithmetic-readable/exits")
     parser.add_argument("--questions", type=int, default=1000)
     parser.add_argument("--timed_questions", type=int, default=50)
     parser.add_argument("--halt_threshold", type=float, help="By default the checkpoint's own.")

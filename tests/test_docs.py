@@ -68,13 +68,13 @@ def test_the_manual_stays_short():
     assert sum(len(page.read_text().split()) for page in PAGES) <= 16_000
 
 
-@pytest.mark.parametrize("record", ["thinking", "thinking_readable"])
-def test_the_gains_of_latent_exits_are_the_recorded_ones(record):
-    results = json.loads((ROOT / f"benchmarks/results/{record}.json").read_text())["results"]
+def test_the_gains_of_latent_exits_are_the_recorded_ones():
+    results = json.loads((ROOT / "benchmarks/results/thinking.json").read_text())["results"]
     full, exits = results["halting"], results["both"]
     speed = f"{exits['speed']['median']:.2f}×"
-    row = f"| {full['accuracy']:.1%} | {exits['accuracy']:.1%} | {exits['latent_depth']:.2f} | {speed} |"
-    assert row in (ROOT / "docs/results.md").read_text() and speed in (ROOT / "README.md").read_text()
+    scores = f"{full['accuracy']:.1%} at full depth, and {exits['accuracy']:.1%} at {exits['latent_depth']:.2f} layers"
+    text = (ROOT / "docs/results.md").read_text()
+    assert scores in text and speed in text and speed in (ROOT / "README.md").read_text()
 
 
 def test_the_model_to_try_is_small_has_no_code_and_has_a_config_that_this_release_reads():
