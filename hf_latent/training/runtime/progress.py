@@ -126,7 +126,7 @@ class Forecast(TrainerCallback):
     def _describe(self, each: float, left: int, updates: int) -> str:
         return (
             f"Expected time: {duration(self.seconds + each * left)} for {updates:,} updates of {each:.2f} s, with "
-            f"{duration(each * left)} left. Answering held-out rows comes on top."
+            f"{duration(each * left)} left. Answering held-out rows can take as long again."
         )
 
 
