@@ -237,9 +237,6 @@ class LatentTrainingArguments(BaseArguments):
     )
 
     def __post_init__(self) -> None:
-        if self.per_device_eval_batch_size is None:
-            # Answering keeps no activations, and a small batch makes it as slow as the training.
-            self.per_device_eval_batch_size = min(max(4 * self.per_device_train_batch_size, 8), 32)
         # The stock checks need values.
         stand_ins = {
             name: value for name, value in (("eval_strategy", "no"), ("warmup_steps", 0)) if getattr(self, name) is None
@@ -278,6 +275,13 @@ class LatentTrainingArguments(BaseArguments):
             if getattr(self, name) is None:
                 is_share = name == "warmup_steps" and isinstance(value, float) and value < 1
                 setattr(self, name, ChosenShare(value) if is_share else value)  # type: ignore[arg-type]
+
+    @property
+    def eval_batch_size(self) -> int:
+        """Answering keeps no activations, and a small batch makes it as slow as the training."""
+        if self.per_device_eval_batch_size is None:
+            return min(max(4 * self.per_device_train_batch_size, 8), 32)
+        return super().eval_batch_size
 
     def get_warmup_steps(self, num_training_steps: int) -> int:
         if isinstance(self.warmup_steps, ChosenShare):

@@ -14,6 +14,7 @@ UNRECORDED |= {
     "adam_beta2": 0.999,
     "use_muon": False,
     "disable_dropout": False,
+    "per_device_eval_batch_size": 8,
 }
 UNRECORDED |= {"pmps_target": "shared", "halt_target": "steps", "step_decay": 0.7, "decisiveness_weight": 0.01}
 UNRECORDED |= {"distill_weight": 1.0, "pmps_weight": 0.5, "step_target_weight": 1.0, "latent_exit_weight": 0.1}

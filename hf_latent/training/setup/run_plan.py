@@ -68,6 +68,7 @@ def plan_run(
             )
     args.fill(defaults | method.defaults(config, args))
     args.fill({**dict.fromkeys(WEIGHTS, 0.0), "eval_strategy": "no", "max_held_out_rows": HELD_OUT_ROWS})
+    args.fill({"per_device_eval_batch_size": args.eval_batch_size})
     args.fill({"latent_training": method.name if config.num_latent_steps else None})
     objective = Objective(method, BESIDE_EVERY_METHOD, config, args, request)
     notices += [] if examples is None else _fit_to_rows(config, objective, examples)
