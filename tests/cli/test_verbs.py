@@ -19,7 +19,7 @@ from hf_latent.cli.train import DataOptions, ModelOptions, build_trainer, parse
 from hf_latent.data.tasks import generate_rows
 from hf_latent_command import VERBS
 
-from ..helpers import backbone, decoded_labels, fine_tuned, latent_model, tokenizer, trainer_for
+from ..helpers import backbone, decoded_labels, fine_tuned, tokenizer
 
 
 def run(capsys, *argv):
@@ -397,10 +397,3 @@ def test_a_run_that_is_interrupted_while_it_measures_says_how_to_go_on(tmp_path,
     said = capsys.readouterr()
     assert "each chunk_threshold's accuracy" in said.out and "chunk_threshold 0.97:   0%" in said.err
     run(capsys, "export", out, tmp_path / "whole")
-
-
-@pytest.mark.parametrize(("trained", "asked", "answered"), [(1, None, 8), (4, None, 16), (64, None, 32), (8, 8, 8)])
-def test_held_out_rows_are_answered_in_larger_batches_unless_a_size_is_given(trained, asked, answered):
-    sizes = {"per_device_train_batch_size": trained} | ({"per_device_eval_batch_size": asked} if asked else {})
-    assert trainer_for(latent_model(), **sizes).args.per_device_eval_batch_size == answered
-    assert LatentTrainingArguments("out", **sizes).eval_batch_size == answered

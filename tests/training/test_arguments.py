@@ -10,7 +10,7 @@ from hf_latent.cli.train import parse
 from hf_latent.data.tasks import generate_rows
 from hf_latent.training.arguments import PLANNED
 
-from ..helpers import assert_close, latent_model, lora
+from ..helpers import assert_close, latent_model, lora, trainer_for
 
 QUIET = {"use_cpu": True, "max_steps": 3, "save_strategy": "no", "disable_tqdm": True}
 # Each value is a default of some other run.
@@ -88,3 +88,10 @@ def test_a_value_assigned_after_the_trainer_was_built_counts_or_is_refused(whose
     args.latent_training = "unrolled"
     with pytest.raises(ValueError, match="latent_training was assigned after"):
         trainer.train()
+
+
+@pytest.mark.parametrize(("trained", "asked", "answered"), [(1, None, 8), (4, None, 16), (64, None, 32), (8, 8, 8)])
+def test_held_out_rows_are_answered_in_larger_batches_unless_a_size_is_given(trained, asked, answered):
+    sizes = {"per_device_train_batch_size": trained} | ({"per_device_eval_batch_size": asked} if asked else {})
+    assert trainer_for(latent_model(), **sizes).args.per_device_eval_batch_size == answered
+    assert LatentTrainingArguments("out", **sizes).eval_batch_size == answered
