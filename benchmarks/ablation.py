@@ -26,7 +26,7 @@ from hf_latent.cli.train import build_trainer
 from hf_latent.data.tasks import generate_rows
 from hf_latent.evaluation import is_correct, predict, predict_controls
 from hf_latent.hub.cards import hardware
-from hf_latent.training.runtime.checkpoint_folders import last_checkpoint
+from hf_latent.hub.checkpoint_folders import last_checkpoint
 
 ARMS = (
     "answer-only",

@@ -27,7 +27,7 @@ from hf_latent.evaluation.predicting import score_all
 from hf_latent.evaluation.summary import majority_baseline, summarize
 from hf_latent.evaluation.timing import LOOKUP_ROWS, count_passes, fastest_lookup, predict_in_turns
 from hf_latent.hub.cards import RESULTS, read_results
-from hf_latent.training.runtime.checkpoint_folders import last_checkpoint
+from hf_latent.hub.checkpoint_folders import last_checkpoint
 
 BASELINE = "--num_latent_steps 0 --gate_weight 0"
 # What each model adds to the recipe. The first three always run.

@@ -39,6 +39,7 @@ def run(argv: list[str]) -> None:
     given_args, options = parser.parse(argv)
     if not 0 <= options.port < 2**16 or (options.threads is not None and options.threads < 1):
         raise ValueError("port must be from 0 to 65535, and threads 1 or more")
+    check_exists(given_args.folder)  # Before the user is sent to compile llama.cpp.
     from ..engines.llamacpp import require
 
     require("fastapi", "uvicorn", "llguidance")
@@ -47,7 +48,6 @@ def run(argv: list[str]) -> None:
     from ..engines.llamacpp.runner import LlamaCppEngine
     from ..engines.llamacpp.server import create_app
 
-    check_exists(given_args.folder)
     settings = options_set(options, "context_length", "threads", "gpu_layers", "revision")
     engine, key = LlamaCppEngine(given_args.folder, reuses_prefix=True, **settings), os.environ.get(KEY_VARIABLE)
     if options.host not in (LOOPBACK, "localhost", "::1") and not key:

@@ -25,12 +25,12 @@ from transformers import BitsAndBytesConfig, set_seed
 
 from ..data import load_examples, split_examples
 from ..data.summary import few_rows_notice
+from ..hub.checkpoint_folders import checkpoint_to_resume, last_checkpoint
 from ..model import LatentConfig
 from ..option import option
 from ..terminal import say
 from ..training import LatentTrainer, LatentTrainingArguments
 from ..training.base_trainer import BaseTrainer
-from ..training.runtime.checkpoint_folders import checkpoint_to_resume, last_checkpoint
 from ..training.setup.defaults import LORA_ALPHA, LORA_RANK
 from ..training.setup.model import open_model
 from .options import DTYPES, ReadOptions, as_entry, describe_sources, held_out, options_set

@@ -20,12 +20,12 @@ from ..data.reading.storage import digest
 from ..data.tiny import TINY
 from ..engines.base import KINDS
 from ..hub.cards import RESULTS, read_results
+from ..hub.checkpoint_folders import checkpoints_in, last_checkpoint
 from ..model.backbone.lora import describe
 from ..model.checkpoint.load import hub_options
 from ..model.checkpoint.weights import find_file
 from ..training import LatentTrainer, LatentTrainingArguments
 from ..training.arguments import WEIGHTS
-from ..training.runtime.checkpoint_folders import checkpoints_in, last_checkpoint
 from ..training.setup.model import open_model
 from ..version import __version__
 

@@ -1,6 +1,5 @@
 """From a folder or a Hub id to the `Engine` that runs it."""
 
-import os
 from pathlib import Path
 from typing import Any
 
@@ -9,6 +8,7 @@ from transformers.utils import ADAPTER_CONFIG_NAME, CONFIG_NAME
 
 from ..evaluation.plain_model import Way
 from ..hub.cards import read_results
+from ..hub.checkpoint_folders import last_checkpoint
 from ..model import LatentConfig
 from ..model.checkpoint.load import hub_options, is_latent_checkpoint
 from ..model.checkpoint.staging import readable_folder
@@ -24,11 +24,10 @@ def check_exists(checkpoint: str, subfolder: str | None = None) -> None:
     could_be_on_hub = checkpoint.count("/") == 1 and not checkpoint.startswith((".", "/"))
     if not could_be_on_hub and not Path(checkpoint).is_dir():
         raise FileNotFoundError(f"there is no folder {checkpoint}; a Hub id would look like owner/name")
-    saved = list(Path(checkpoint).glob(f"checkpoint-*/{CONFIG_NAME}"))
-    if saved and not subfolder and not holds_a_model(checkpoint):
+    if not subfolder and not holds_a_model(checkpoint) and (last := last_checkpoint(checkpoint)):
         raise ValueError(
             f"{checkpoint} holds an unfinished run; finish it with --resume_from_checkpoint last, or name a checkpoint "
-            f"of it, such as {max(saved, key=os.path.getmtime).parent}"
+            f"of it, such as {last}"
         )
 
 

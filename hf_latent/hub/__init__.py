@@ -1,1 +1,1 @@
-"""Model cards, exports and importers."""
+"""Model cards, exports, importers, and a run's checkpoint folders."""

@@ -21,12 +21,12 @@ from transformers.trainer_callback import ExportableState, TrainerState
 from transformers.trainer_utils import TrainOutput, rotate_checkpoints
 
 from ..hub.cards import RESULTS, render_card, render_results, write_results
+from ..hub.checkpoint_folders import clear_leftovers, put_in_place
 from ..model import LatentForCausalLM
 from ..model.checkpoint.staging import SCRATCH, flush
 from ..model.checkpoint.upload import hub_errors
 from .arguments import BaseArguments
 from .runtime import checkpoints
-from .runtime.checkpoint_folders import clear_leftovers, put_in_place
 from .runtime.muon import MuonWithAdamW
 from .runtime.output_dir import OutputDirectory
 from .runtime.preemption import outlive_sigterm, saving_on_sigterm

@@ -20,13 +20,13 @@ from ..data.encoding import Encoder
 from ..data.holdout import hold_out
 from ..data.summary import generated_question
 from ..hub.cards import describe_model, read_results
+from ..hub.checkpoint_folders import checkpoint_to_resume
 from ..model import LatentConfig
 from ..model.backbone.attention import attention_of, in_place_of_flash, set_attention, stock_attention, using_attention
 from ..model.text.tokenizer import eos_ids
 from .arguments import PLANNED, WEIGHTS, LatentTrainingArguments
 from .base_trainer import check_trainable
 from .measuring_trainer import MeasuringTrainer
-from .runtime.checkpoint_folders import checkpoint_to_resume
 from .runtime.progress import AccuracyReports, Forecast
 from .runtime.record import write_record
 from .runtime.report import COLLAPSED, run_metrics, run_settings

@@ -389,6 +389,9 @@ def test_a_run_that_is_interrupted_while_it_measures_says_how_to_go_on(tmp_path,
         patch.setattr("hf_latent.training.methods.readable.method.choose_threshold", interrupt)
         assert main(train) == 130
     assert f"interrupted; add --resume_from_checkpoint last to go on from {last}\n" in capsys.readouterr().err
+    (out / "checkpoint-3").mkdir()
+    (out / "checkpoint-3/config.json").write_text("{}")  # A save that was cut short.
+    monkeypatch.setitem(sys.modules, "hf_latent.engines.llamacpp", None)  # As without the extra `gguf`.
     for verb in (f"export {out} {tmp_path}/whole", f"generate {out} 4", f"serve {out}", f"eval {out} task:chain3"):
         assert main(verb.split()) == 1
         assert f"or name a checkpoint of it, such as {last}\n" in capsys.readouterr().err

@@ -15,6 +15,7 @@ from ..helpers import latent_model, run_outside
 @pytest.mark.slow
 def test_a_missing_llama_cpp_is_one_line_with_the_install_command(tmp_path):
     latent_model().save_pretrained(tmp_path / "model")
+    (tmp_path / "small").mkdir()
     script = """
 import contextlib, io
 from hf_latent.cli import main

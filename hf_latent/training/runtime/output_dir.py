@@ -6,8 +6,15 @@ from pathlib import Path
 from transformers import Trainer
 from transformers.trainer import TRAINER_STATE_NAME
 
+from ...hub.checkpoint_folders import (
+    checkpoints_in,
+    clear_leftovers,
+    discard,
+    is_complete,
+    last_checkpoint,
+    restore_replaced,
+)
 from ...model.checkpoint.staging import CONFIG, readable_folder
-from .checkpoint_folders import checkpoints_in, clear_leftovers, discard, is_complete, last_checkpoint, restore_replaced
 
 logger = logging.getLogger(__name__)
 

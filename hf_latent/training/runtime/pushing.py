@@ -12,9 +12,9 @@ from accelerate.utils import gather_object
 from transformers import Trainer, TrainingArguments
 from transformers.trainer import TRAINER_STATE_NAME
 
+from ...hub.checkpoint_folders import PUSHING
 from ...model.checkpoint.staging import link_or_copy
 from ...model.checkpoint.upload import upload
-from .checkpoint_folders import PUSHING
 from .checkpoints import EXTRA_LOSSES
 from .record import RECORD
 

@@ -19,9 +19,9 @@ from safetensors.torch import load_file
 from transformers import AutoModel, TrainerCallback
 
 from hf_latent import LatentForCausalLM
+from hf_latent.hub.checkpoint_folders import checkpoints_in, is_complete, last_checkpoint
 from hf_latent.model.checkpoint import save as checkpoint_save
 from hf_latent.model.checkpoint.upload import stamp
-from hf_latent.training.runtime.checkpoint_folders import checkpoints_in, is_complete, last_checkpoint
 
 from ...helpers import assert_close, generate, latent_model, logits_of, lora, scramble, trainer_for, uneven_rows
 

@@ -6,9 +6,7 @@ import shutil
 import tempfile
 from pathlib import Path
 
-from transformers.trainer import TRAINER_STATE_NAME
-
-from ...model.checkpoint.staging import SCRATCH
+from ..model.checkpoint.staging import SCRATCH
 
 REPLACED, PUSHING = "_replaced-", "_pushing-"
 
@@ -21,6 +19,8 @@ def checkpoints_in(folder: Path) -> list[Path]:
 
 def is_complete(checkpoint: Path) -> bool:
     """The trainer's state is written last, so a checkpoint is complete if that can be read."""
+    from transformers.trainer import TRAINER_STATE_NAME  # Slow to import, and most commands meet no run's folder.
+
     try:
         json.loads((checkpoint / TRAINER_STATE_NAME).read_text())
     except (OSError, ValueError):
