@@ -9,15 +9,17 @@ from ...helpers import lora
 from ...readable.test_grpo import QUESTIONS, by_ids, config
 
 
-def mastering(prompts, completion_ids, **_):
-    """Every reply to a short question gets the best reward."""
-    return [7 if len(prompt) < 8 else value for prompt, value in zip(prompts, by_ids(completion_ids), strict=True)]
+class Mastering(LatentGRPOTrainer):
+    def _rewards(self, rows, replies):
+        """Every reply to a short question gets the best reward, also one that happens to be cut off."""
+        values = super()._rewards(rows, replies)
+        return [7 if len(row["prompt"]) < 8 else value for row, value in zip(rows, values, strict=True)]
 
 
 def run(checkpoint, folder, processes):
     batches = {"per_device_train_batch_size": 3, "gradient_accumulation_steps": 4 // processes}
     args = config(folder, beta=0.1, latent_cost=0.1, optim="sgd", learning_rate=0.05, **batches)
-    trainer = LatentGRPOTrainer(checkpoint, mastering, args, QUESTIONS, QUESTIONS[:3], peft_config=lora())
+    trainer = Mastering(checkpoint, by_ids, args, QUESTIONS, QUESTIONS[:3], peft_config=lora())
     trainer.train()
     trainer.evaluate()
     trainer.save_model()
