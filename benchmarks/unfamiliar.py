@@ -40,8 +40,8 @@ NO_REFUNDS = (
     "Hi, this is {name}. I bought {item} for $40 3 days ago, order A-1234. It has not come yet. Where is it now?",
     "My name is {name}. I'd like to buy {item} for about 120 dollars. I'm a member. Is there one in stock this week?",
 )
-# The recipe trains on fewer.
-TRAINED_REFUNDS = 10_000
+# As in recipes/refunds.yaml.
+TRAINED_REFUNDS = 16_000
 
 
 def calculation(
