@@ -2,7 +2,7 @@
 
   python benchmarks/unfamiliar.py
   python benchmarks/unfamiliar.py --model small      # a GGUF export of it
-  python benchmarks/unfamiliar.py --model outputs/refunds/latent --data task:refunds
+  python benchmarks/unfamiliar.py --model model_cards/refunds-smollm2 --data task:refunds
 
 The time is that of whole answers at batch 1, with the record of familiar questions and without.
 """

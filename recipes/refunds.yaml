@@ -1,4 +1,4 @@
-# For benchmarks/tasks.py, on a reasoning model's log. Run on 1 CPU core; global batch 8.
+# For benchmarks/tasks.py, on a reasoning model's log. Run on 2 CPU cores; global batch 8.
 model_name_or_path: HuggingFaceTB/SmolLM2-135M
 use_peft: true
 lora_r: 8  # a quarter of the default, for a small checkpoint

@@ -82,7 +82,7 @@ def stand_ins(tmp_path_factory):
         row = {entry.get("prompt_column", "question"): "4", entry.get("completion_column", "answer"): 2}
         for split in entry["split"].split("+"):
             write_rows(folder / entry["dataset_name"] / entry.get("dataset_config", "") / f"{split}.jsonl", [row])
-    for name in ("fast", "model_cards/arithmetic-pythia"):
+    for name in ("fast", "model_cards/arithmetic-pythia", "model_cards/refunds-smollm2"):
         shutil.copytree(folder / "out", folder / name)
     (folder / "questions.txt").write_text("3 + 5 ?\n4 - 1 ?\n")
     recipe = {"model_name_or_path": "tiny", "dataset_name": "train.csv", "max_steps": 1, "use_cpu": True}

@@ -77,11 +77,19 @@ def test_the_gains_of_latent_exits_are_the_recorded_ones():
     assert scores in text and speed in text and speed in (ROOT / "README.md").read_text()
 
 
-def test_the_model_to_try_is_small_has_no_code_and_has_a_config_that_this_release_reads():
-    folder = ROOT / "model_cards/arithmetic-pythia"
+@pytest.mark.parametrize(
+    ("name", "latents"), [("arithmetic-pythia", "teacher_forced"), ("refunds-smollm2", "readable")]
+)
+def test_a_model_to_try_is_small_has_no_code_and_has_a_config_that_this_release_reads(name, latents):
+    folder = ROOT / "model_cards" / name
     assert 0 < (folder / "model.safetensors").stat().st_size < sum(f.stat().st_size for f in folder.iterdir()) <= 20e6
     assert not list(folder.glob("*.py"))
-    assert LatentConfig.from_pretrained(folder).latent_training == "teacher_forced"
+    assert LatentConfig.from_pretrained(folder).latent_training == latents
+
+
+def test_the_policy_beside_the_refunds_model_is_the_system_message_that_it_learnt_from():
+    system = generate_rows("refunds", "train", 1)[0]["prompt"][0]["content"]
+    assert (ROOT / "model_cards/refunds-smollm2/policy.txt").read_text() == f"{system}\n"
 
 
 def test_the_figures_of_multiplication_are_the_recorded_ones():
