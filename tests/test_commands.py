@@ -64,7 +64,8 @@ def stand_ins(tmp_path_factory):
         backbone("gpt2").save_pretrained(folder / name)
         tokenizer().save_pretrained(folder / name)
     torch.save(Codi(backbone("gpt2")).state_dict(), folder / "pytorch_model.bin")
-    trainer = trainer_for(new_model(), folder / "out", ROWS, max_steps=120)
+    # Its tokenizer spells the README's request for a refund byte by byte.
+    trainer = trainer_for(new_model(base={"max_position_embeddings": 256}), folder / "out", ROWS, max_steps=120)
     trainer.train()
     trainer.save_model()
     shutil.copytree(folder / "out", folder / "HuggingFaceTB/SmolLM2-135M-Instruct")
