@@ -101,6 +101,15 @@ def test_the_figures_of_multiplication_are_the_recorded_ones():
     assert f"{figures} The answer-only one scores {answer['accuracy']:.1%}" in (ROOT / "docs/results.md").read_text()
 
 
+def test_the_figures_of_unfamiliar_questions_are_the_recorded_ones():
+    records = (ROOT / f"benchmarks/results/unfamiliar{name}.json" for name in ("", "_refunds"))
+    arithmetic, refunds = (json.loads(record.read_text())["results"] for record in records)
+    text = (ROOT / "docs/results.md").read_text()
+    assert f"other kinds, at {arithmetic['time with flagging / without']['median']:.2f}× the time" in text
+    for kind, words in {"familiar": "familiar", "unrelated": "unrelated", "other wordings": "with held-out"}.items():
+        assert f"{refunds[kind]['flagged']} of {refunds[kind]['questions']} {words}" in text
+
+
 def test_the_figures_of_the_demo_are_the_recorded_ones():
     demo = json.loads((ROOT / "benchmarks/results/demo.json").read_text())
     text = (ROOT / "docs/results.md").read_text().partition("## The demo")[2].partition("\n## ")[0]
