@@ -121,6 +121,7 @@ def test_the_figures_of_the_demo_are_the_recorded_ones():
 @pytest.mark.parametrize(
     ("task", "record"),
     [
+        ("Refunds", "refunds"),
         ("bAbI 19", "babi_19"),
         ("StepGame", "stepgame"),
         ("Word problems", "word_problems"),
