@@ -1,6 +1,7 @@
 """A recipe's latent model beside its baselines: accuracy and passes on a whole test set, and time on llama.cpp.
 
   python benchmarks/tasks.py recipes/babi.yaml qa19_test.jsonl --also teacher_forced --llama_cpp .venv/llama.cpp
+  python benchmarks/tasks.py recipes/babi.yaml qa19_test.jsonl --pmps_weights 0 0.1 --seeds 42 0 1
 
 The baselines are those of `hf-latent compare`, which would also score every point of the dial, at several times the
 cost. Run it again to go on: models and scores stay in the recipe's output_dir, so empty that if the recipe changes.
@@ -10,6 +11,7 @@ import argparse
 import json
 import tempfile
 from functools import partial
+from itertools import product
 from pathlib import Path
 from statistics import fmean, median
 from typing import Any
@@ -42,11 +44,11 @@ PLAIN = " without lookup"
 Rows = list[dict[str, Any]]
 
 
-def train(recipe: Path, folder: Path, chain_updates: int | None = None) -> None:
+def train(recipe: Path, folder: Path, added: str, chain_updates: int | None) -> None:
     if (folder / RESULTS).exists():
         return
-    flags = FLAGS[folder.name].split()
-    if BASELINE in FLAGS[folder.name]:
+    flags = added.split()
+    if BASELINE in added:
         settings = read_results(folder.with_name("latent"))["settings"]
         updates = chain_updates if chain_updates and folder.name.endswith("chain") else settings["updates"]
         flags += ["--learning_rate", str(settings["learning_rate"]), "--max_steps", str(updates)]
@@ -59,7 +61,7 @@ def train(recipe: Path, folder: Path, chain_updates: int | None = None) -> None:
 def score(folder: Path, rows: Rows, batch_size: int) -> dict[str, Any]:
     """In PyTorch and float32. `right` has a digit for each row."""
     asked = [[row["prompt"], row["completion"]] for row in rows]
-    key, kept = {"rows": asked, "run": (run := read_results(folder))}, folder.with_suffix(".json")
+    key, kept = {"rows": asked, "run": (run := read_results(folder))}, folder.with_name(f"{folder.name}.json")
     if kept.exists() and (found := json.loads(kept.read_text()))["key"] == key:
         return dict(found["scores"])
     engine = open_engine(str(folder), dtype="float32")
@@ -110,6 +112,8 @@ def main() -> None:
     parser.add_argument("test", help="A file, or task:NAME.")
     parser.add_argument("--split", help="By default the test split, or the whole of a file.")
     parser.add_argument("--also", nargs="+", default=[], choices=[*FLAGS][3:])
+    parser.add_argument("--pmps_weights", nargs="+", type=float, default=[], help="Each adds a latent model a seed.")
+    parser.add_argument("--seeds", nargs="+", type=int, default=[42], help="Only for --pmps_weights.")
     parser.add_argument("--chain_updates", type=int, help="Fewer for the chains, which can flatter the latents.")
     parser.add_argument("--llama_cpp", type=Path, help="The folder of its converter. Without it nothing is timed.")
     parser.add_argument("--timed_rows", type=int, default=20)
@@ -117,9 +121,12 @@ def main() -> None:
     parser.add_argument("--output", type=Path, default=Path("outputs/benchmarks/tasks.json"))
     args = parser.parse_args()
     rows = list(held_out(load_examples, args.test, args.split, "test"))
-    folders = [Path(read_recipe(args.recipe)["output_dir"], name) for name in [*FLAGS][:3] + args.also]
+    runs = {name: FLAGS[name] for name in [*FLAGS][:3] + args.also}
+    for weight, seed in product(args.pmps_weights, args.seeds):
+        runs[f"pmps_{weight:g}-seed_{seed}"] = f"--pmps_weight {weight} --seed {seed}"
+    folders = [Path(read_recipe(args.recipe)["output_dir"], name) for name in runs]
     for folder in folders:
-        train(args.recipe, folder, args.chain_updates)
+        train(args.recipe, folder, runs[folder.name], args.chain_updates)
     models = {folder.name: score(folder, rows, args.batch_size) for folder in folders}
     chain = list(map(float, models["chain"]["right"]))
     for model in models.values():

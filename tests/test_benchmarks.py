@@ -101,6 +101,17 @@ def test_only_a_tasks_chains_take_the_fewer_updates_that_are_asked_for(tmp_path)
     assert [found[kind]["training"]["updates"] for kind in ("latent", "chain", "answer_only")] == [2, 1, 2]
 
 
+def test_a_task_trains_and_scores_a_latent_model_for_each_pmps_weight_and_seed(tmp_path):
+    options = [small_recipe(tmp_path), "task:chain3", "--split", "test[:1]", "--pmps_weights", "0.25", "--seeds"]
+    found = results_of("tasks.py", tmp_path, *options, "1", "2")
+    for seed in (1, 2):
+        name = f"pmps_0.25-seed_{seed}"
+        kept = json.loads((tmp_path / f"runs/{name}.json").read_text())
+        settings = kept["key"]["run"]["settings"]
+        assert (settings["pmps_weight"], settings["seed"]) == (0.25, seed)
+        assert found[name]["right"] == kept["scores"]["right"]
+
+
 def test_a_task_is_scored_again_when_only_its_answers_change(tmp_path):
     recipe, test = small_recipe(tmp_path), tmp_path / "test.jsonl"
     test.write_text('{"question": "1 + 2 ?", "answer": "no answer of two tokens"}')
