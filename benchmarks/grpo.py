@@ -53,9 +53,8 @@ def measure(args: Any, seed: int, folder: str) -> dict[str, Any]:
 
     def supervised(name: str, updates: int) -> float:
         own = FROM_SCRATCH | {"per_device_train_batch_size": 32} if args.model == "tiny" else {}
-        settings = LatentTrainingArguments(
-            f"{folder}/{name}", latent_training="readable", max_steps=updates, eval_strategy="no", **shared, **own
-        )
+        run = {"latent_training": "readable", "max_steps": updates, "pmps_delay": args.pmps_delay}
+        settings = LatentTrainingArguments(f"{folder}/{name}", eval_strategy="no", **run, **shared, **own)
         lora = None if own else LoraConfig(r=32, lora_alpha=32, target_modules="all-linear")
         return finish(name, partial(LatentTrainer, args.model, settings, None, chains, held, peft_config=lora))
 
@@ -82,6 +81,7 @@ def main() -> None:
     ).items():
         parser.add_argument(f"--{name}", type=int, default=default)
     parser.add_argument("--learning_rate", type=float, default=2e-4, help="That of the rewarded runs.")
+    parser.add_argument("--pmps_delay", type=float, help="That of the supervised runs.")
     parser.add_argument("--latent_cost", type=float, default=0.02)
     parser.add_argument("--tf32", action="store_true", default=None, help="Faster on a recent GPU.")
     parser.add_argument("--seeds", type=int, nargs="+", default=[0])

@@ -1,7 +1,7 @@
 """A recipe's latent model beside its baselines: accuracy and passes on a whole test set, and time on llama.cpp.
 
   python benchmarks/tasks.py recipes/babi.yaml qa19_test.jsonl --also teacher_forced --llama_cpp .venv/llama.cpp
-  python benchmarks/tasks.py recipes/babi.yaml qa19_test.jsonl --pmps_weights 0 0.1 --seeds 42 0 1
+  python benchmarks/tasks.py recipes/babi.yaml qa19_test.jsonl --also no_pmps no_pmps_delay --more_seeds 0 1
 
 The baselines are those of `hf-latent compare`, which would also score every point of the dial, at several times the
 cost. Run it again to go on: models and scores stay in the recipe's output_dir, so empty that if the recipe changes.
@@ -39,6 +39,8 @@ FLAGS = {
     "answer_only": f"{BASELINE} --teacher_weight 0",
     "teacher_forced": "--latent_training teacher_forced",
     "terse_chain": f"{BASELINE} --dataset_name task:arithmetic_terse",
+    "no_pmps": "--pmps_weight 0",
+    "no_pmps_delay": "--pmps_delay 0",
 }
 PLAIN = " without lookup"
 Rows = list[dict[str, Any]]
@@ -61,7 +63,7 @@ def train(recipe: Path, folder: Path, added: str, chain_updates: int | None) -> 
 def score(folder: Path, rows: Rows, batch_size: int) -> dict[str, Any]:
     """In PyTorch and float32. `right` has a digit for each row."""
     asked = [[row["prompt"], row["completion"]] for row in rows]
-    key, kept = {"rows": asked, "run": (run := read_results(folder))}, folder.with_name(f"{folder.name}.json")
+    key, kept = {"rows": asked, "run": (run := read_results(folder))}, folder.with_suffix(".json")
     if kept.exists() and (found := json.loads(kept.read_text()))["key"] == key:
         return dict(found["scores"])
     engine = open_engine(str(folder), dtype="float32")
@@ -112,8 +114,7 @@ def main() -> None:
     parser.add_argument("test", help="A file, or task:NAME.")
     parser.add_argument("--split", help="By default the test split, or the whole of a file.")
     parser.add_argument("--also", nargs="+", default=[], choices=[*FLAGS][3:])
-    parser.add_argument("--pmps_weights", nargs="+", type=float, default=[], help="Each adds a latent model a seed.")
-    parser.add_argument("--seeds", nargs="+", type=int, default=[42], help="Only for --pmps_weights.")
+    parser.add_argument("--more_seeds", nargs="+", type=int, default=[], help="For latent and the models of --also.")
     parser.add_argument("--chain_updates", type=int, help="Fewer for the chains, which can flatter the latents.")
     parser.add_argument("--llama_cpp", type=Path, help="The folder of its converter. Without it nothing is timed.")
     parser.add_argument("--timed_rows", type=int, default=20)
@@ -122,8 +123,8 @@ def main() -> None:
     args = parser.parse_args()
     rows = list(held_out(load_examples, args.test, args.split, "test"))
     runs = {name: FLAGS[name] for name in [*FLAGS][:3] + args.also}
-    for weight, seed in product(args.pmps_weights, args.seeds):
-        runs[f"pmps_{weight:g}-seed_{seed}"] = f"--pmps_weight {weight} --seed {seed}"
+    for name, seed in product(["latent", *args.also], args.more_seeds):
+        runs[f"seed_{seed}-{name}"] = f"{FLAGS[name]} --seed {seed}"
     folders = [Path(read_recipe(args.recipe)["output_dir"], name) for name in runs]
     for folder in folders:
         train(args.recipe, folder, runs[folder.name], args.chain_updates)

@@ -1,6 +1,7 @@
 # For benchmarks/tasks.py, on long calculations. Run on 1 CPU core; global batch 8.
 model_name_or_path: EleutherAI/pythia-70m
 use_peft: true
+pmps_delay: 0  # as in the recorded run; leave it out of your own
 
 dataset_name: task:arithmetic
 dataset_train_split: train[:28500]

@@ -1,6 +1,7 @@
 # For benchmarks/tasks.py, on a reasoning model's log. Run on 2 CPU cores; global batch 8.
 model_name_or_path: HuggingFaceTB/SmolLM2-135M
 use_peft: true
+pmps_delay: 0  # as in the recorded run; leave it out of your own
 lora_r: 8  # a quarter of the default, for a small checkpoint
 lora_alpha: 8
 learning_rate: 5.0e-4  # at the default, the model forgets how to copy a name that it has not seen

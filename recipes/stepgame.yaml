@@ -1,6 +1,7 @@
 # For benchmarks/tasks.py, on StepGame. Run on 1 H100; global batch 32.
 model_name_or_path: HuggingFaceTB/SmolLM2-135M
 use_peft: true
+pmps_delay: 0  # as in the recorded run; leave it out of your own
 tf32: true  # needs a recent GPU
 
 dataset_name: stepgame/train.jsonl

@@ -1,6 +1,7 @@
 # For benchmarks/tasks.py, on word problems with chains in prose. Run on 1 CPU core; global batch 8.
 model_name_or_path: HuggingFaceTB/SmolLM2-135M
 use_peft: true
+pmps_delay: 0  # as in the recorded run; leave it out of your own
 
 dataset_name: word_problems/train.jsonl
 eval_dataset_name: word_problems/validation.jsonl

@@ -101,15 +101,14 @@ def test_only_a_tasks_chains_take_the_fewer_updates_that_are_asked_for(tmp_path)
     assert [found[kind]["training"]["updates"] for kind in ("latent", "chain", "answer_only")] == [2, 1, 2]
 
 
-def test_a_task_trains_and_scores_a_latent_model_for_each_pmps_weight_and_seed(tmp_path):
-    options = [small_recipe(tmp_path), "task:chain3", "--split", "test[:1]", "--pmps_weights", "0.25", "--seeds"]
-    found = results_of("tasks.py", tmp_path, *options, "1", "2")
-    for seed in (1, 2):
-        name = f"pmps_0.25-seed_{seed}"
-        kept = json.loads((tmp_path / f"runs/{name}.json").read_text())
-        settings = kept["key"]["run"]["settings"]
-        assert (settings["pmps_weight"], settings["seed"]) == (0.25, seed)
-        assert found[name]["right"] == kept["scores"]["right"]
+def test_more_seeds_train_a_tasks_latent_model_and_its_variants_again(tmp_path):
+    options = [small_recipe(tmp_path), "task:chain3", "--split", "test[:1]", "--also", "no_pmps", "--more_seeds", "1"]
+    found = results_of("tasks.py", tmp_path, *options)
+    expected = {"latent": (0.1, 42), "no_pmps": (0, 42), "seed_1-latent": (0.1, 1), "seed_1-no_pmps": (0, 1)}
+    assert found.keys() == {*expected, "chain", "answer_only", "commonest answer"}
+    for name, values in expected.items():
+        settings = json.loads((tmp_path / f"runs/{name}/results.json").read_text())["settings"]
+        assert (settings.get("pmps_weight", 0), settings["seed"]) == values
 
 
 def test_a_task_is_scored_again_when_only_its_answers_change(tmp_path):

@@ -168,6 +168,17 @@ def test_the_table_of_rewards_has_the_recorded_figures():
         assert f"| {cells} |" in (ROOT / "docs/results.md").read_text()
 
 
+def test_the_cost_of_pmps_on_a_pretrained_model_is_the_recorded_one():
+    results = json.loads((ROOT / "benchmarks/results/pmps_babi_19.json").read_text())["results"]
+    text, means = (ROOT / "docs/results.md").read_text(), []
+    for weight, name in {"0": "no_pmps", "0.1": "latent", "0.1, with `pmps_delay=0`": "no_pmps_delay"}.items():
+        seeds = [results[seed + name] for seed in ("", "seed_0-", "seed_1-")]
+        cell = ", ".join(f"{run['accuracy']:.1%} in {run['latents']:.1f}" for run in seeds)
+        assert f"| bAbI 19 | {weight} | {cell} |" in text
+        means.append(100 * sum(run["accuracy"] for run in seeds) / 3)
+    assert f"{means[0] - means[1]:.1f} points on average, and {means[0] - means[2]:.1f} without its delay" in text
+
+
 def test_the_table_of_pmps_with_readable_latents_has_the_recorded_figures():
     runs = [json.loads(line) for line in (ROOT / "benchmarks/results/pmps_readable.jsonl").read_text().splitlines()]
     for task, recipe in {(run["task"], run["recipe"]) for run in runs}:

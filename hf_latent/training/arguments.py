@@ -215,6 +215,9 @@ class LatentTrainingArguments(BaseArguments):
         choices=CHOICES["latent_training"],
     )
     chunk_weight: float = option(None, "Readable latents: trains the chunk decoder and its gate. By default 0.5.")
+    pmps_delay: float = option(
+        None, "Readable latents: the share of the updates in which PMPS does not yet move the backbone. By default 0.5."
+    )
     chunk_threshold: float | None = option(
         None, "Readable latents: the threshold to answer at. By default it is measured on held-out rows at the end."
     )
@@ -293,7 +296,8 @@ WEIGHTS = tuple(field.name for field in fields(LatentTrainingArguments) if field
 RANGES: dict[str, tuple[float, float]] = {
     **dict.fromkeys((*WEIGHTS, "position_bias_start", "eval_generation_rows", "latent_noise"), (0, math.inf)),
     "max_held_out_rows": (0, math.inf),
-    **dict.fromkeys(("step_decay", "position_bias_ratio", "max_dropped_ratio", "chunk_threshold"), (0, 1)),
+    **dict.fromkeys(("step_decay", "position_bias_ratio", "pmps_delay", "max_dropped_ratio"), (0, 1)),
+    "chunk_threshold": (0, 1),
     **dict.fromkeys(("exit_sample_size", "max_length", "max_new_tokens", "tokens_per_latent"), (1, math.inf)),
     "written_chain_interval": (2, math.inf),
 }

@@ -100,6 +100,19 @@ def test_in_prose_the_gate_learns_to_join_only_words():
     assert logs["loss/chunk"] != pytest.approx(unrestricted["loss/chunk"], abs=1e-3)
 
 
+@pytest.mark.parametrize(
+    ("options", "step", "moves"),
+    [({}, 0, False), ({}, 7, False), ({}, 8, True), ({"pmps_delay": 0}, 0, True), ({"pmps_delay": 1}, 15, False)],
+    ids=str,
+)
+def test_pmps_trains_its_prototypes_from_the_start_and_the_backbone_only_after_its_delay(options, step, moves):
+    _, found = loss_and_gradients(stirred_trainer(**options), step=step, total_steps=16)
+    _, without = loss_and_gradients(stirred_trainer(pmps_weight=0), step=step, total_steps=16)
+    assert found["pmps.prototypes.weight"].any()
+    moved = [name for name, gradient in without.items() if not torch.allclose(found[name], gradient, atol=1e-7)]
+    assert any(name.startswith("backbone.") for name in moved) if moves else moved == []
+
+
 def test_an_update_runs_each_layer_once_on_fewer_positions_than_the_chains_have():
     trainer, widths = stirred_trainer(), []
     block = next(decoder_layers(trainer.model.backbone)[0].children())

@@ -6,7 +6,7 @@ from pathlib import Path
 from ..arguments import PLANNED, LatentTrainingArguments
 
 RECORD = "chosen_settings.json"
-# What a run used where its record, of format 3 or older, does not say. Format 1 has no record.
+# What a run used where its record, from older code, does not say. Format 1 has no record.
 UNRECORDED: dict[str, object] = {"latent_training": "unrolled", "tokens_per_latent": None, "max_held_out_rows": 0}
 UNRECORDED |= {
     "learning_rate": 5e-5,
@@ -15,6 +15,7 @@ UNRECORDED |= {
     "use_muon": False,
     "disable_dropout": False,
     "per_device_eval_batch_size": 8,
+    "pmps_delay": 0,
 }
 UNRECORDED |= {"pmps_target": "shared", "halt_target": "steps", "step_decay": 0.7, "decisiveness_weight": 0.01}
 UNRECORDED |= {"distill_weight": 1.0, "pmps_weight": 0.5, "step_target_weight": 1.0, "latent_exit_weight": 0.1}

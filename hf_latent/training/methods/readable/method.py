@@ -42,7 +42,7 @@ USUAL_SPREAD, LEAST_RATE_SHARE, MOST_RATE_SHARE = 0.1, 0.2, 4 / 3
 class Readable(Method):
     name, thinks = "readable", True
     terms = {"answer": HeadTokens, "chunk": ChunkTokens, "pmps": PrototypeMatching, "latent_exit": EarlyChunks}
-    arguments = (*(f"{term}_weight" for term in terms), "teacher_weight", "chunk_threshold")
+    arguments = (*(f"{term}_weight" for term in terms), "teacher_weight", "chunk_threshold", "pmps_delay")
     note = "They are readable, so a chain takes only as many as it needs."
 
     def __init__(
@@ -88,7 +88,8 @@ class Readable(Method):
 
     @classmethod
     def defaults(cls, config: LatentConfig, args: LatentTrainingArguments) -> dict[str, object]:
-        return {"chunk_weight": 0.5, "pmps_weight": 0.1, "pmps_target": "embeddings", "latent_exit_weight": 0.5}
+        pmps = {"pmps_weight": 0.1, "pmps_delay": 0.5, "pmps_target": "embeddings"}
+        return {"chunk_weight": 0.5, "latent_exit_weight": 0.5, **pmps}
 
     def fit(self, encoder: Encoder, request: RunRequest) -> list[str]:
         config, notices = self.config, []

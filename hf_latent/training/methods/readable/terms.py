@@ -105,7 +105,8 @@ class EarlyChunks(LossTerm[ReadableStates]):
 class PrototypeMatching(PmpsTerm[ReadableStates]):
     """PMPS between the state before each chunk and the embeddings of its tokens, and of the next few.
 
-    A state that already holds what follows its chunk lets the chunk grow.
+    A state that already holds what follows its chunk lets the chunk grow. During `pmps_delay` only the supervisor
+    learns: early in a run, this gradient costs a pretrained backbone accuracy that it does not win back.
     """
 
     passes = ("student",)
@@ -121,6 +122,7 @@ class PrototypeMatching(PmpsTerm[ReadableStates]):
         stops = torch.searchsorted(rows, rows[firsts], right=True).minimum(lasts + 1 + TOKENS_AHEAD)
         owners, columns = (tokens < stops[:, None]).nonzero().unbind(1)
         before = pick(states.branches["answer"].final, chunks.latent_positions - 1)
+        before = before.detach() if states.progress < self.args.pmps_delay else before
         hidden, latent_mask = _by_window(before, windows)
         embeds, token_mask = _by_window(chunks.chains.embeds.detach()[tokens[owners, columns]], windows[owners])
         owners = owners.new_full(token_mask.shape, -1).masked_scatter(token_mask, in_window[owners])
