@@ -1,7 +1,7 @@
 """A recipe's latent model beside its baselines: accuracy and passes on a whole test set, and time on llama.cpp.
 
   python benchmarks/tasks.py recipes/babi.yaml qa19_test.jsonl --also teacher_forced --llama_cpp .venv/llama.cpp
-  python benchmarks/tasks.py recipes/babi.yaml qa19_test.jsonl --also no_pmps no_pmps_delay --more_seeds 0 1
+  python benchmarks/tasks.py recipes/babi.yaml qa19_test.jsonl --also no_pmps full_pmps_delay --more_seeds 0 1
 
 The baselines are those of `hf-latent compare`, which would also score every point of the dial, at several times the
 cost. Run it again to go on: models and scores stay in the recipe's output_dir, so empty that if the recipe changes.
@@ -41,6 +41,9 @@ FLAGS = {
     "terse_chain": f"{BASELINE} --dataset_name task:arithmetic_terse",
     "no_pmps": "--pmps_weight 0",
     "no_pmps_delay": "--pmps_delay 0",
+    # The paired control for PMPS: until the default delay ends, it is the very same run as "latent". "no_pmps" drifts
+    # away from the start, since its clipped gradient norm lacks the prototypes' small share.
+    "full_pmps_delay": "--pmps_delay 1",
 }
 PLAIN = " without lookup"
 Rows = list[dict[str, Any]]

@@ -171,12 +171,14 @@ def test_the_table_of_rewards_has_the_recorded_figures():
 def test_the_cost_of_pmps_on_a_pretrained_model_is_the_recorded_one():
     results = json.loads((ROOT / "benchmarks/results/pmps_babi_19.json").read_text())["results"]
     text, means = (ROOT / "docs/results.md").read_text(), []
-    for weight, name in {"0": "no_pmps", "0.1": "latent", "0.1, no delay": "no_pmps_delay"}.items():
+    delays = {"0.1": "latent", "0.1, no delay": "no_pmps_delay", "0.1, full delay": "full_pmps_delay"}
+    for weight, name in ({"0": "no_pmps"} | delays).items():
         seeds = [results[seed + name] for seed in ("", "seed_0-", "seed_1-")]
         cell = ", ".join(f"{run['accuracy']:.1%} in {run['latents']:.1f}" for run in seeds)
         assert f"| bAbI 19 | {weight} | {cell} |" in text
         means.append(100 * sum(run["accuracy"] for run in seeds) / 3)
     assert f"{means[0] - means[1]:.1f} points on average, and {means[0] - means[2]:.1f} without its delay" in text
+    assert f"gradient norm, loses {means[0] - means[3]:.1f}." in text
 
 
 def test_the_table_of_pmps_with_readable_latents_has_the_recorded_figures():

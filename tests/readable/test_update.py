@@ -113,6 +113,17 @@ def test_pmps_trains_its_prototypes_from_the_start_and_the_backbone_only_after_i
     assert any(name.startswith("backbone.") for name in moved) if moves else moved == []
 
 
+def test_under_a_full_delay_pmps_changes_a_run_only_through_the_clipped_gradient_norm():
+    def trained(**options):
+        trainer = stirred_trainer(max_steps=4, max_grad_norm=0, chunk_threshold=0.7, **options)
+        trainer.train()
+        return {name: weight for name, weight in trainer.model.named_parameters() if not name.startswith("pmps.")}
+
+    without = trained(pmps_weight=0)
+    assert all(weight.equal(without[name]) for name, weight in trained(pmps_delay=1).items())
+    assert not all(weight.equal(without[name]) for name, weight in trained().items())
+
+
 def test_an_update_runs_each_layer_once_on_fewer_positions_than_the_chains_have():
     trainer, widths = stirred_trainer(), []
     block = next(decoder_layers(trainer.model.backbone)[0].children())
